@@ -1,0 +1,49 @@
+"""Regression and golden-graph tests for PyTorch custom ops under `torch.compile`."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from harness.declare.cases import case
+    from harness.declare.expectations import calls, no_copies
+    from harness.declare.known_bugs import known_bug
+    from harness.declare.ops import op
+    from harness.errors import DeclarationError
+    from harness.report import Failure, Report
+    from harness.run.checking import check
+
+__all__ = [
+    "DeclarationError",
+    "Failure",
+    "Report",
+    "calls",
+    "case",
+    "check",
+    "known_bug",
+    "no_copies",
+    "op",
+]
+
+# Names load on first use, so that importing this package does not import torch.
+_HOMES = {
+    "DeclarationError": "errors",
+    "Failure": "report",
+    "Report": "report",
+    "calls": "declare.expectations",
+    "case": "declare.cases",
+    "check": "run.checking",
+    "known_bug": "declare.known_bugs",
+    "no_copies": "declare.expectations",
+    "op": "declare.ops",
+}
+
+if not TYPE_CHECKING:  # A visible __getattr__ would hide users' typos from their type checker.
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'harness' has no attribute {name!r}")
+        return getattr(import_module(f"harness.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,80 @@
+"""Tensors as bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
+
+from harness._torch.library import BUILTIN_NAMESPACES
+
+_ALLOCATORS = {
+    *("empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided")
+}
+_MARKS = ("_dynamo_dynamic_indices", "_dynamo_weak_dynamic_indices", "_dynamo_unbacked_indices")
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is a strided view of a storage that can be read."""
+    return (
+        tensor.layout == torch.strided
+        and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
+        and not torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+    )
+
+
+def parts_of(tensor: torch.Tensor) -> dict[str, object]:
+    """What a tensor that is not plain consists of."""
+    if is_traceable_wrapper_subclass(tensor):
+        return {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}
+    if tensor.is_nested:
+        return {"unbind()": tensor.unbind()}
+    if tensor.is_meta:
+        return {}
+    if tensor.is_quantized:
+        return {"dequantize()": tensor.dequantize()}
+    if tensor.layout != torch.strided:
+        return {"to_dense()": tensor.detach().to_dense()}
+    return {"tolist()": [element.item() for element in tensor.flatten()]}
+
+
+def storage_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """The whole storage behind a tensor, not copied. Writing to it moves no version counter."""
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+
+
+def is_marked_dynamic(tensor: torch.Tensor) -> bool:
+    return any(getattr(tensor, mark, None) for mark in _MARKS)
+
+
+class FillEmpty(TorchDispatchMode):
+    """Calls `fill` on what `torch.empty` and its kin return, inside custom ops' kernels too."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, fill: Callable[[torch.Tensor], None]) -> None:
+        super().__init__()
+        self._fill = fill
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func.namespace not in BUILTIN_NAMESPACES and not types:
+            # A mode is off while it handles a call, so enter it again and step below it.
+            with self:
+                return func.redispatch(_kernel_keys(args, kwargs), *args, **kwargs)
+        result = func(*args, **kwargs)
+        if func.namespace == "aten" and func._opname in _ALLOCATORS and is_plain(result):
+            self._fill(result)
+        return result
+
+
+def _kernel_keys(*arguments: object) -> Any:
+    keys = torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect)
+    for leaf in torch.utils._pytree.tree_leaves(arguments):
+        if isinstance(leaf, torch.Tensor):
+            keys = keys | torch._C._dispatch_keys(leaf)
+    return keys & torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.Python)

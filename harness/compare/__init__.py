@@ -1,0 +1,1 @@
+"""What it means for a compiled call to equal an eager one."""

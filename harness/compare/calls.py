@@ -1,0 +1,166 @@
+"""Everything that differs between an eager call and a compiled one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+
+from harness.compare.layout import aliasing_differences, label, metadata_differences
+from harness.compare.snapshot import Call, Plain, View, whole_elements
+from harness.compare.tolerance import Tolerance
+from harness.compare.values import differing, has_arithmetic, list_elements
+from harness.report import count
+
+
+@dataclass(frozen=True)
+class Difference:
+    kind: str
+    subject: str
+    headline: str
+    details: list[str] = field(default_factory=list)
+
+
+def compare_calls(
+    eager: Call,
+    compiled: Call,
+    tolerance: Tolerance,
+    undefined: Mapping[str, torch.Tensor] | None = None,
+) -> list[Difference]:
+    """`undefined` has, by path, the bytes of the storage that hold uninitialised memory."""
+    return _Comparison(eager, compiled, tolerance, undefined or {}).run()
+
+
+@dataclass
+class _Comparison:
+    eager: Call
+    compiled: Call
+    tolerance: Tolerance
+    undefined: Mapping[str, torch.Tensor]
+    found: list[Difference] = field(default_factory=list)
+
+    def run(self) -> list[Difference]:
+        expected, actual = self.eager.after.leaves, self.compiled.after.leaves
+        unlike: list[str] = []  # Below a container that differs, more would be noise.
+        for path in {**expected, **actual}:
+            one, other = expected.get(path, "nothing"), actual.get(path, "nothing")
+            if isinstance(one, View) and isinstance(other, View):
+                self._tensor(path, one, other)
+            elif not self._same(path, one, other) and not path.startswith(tuple(unlike)):
+                self._add(path, f"is {_describe(one)} in eager, {_describe(other)} compiled")
+                unlike += [f"{path}[", f"{path}."]
+        self._outside_views()
+        for text in aliasing_differences(self.eager, self.compiled):
+            self.found.append(Difference("aliasing", text.split(" in eager")[0], text))
+        return self.found
+
+    def _add(self, path: str, text: str, details: list[str] | None = None, kind: str = "") -> None:
+        call = self.eager if path in self.eager.after.leaves else self.compiled
+        kind = kind or ("output" if path in call.outputs else "mutation")
+        self.found.append(Difference(kind, path, f"{label(path, call)} {text}", details or []))
+
+    def _same(self, path: str, one: View | Plain, other: View | Plain) -> bool:
+        for kind, dtype in ((float, torch.float64), (complex, torch.complex128)):
+            if isinstance(one, kind) and isinstance(other, kind):
+                pair = torch.tensor([one, other], dtype=dtype)
+                # A Python float most often comes from `.item()` of a float32.
+                bounds = self.tolerance.bounds(path, torch.zeros((), dtype=torch.float32))
+                return not differing(pair[0], pair[1], *bounds)
+        return type(one) is type(other) and one == other
+
+    def _tensor(self, path: str, one: View, other: View) -> None:
+        for text in metadata_differences(one, other):
+            self._add(path, f"has {text}", kind="metadata")
+        if not one.fits(self.eager.after.storage(one)):
+            return  # Its storage was freed on purpose, as FSDP does.
+        if not other.fits(self.compiled.after.storage(other)):
+            self._add(path, "reaches past the end of its storage when compiled", kind="metadata")
+        elif (one.shape, one.dtype) == (other.shape, other.dtype) and not one.is_empty:
+            self._elements(path, one, other)
+
+    def _elements(self, path: str, one: View, other: View) -> None:
+        eager_bytes, compiled_bytes = self.eager.after.bytes(one), self.compiled.after.bytes(other)
+        same_signs = (one.conjugated, one.negated) == (other.conjugated, other.negated)
+        if same_signs and torch.equal(eager_bytes, compiled_bytes):
+            return
+        start = self._start(path, one)
+        start_bytes = self.eager.before.bytes(start) if start else None
+        if has_arithmetic(one.dtype):
+            eager, compiled = self.eager.after.values(one), self.compiled.after.values(other)
+            before = self.eager.before.values(start) if start else None
+        else:
+            eager, compiled, before = eager_bytes, compiled_bytes, start_bytes
+
+        rtol, atol = self.tolerance.bounds(path, eager)
+        reason = f" (rtol {rtol:.2g}, atol {atol:.2g})" if rtol or atol else ""
+        # Rounding cannot explain a write that only one side makes, however small.
+        if start_bytes is not None and not self.tolerance.named(path):
+            if torch.equal(start_bytes, eager_bytes):
+                rtol, atol, reason = 0, 0, "; eager does not write to it"
+            elif torch.equal(start_bytes, compiled_bytes):
+                rtol, atol, reason = 0, 0, "; the compiled code does not write to it"
+
+        mask = differing(eager, compiled, rtol, atol)
+        if path in self.undefined:
+            garbage = one.bytes_in(self.undefined[path])
+            mask &= ~(garbage if garbage.shape == mask.shape else garbage.any(-1))
+        if mask.any():
+            text = f"differs in {int(mask.sum())} of {count(mask.numel(), 'element')}{reason}"
+            self._add(path, text, list_elements(path, mask, eager, compiled, before))
+
+    def _start(self, path: str, view: View) -> View | None:
+        """The argument as it was passed, if it can be compared element by element."""
+        start = self.eager.before.view(path)
+        comparable = start and (start.shape, start.dtype) == (view.shape, view.dtype)
+        return start if start and comparable and start.fits(self.eager.before.storage(start)) else None
+
+    def _outside_views(self) -> None:
+        """Compares, exactly, the bytes behind the arguments that no argument covers."""
+        sharing: dict[int, dict[str, View]] = {}
+        for path, view in self.eager.after.views.items():
+            if path not in self.eager.outputs and path in self.eager.before.leaves:
+                sharing.setdefault(view.storage, {})[path] = view
+        for views in sharing.values():
+            path, view = next(iter(views.items()))
+            if other := self.compiled.after.view(path):
+                self._storage(path, view, other, views)
+
+    def _storage(self, path: str, view: View, other: View, covering: dict[str, View]) -> None:
+        eager, compiled = self.eager.after.storage(view), self.compiled.after.storage(other)
+        if view.offset != other.offset and not view.is_empty:
+            text = f"has storage offset {view.offset} in eager, {other.offset} compiled"
+            self._add(path, text, kind="metadata")
+        if len(eager) != len(compiled):
+            text = f"has a storage of {len(eager)} bytes in eager, {len(compiled)} compiled"
+            self._add(path, text, kind="metadata")
+            return
+        if torch.equal(eager, compiled):
+            return
+        mask = eager != compiled
+        for each in covering.values():
+            if each.fits(mask):
+                each.bytes_in(mask).fill_(False)
+        if path in self.undefined:
+            mask &= ~self.undefined[path]
+        if not mask.any():
+            return
+        whole = has_arithmetic(view.dtype) and len(eager) % view.dtype.itemsize == 0
+        dtype = view.dtype if whole else torch.uint8
+        mask = mask.view(-1, dtype.itemsize).any(-1)
+        memories = [eager, compiled]
+        start = self.eager.before.view(path)
+        if start and len(self.eager.before.storage(start)) == len(eager):
+            memories.append(self.eager.before.storage(start))
+        details = list_elements("storage", mask, *(whole_elements(m, dtype) for m in memories))
+        details.append(
+            f"{path} has shape {list(view.shape)}, strides {list(view.strides)} "
+            f"and offset {view.offset} in this storage"
+        )
+        text = f"its storage differs outside its view, in {count(int(mask.sum()), 'element')}"
+        headline = f"{label(path, self.eager)}: {text}"
+        self.found.append(Difference("mutation", f"storage of {path}", headline, details))
+
+
+def _describe(leaf: View | Plain) -> str:
+    return f"a {list(leaf.shape)} tensor" if isinstance(leaf, View) else str(leaf)

@@ -1,0 +1,135 @@
+"""Finds the tensors and plain values inside any nesting of containers and objects."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import inspect
+import sys
+import types
+from collections import deque
+from collections.abc import Iterator, Mapping
+
+import numpy
+import torch
+
+from harness._torch.tensors import is_plain, parts_of
+
+_PRIMITIVES = (type(None), bool, int, float, complex, str, bytes, enum.Enum)
+_MODULE_INTERNALS = {*vars(torch.nn.Module()), "_is_torch_compile"}
+
+
+def is_library_code(module_name: object) -> bool:
+    package = str(module_name).partition(".")[0]
+    return package in ("torch", "harness") or package in sys.stdlib_module_names
+
+
+def children(value: object) -> dict[str, object] | None:
+    """What a value holds, by the suffix that reaches it. None for a leaf."""
+    if isinstance(value, torch.Tensor):
+        return None if is_plain(value) else _attributes(parts_of(value))
+    if isinstance(value, _PRIMITIVES):
+        return None
+    if isinstance(value, torch.nn.Module):
+        return _attributes(_module_members(value))
+    if isinstance(value, Mapping):
+        return {
+            f"[{key!r}]" if _has_stable_repr(key) else f"[<key {index}>]": item
+            for index, (key, item) in enumerate(value.items())
+        }
+    if isinstance(value, list | tuple | deque):
+        return {f"[{index}]": item for index, item in enumerate(value)}
+    if isinstance(value, set | frozenset):
+        ordered = sorted(value, key=lambda item: repr(item) if _has_stable_repr(item) else "")
+        return {f"{{{index}}}": item for index, item in enumerate(ordered)}
+    return _attributes(_members(value)) if _is_data_object(value) else None
+
+
+def walk(value: object, path: str, seen: set[int] | None = None) -> Iterator[tuple[str, object]]:
+    """Every value inside `value`, containers included, with its path."""
+    seen = set() if seen is None else seen
+    yield path, value
+    held = children(value)
+    if held is None or id(value) in seen:
+        return
+    seen.add(id(value))
+    for suffix, child in held.items():
+        yield from walk(child, path + suffix, seen)
+    # A container counts again wherever it recurs; only cycles, and graphs of objects, are cut.
+    if isinstance(value, Mapping | list | tuple | deque | set | frozenset | torch.Tensor):
+        seen.remove(id(value))
+
+
+def as_tensor(value: object) -> torch.Tensor | None:
+    """The value's memory as a plain tensor, if it has any."""
+    if isinstance(value, torch.Tensor):
+        return value if is_plain(value) else None
+    if isinstance(value, numpy.ndarray) and value.dtype.kind in "biufc":
+        shareable = value.flags.writeable and all(stride >= 0 for stride in value.strides)
+        return torch.from_numpy(value if shareable else value.copy())
+    return None
+
+
+def summary(value: object) -> int | float | complex | str:
+    """What is compared of a value that is not a plain tensor: a number, or a description."""
+    if isinstance(value, numpy.generic | numpy.ndarray):
+        value = value.tolist()
+    if isinstance(value, int | float | complex) and not isinstance(value, bool | enum.Enum):
+        return value
+    if isinstance(value, torch.Tensor):
+        shape = "" if value.is_nested else f"{list(value.shape)} "
+        return f"a {shape}{value.dtype} tensor ({value.layout}, {value.device})"
+    if isinstance(value, Mapping):
+        return f"a mapping of {len(value)}"
+    if isinstance(value, list | tuple | deque | set | frozenset):
+        return f"a sequence of {len(value)}"
+    if children(value) is None and " at 0x" not in repr(value):
+        return repr(value)
+    return f"a {type(value).__name__}"
+
+
+def _attributes(members: Mapping[str, object]) -> dict[str, object]:
+    return {f".{name}": member for name, member in members.items()}
+
+
+def _has_stable_repr(key: object) -> bool:
+    if isinstance(key, tuple):
+        return all(map(_has_stable_repr, key))
+    return isinstance(key, (*_PRIMITIVES, torch.dtype, torch.device))
+
+
+def _module_members(module: torch.nn.Module) -> dict[str, object]:
+    plain = {
+        name: member
+        for name, member in vars(module).items()
+        if name not in _MODULE_INTERNALS and not name.startswith(("_dynamo", "_torchdynamo"))
+    }
+    return {
+        **dict(module.named_parameters(recurse=False, remove_duplicate=False)),
+        **dict(module.named_buffers(recurse=False, remove_duplicate=False)),
+        **dict(module.named_children()),
+        **plain,
+    }
+
+
+def _is_data_object(value: object) -> bool:
+    if inspect.isclass(value) or inspect.ismodule(value) or inspect.isroutine(value):
+        return False
+    if isinstance(value, numpy.generic | numpy.ndarray):
+        return False
+    return (
+        isinstance(value, types.SimpleNamespace | torch.distributions.Distribution)
+        or dataclasses.is_dataclass(value)
+        or not is_library_code(type(value).__module__)
+    )
+
+
+def _members(value: object) -> dict[str, object]:
+    slots = [
+        name
+        for owner in type(value).__mro__
+        for name, member in vars(owner).items()
+        if isinstance(member, types.MemberDescriptorType) and not name.startswith("__")
+    ]
+    present = {name: getattr(value, name) for name in slots if hasattr(value, name)}
+    return {**present, **getattr(value, "__dict__", {})}

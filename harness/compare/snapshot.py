@@ -1,0 +1,120 @@
+"""Copies of tensors that keep their layout and what they share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import torch
+
+from harness._torch.tensors import storage_bytes
+from harness.compare.leaves import as_tensor, summary
+
+Plain = int | float | complex | str
+
+
+@dataclass(frozen=True)
+class View:
+    """Where a tensor's elements lie. `storage` indexes the snapshot's storages."""
+
+    storage: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    device: torch.device
+    conjugated: bool
+    negated: bool
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in self.shape
+
+    @property
+    def byte_offset(self) -> int:
+        return self.offset * self.dtype.itemsize
+
+    def fits(self, storage: torch.Tensor) -> bool:
+        reach = sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
+        return self.is_empty or (self.offset + reach + 1) * self.dtype.itemsize <= len(storage)
+
+    def bytes_in(self, storage: torch.Tensor) -> torch.Tensor:
+        """The view's part of a per-byte tensor, with one more dimension for an element's bytes."""
+        width = self.dtype.itemsize
+        strides = [step * width for step in self.strides]
+        return storage.as_strided([*self.shape, width], [*strides, 1], self.byte_offset)
+
+    def values_in(self, storage: torch.Tensor) -> torch.Tensor:
+        values = whole_elements(storage, self.dtype).as_strided(
+            self.shape, self.strides, self.offset
+        )
+        values = values.conj_physical() if self.conjugated else values
+        return -values if self.negated else values
+
+
+def whole_elements(storage: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return storage[: len(storage) - len(storage) % dtype.itemsize].view(dtype)
+
+
+@dataclass
+class Snapshot:
+    """Values by path, at one moment. Each storage is copied once, whole, as bytes."""
+
+    leaves: dict[str, View | Plain] = field(default_factory=dict)
+    storages: list[torch.Tensor] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, values: Iterable[tuple[str, object]]) -> Snapshot:
+        snapshot = cls()
+        indices: dict[tuple[torch.device, int], int] = {}
+        alive = []  # So that no address is used twice.
+        for path, value in values:
+            tensor = as_tensor(value)
+            if tensor is None:
+                snapshot.leaves[path] = summary(value)
+                continue
+            alive.append(tensor)
+            memory = storage_bytes(tensor)
+            index = indices.setdefault((tensor.device, memory.data_ptr()), len(indices))
+            if index == len(snapshot.storages):
+                snapshot.storages.append(memory.to("cpu", copy=True))
+            elif len(memory) > len(snapshot.storages[index]):
+                snapshot.storages[index] = memory.to("cpu", copy=True)
+            snapshot.leaves[path] = View(
+                index,
+                tensor.dtype,
+                tuple(tensor.shape),
+                tuple(tensor.stride()),
+                int(tensor.storage_offset()),
+                tensor.device,
+                tensor.is_conj(),
+                tensor.is_neg(),
+            )
+        return snapshot
+
+    @property
+    def views(self) -> dict[str, View]:
+        return {path: leaf for path, leaf in self.leaves.items() if isinstance(leaf, View)}
+
+    def view(self, path: str) -> View | None:
+        leaf = self.leaves.get(path)
+        return leaf if isinstance(leaf, View) else None
+
+    def storage(self, view: View) -> torch.Tensor:
+        return self.storages[view.storage]
+
+    def values(self, view: View) -> torch.Tensor:
+        return view.values_in(self.storage(view))
+
+    def bytes(self, view: View) -> torch.Tensor:
+        return view.bytes_in(self.storage(view))
+
+
+@dataclass
+class Call:
+    """What one call of a function was given and what it left."""
+
+    before: Snapshot
+    after: Snapshot  # The outputs and the arguments, together, so that sharing shows.
+    outputs: set[str]
+    recycled: set[str]  # The outputs that lie in memory which an earlier call returned.

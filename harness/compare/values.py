@@ -1,0 +1,67 @@
+"""Compares elements, and says which differ."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+
+_SHOWN = 4
+
+
+def widened(values: torch.Tensor) -> torch.Tensor:
+    """The values in a dtype that has arithmetic, which fp8 on the CPU lacks."""
+    if values.is_complex():
+        return values.to(torch.complex128)
+    return values.to(torch.float64)
+
+
+def differing(eager: torch.Tensor, compiled: torch.Tensor, rtol: float, atol: float) -> torch.Tensor:
+    """A mask. NaN equals only NaN, and an infinity only itself."""
+    if eager.is_complex():
+        parts = [torch.view_as_real(widened(each)) for each in (eager, compiled)]
+        same_parts = torch.isclose(parts[1], parts[0], 0, 0, equal_nan=True).all(-1)
+        return ~(same_parts | torch.isclose(widened(compiled), widened(eager), rtol, atol))
+    if not eager.is_floating_point() and rtol == atol == 0:
+        return eager != compiled  # float64 would round large integers together.
+    return ~torch.isclose(widened(compiled), widened(eager), rtol, atol, equal_nan=True)
+
+
+def has_arithmetic(dtype: torch.dtype) -> bool:
+    """False for packed dtypes such as float4_e2m1fn_x2, which are compared as bytes."""
+    try:
+        widened(torch.empty(1, dtype=dtype))
+    except RuntimeError:
+        return False
+    return True
+
+
+def list_elements(
+    name: str,
+    mask: torch.Tensor,
+    eager: torch.Tensor,
+    compiled: torch.Tensor,
+    before: torch.Tensor | None = None,
+) -> list[str]:
+    """A line for each of the first few elements in `mask`."""
+    positions = mask.nonzero()
+    lines = []
+    for position in positions[:_SHOWN].tolist():
+        index = tuple(position)
+        label = f"{name}[{', '.join(map(str, index))}]" if index else name
+        show = _formatter(eager[index].item(), compiled[index].item())
+        line = f"{label}: eager {show(eager[index].item())}, compiled {show(compiled[index].item())}"
+        if before is not None:
+            line += f", before the call {show(before[index].item())}"
+        lines.append(line)
+    if len(positions) > _SHOWN:
+        last = ", ".join(map(str, positions[-1].tolist()))
+        lines.append(f"and {len(positions) - _SHOWN} more, up to {name}[{last}]")
+    return lines
+
+
+def _formatter(first: complex, second: complex) -> Callable[[complex], str]:
+    """Short, but long enough to tell the two apart."""
+    if isinstance(first, int) or f"{first:.7g}" == f"{second:.7g}":
+        return repr
+    return lambda number: repr(type(number)(f"{number:.7g}"))

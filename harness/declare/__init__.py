@@ -1,0 +1,1 @@
+"""What users declare: ops, cases, their options and their intent."""

@@ -1,0 +1,1 @@
+"""Where expected graphs are kept, and how they are read and updated. Nothing here imports torch."""

@@ -1,0 +1,64 @@
+"""One case's expected graphs, by stage, mode and torch version."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+from harness.modes import Mode
+
+STAGES = ("dynamo", "aot", "post_grad")
+
+Version = tuple[int, int]
+ALWAYS: Version = (0, 0)
+
+
+@dataclass
+class Golden:
+    # The versions that have changed this golden. An update by one leaves the others' graphs alone.
+    versions: set[Version] = field(default_factory=set)
+    # Each text holds from its version on; an empty one says that the stage logs no graph.
+    histories: dict[tuple[str, Mode], dict[Version, str]] = field(default_factory=dict)
+
+    def graphs(self, mode: Mode, version: Version) -> dict[str, str]:
+        """The expected text by stage; empty if the mode was never recorded."""
+        texts = {stage: self._text(stage, mode, version) for stage in STAGES}
+        return {stage: text for stage, text in texts.items() if text}
+
+    def _text(self, stage: str, mode: Mode, version: Version) -> str:
+        history = self.histories.get((stage, mode), {})
+        return history.get(max((v for v in history if v <= version), default=ALWAYS), "")
+
+    def record(self, mode: Mode, version: Version, graphs: Mapping[str, str]) -> bool:
+        """Returns whether anything changed."""
+        if self.graphs(mode, version) == graphs:
+            return False
+        is_new = not any((stage, mode) in self.histories for stage in STAGES)
+        self.versions.add(version)
+        for stage in STAGES:
+            others = set() if is_new else self.versions | set(self.histories.get((stage, mode), ()))
+            texts = {each: self._text(stage, mode, each) for each in others - {ALWAYS}}
+            texts[version] = graphs.get(stage, "")
+            self.histories[stage, mode] = _changes_only(texts)
+            if not self.histories[stage, mode]:
+                del self.histories[stage, mode]
+        return True
+
+    def keep_only(self, modes: Collection[Mode]) -> set[Mode]:
+        """Returns the modes dropped."""
+        dropped = {mode for _, mode in self.histories if mode not in modes}
+        self.histories = {key: each for key, each in self.histories.items() if key[1] in modes}
+        return dropped
+
+
+def _changes_only(texts: Mapping[Version, str]) -> dict[Version, str]:
+    history = {}
+    previous = ""
+    for index, version in enumerate(sorted(texts)):
+        if texts[version] != previous:
+            history[version if index else ALWAYS] = previous = texts[version]
+    return history
+
+
+def format_version(version: Version) -> str:
+    return "{}.{}".format(*version)

@@ -1,0 +1,1 @@
+"""From torch's graph logs to canonical text. Nothing here imports torch."""

@@ -1,0 +1,162 @@
+"""Prints a graph so that it changes only when the computation does. See docs/goldens.md."""
+
+from __future__ import annotations
+
+import ast
+import copy
+import keyword
+import re
+from collections.abc import Sequence
+
+from harness.graphs.flow import argument_name, builtin_name, memory_owners
+from harness.graphs.inputs import name_inputs
+from harness.graphs.parse import Graph, Node, names_in, op_name
+from harness.graphs.types import Symbols, scalar_expression
+
+# `op` appends this and a number to a namespace in which the op's name is taken.
+NAMESPACE_SUFFIX = "__harness"
+
+_GENERATED_NAME = re.compile(r"(t|s|u|zf|zuf)\d+|_")
+_PROCESS_COUNTERS = ("kernel_idx", "constant_args_idx")
+_ASSERTION = re.compile(r"(Runtime assertion failed for expression )(.*?)( on node '.*')?")
+
+
+def stable_op_name(name: str) -> str:
+    """An op's name whatever else the process had registered before it."""
+    return re.sub(rf"^(\w+?){NAMESPACE_SUFFIX}\d+\b", r"\1", name)
+
+
+def canonical(
+    graph: Graph,
+    name: str,
+    dynamo: Graph | None = None,
+    argument_order: Sequence[str] = (),
+    device: str = "cpu",
+) -> str:
+    """`dynamo` is the Dynamo graph that `graph` came from: it has the user's argument names."""
+    printer = _Printer(Symbols(device), device, {})
+    return "\n".join(printer.function(graph, name, dynamo, argument_order))
+
+
+class _Printer(ast.NodeTransformer):
+    def __init__(self, symbols: Symbols, device: str, counters: dict[str, dict[str, int]]) -> None:
+        self._symbols = symbols
+        self._own_device = re.compile(rf"(torch\.)?device\(type='{device}'(, index=\d+)?\)")
+        self._device = device
+        self._counters = counters
+        self._names: dict[str, str] = {}
+        self._sizes: dict[str, str] = {}
+
+    def function(
+        self, graph: Graph, name: str, dynamo: Graph | None = None, order: Sequence[str] = ()
+    ) -> list[str]:
+        parameters = []
+        for item, wanted in name_inputs(graph, dynamo, order).items():
+            parameters.append(self._bind(item.name, self._unused_name(wanted), item.type))
+        for item in graph.inputs:
+            if item.name not in self._names:
+                self._sizes[item.name] = scalar_expression(item.type) or ""
+        body = [*self._statements(graph), f"return {self._print(graph.result)}"]
+        for title, subgraph in graph.subgraphs.items():
+            body += _Printer(self._symbols, self._device, self._counters).function(subgraph, title)
+        return [f"def {name}({', '.join(parameters)}):", *(f"    {line}" for line in body)]
+
+    def _unused_name(self, name: str) -> str:
+        while _GENERATED_NAME.fullmatch(name) or keyword.iskeyword(name) or self._taken(name):
+            name += "_"
+        return name
+
+    def _taken(self, name: str) -> bool:
+        return name in self._names.values()
+
+    def _bind(self, old: str, new: str, annotation: str) -> str:
+        self._names[old] = new
+        return f"{new}: {self._symbols.annotation(annotation)}" if annotation else new
+
+    def _statements(self, graph: Graph) -> list[str]:
+        used = {*names_in(graph.result), *(n for node in graph.nodes for n in names_in(node.value))}
+        lines = []
+        temporaries = 0
+        for node in _with_sorted_write_backs(graph, list(self._names)):
+            value = self._print(node.value)
+            if isinstance(node.value, ast.Name):
+                self._names[node.name] = value
+            elif node.name in used:
+                lines.append(f"{self._bind(node.name, f't{temporaries}', node.type)} = {value}")
+                temporaries += 1
+            elif _only_unpacks(node):
+                continue
+            elif node.type and not builtin_name(node).endswith("_"):
+                lines.append(f"{self._bind(node.name, '_', node.type)} = {value}")
+            else:
+                lines.append(value)
+        return lines
+
+    def _print(self, expression: ast.expr) -> str:
+        return ast.unparse(self.visit(copy.deepcopy(expression)))
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        if node.id in self._sizes:
+            size = self._symbols.expression(self._sizes[node.id])
+            return ast.Name(size if size.isalnum() else f"({size})")
+        return ast.Name(self._names.get(node.id, node.id))
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        if name := op_name(node):
+            name = stable_op_name(name).removeprefix("higher_order.")
+            return ast.Name(name.removesuffix(".default") if name.count(".") > 1 else name)
+        return self.generic_visit(node)
+
+    def visit_Constant(self, node: ast.Constant) -> ast.expr:
+        if isinstance(node.value, str) and (match := _ASSERTION.fullmatch(node.value)):
+            return ast.Constant(match[1] + self._symbols.expression(match[2]))
+        return node
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        if self._is_own_device(node):
+            return ast.Name("device")
+        node.keywords = [
+            item
+            for item in node.keywords
+            if not (item.arg == "device" and self._is_own_device(item.value))
+        ]
+        for item in node.keywords:
+            if item.arg in _PROCESS_COUNTERS:
+                seen = self._counters.setdefault(item.arg, {})
+                item.value = ast.Constant(seen.setdefault(ast.unparse(item.value), len(seen)))
+        return self.generic_visit(node)
+
+    def _is_own_device(self, node: ast.expr) -> bool:
+        return (
+            isinstance(node, ast.Call)
+            and not node.args
+            and bool(self._own_device.fullmatch(ast.unparse(node)))
+        )
+
+
+def _only_unpacks(node: Node) -> bool:
+    """Some torch versions unpack results that nothing reads."""
+    return isinstance(node.value, ast.Subscript) and isinstance(node.value.slice, ast.Constant)
+
+
+def _with_sorted_write_backs(graph: Graph, inputs: list[str]) -> list[Node]:
+    """Orders the final `copy_`s into inputs as the inputs are, unless their order matters."""
+    start = len(graph.nodes)
+    while start and _writes_back(graph.nodes[start - 1], inputs):
+        start -= 1
+    tail = graph.nodes[start:]
+    owners = memory_owners(graph)
+    targets = {argument_name(node, 0) for node in tail}
+    results = {node.name for node in tail}
+    independent = len(targets) == len(tail) and not any(
+        name in results or owners.get(name) in targets - {argument_name(node, 0)}
+        for node in tail
+        for name in names_in(node.value)
+    )
+    if independent:
+        tail.sort(key=lambda node: inputs.index(argument_name(node, 0)))
+    return graph.nodes[:start] + tail
+
+
+def _writes_back(node: Node, inputs: list[str]) -> bool:
+    return builtin_name(node) == "copy_" and argument_name(node, 0) in inputs

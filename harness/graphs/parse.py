@@ -1,0 +1,141 @@
+"""Reads the text of one logged FX graph."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_CLASS = re.compile(r"class (\S+)\(torch\.nn\.Module\):")
+_OBJECT_REPR = re.compile(r"<(?:function |class )?([\w.]+)[^<>\n]* at 0x[0-9a-fA-F]+>")
+_OP_WRAPPERS = ("auto_functionalized", "auto_functionalized_v2", "with_effects")
+
+
+class UnreadableGraphError(ValueError):
+    """The text is not a graph as torch prints them."""
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    type: str
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    type: str
+    value: ast.expr
+
+    @property
+    def target(self) -> str:
+        """The op that the node calls, as `namespace.name[.overload]`; else empty."""
+        return op_name(self.value.func) if isinstance(self.value, ast.Call) else ""
+
+    @property
+    def args(self) -> list[ast.expr]:
+        return self.value.args if isinstance(self.value, ast.Call) else []
+
+    @property
+    def wrapper(self) -> str:
+        """The higher-order op that stands in for a call of another op; else empty."""
+        name = self.target.removeprefix("higher_order.")
+        return name if name in _OP_WRAPPERS else ""
+
+    @property
+    def op(self) -> str:
+        """The op that runs, whether it is called directly or through a wrapper."""
+        return next(filter(None, map(op_name, self.args)), "") if self.wrapper else self.target
+
+
+@dataclass
+class Graph:
+    inputs: list[Input]
+    nodes: list[Node]
+    result: ast.expr
+    subgraphs: dict[str, Graph] = field(default_factory=dict)
+
+    def walk(self) -> Iterator[Graph]:
+        yield self
+        for subgraph in self.subgraphs.values():
+            yield from subgraph.walk()
+
+    def all_nodes(self) -> Iterator[Node]:
+        for graph in self.walk():
+            yield from graph.nodes
+
+
+def strip_colour(text: str) -> str:
+    return _COLOUR.sub("", text)
+
+
+def op_name(expression: ast.expr) -> str:
+    name = ast.unparse(expression) if isinstance(expression, ast.Attribute) else ""
+    return name.removeprefix("torch.ops.") if name.startswith("torch.ops.") else ""
+
+
+def names_in(expression: ast.AST) -> list[str]:
+    return [node.id for node in ast.walk(expression) if isinstance(node, ast.Name)]
+
+
+def parse_graph(log: str) -> Graph:
+    """Parses one log record; what stands before its `class` line is ignored."""
+    text = strip_colour(log)
+    start = _CLASS.search(text)
+    if not start:
+        raise UnreadableGraphError("the log holds no 'class ...(torch.nn.Module):' line")
+    # Names such as <lambda> and reprs such as <Foo object at 0x7f> are not Python.
+    source = _CLASS.sub(lambda match: f"class {_identifier(match[1])}:", text[start.start() :])
+    source = _OBJECT_REPR.sub(lambda match: _identifier(match[1]), source)
+    try:
+        module = ast.parse(source).body[0]
+    except SyntaxError as error:
+        raise UnreadableGraphError(f"{error.msg} in {(error.text or '').strip()!r}") from None
+    assert isinstance(module, ast.ClassDef)
+    return _read_class(module)
+
+
+def _identifier(text: str) -> str:
+    return re.sub(r"\W|^(?=\d)", "_", text)
+
+
+def _read_class(module: ast.ClassDef) -> Graph:
+    forward = next((item for item in module.body if isinstance(item, ast.FunctionDef)), None)
+    if forward is None:
+        raise UnreadableGraphError(f"{module.name} has no forward function")
+    graph = Graph(
+        inputs=[Input(arg.arg, _read_type(arg.annotation)) for arg in forward.args.args[1:]],
+        nodes=[],
+        result=ast.Constant(None),
+        subgraphs={
+            item.name: _read_class(item) for item in module.body if isinstance(item, ast.ClassDef)
+        },
+    )
+    for statement in forward.body:
+        match statement:
+            case ast.Assign(value=ast.Constant(value=None)) | ast.Expr(value=ast.Constant()):
+                pass  # `x = None` only frees memory.
+            case ast.AnnAssign(target=ast.Name(id=name), value=ast.expr() as value):
+                graph.nodes.append(Node(name, _read_type(statement.annotation), value))
+            case ast.Assign(targets=[ast.Name(id=name)], value=value):
+                graph.nodes.append(Node(name, "", value))
+            case ast.Assign(targets=[ast.Subscript(value=base, slice=index)], value=value):
+                setitem = ast.Call(ast.Name("setitem"), [base, index, value], [])
+                graph.nodes.append(Node("", "", setitem))
+            case ast.Expr(value=value):
+                graph.nodes.append(Node("", "", value))
+            case ast.Return(value=result):
+                graph.result = result or graph.result
+            case ast.Pass():
+                pass
+            case _:
+                raise UnreadableGraphError(f"unexpected statement {ast.unparse(statement)!r}")
+    return graph
+
+
+def _read_type(annotation: ast.expr | None) -> str:
+    if isinstance(annotation, ast.Constant):
+        return str(annotation.value)
+    return ast.unparse(annotation) if annotation else ""

@@ -1,0 +1,116 @@
+"""The type annotations of a logged graph, such as `f32[s77, 3][3, 1]cpu` and `Sym(2*s77)`."""
+
+from __future__ import annotations
+
+import ast
+import re
+
+_SYMBOL = re.compile(r"\b(s|u|zf|zuf)\d+\b")
+_TENSOR = re.compile(r"(\w+)(\[[^\]]*\])(\[[^\]]*\])?([\w:]*)")
+_SCALAR = re.compile(r"Sym\((.*)\)")
+
+
+def scalar_expression(annotation: str) -> str | None:
+    """The expression inside `Sym(...)`, or None for other types."""
+    match = _SCALAR.fullmatch(annotation)
+    return match[1] if match else None
+
+
+def has_symbols(annotation: str) -> bool:
+    match = _TENSOR.fullmatch(annotation)
+    return bool(_SYMBOL.search(match[2] if match else annotation))
+
+
+def same_kind(first: str, second: str) -> bool:
+    """Whether two stages' annotations can be of one value; later stages may know more sizes."""
+    tensors = _TENSOR.fullmatch(first), _TENSOR.fullmatch(second)
+    if tensors[0] and tensors[1]:
+        one, other = tensors[0], tensors[1]
+        symbolic = has_symbols(first) or has_symbols(second)
+        return one[1] == other[1] and (symbolic or one[2] == other[2])
+    return not any(tensors)
+
+
+class Symbols:
+    """Renumbers the size symbols of one graph by first use."""
+
+    def __init__(self, device: str) -> None:
+        self._device = device
+        self._names: dict[str, dict[str, str]] = {}
+
+    def rename(self, text: str) -> str:
+        def new_name(match: re.Match[str]) -> str:
+            family = self._names.setdefault(match[1], {})
+            return family.setdefault(match[0], f"{match[1]}{len(family)}")
+
+        return _SYMBOL.sub(new_name, text)
+
+    def annotation(self, text: str) -> str:
+        if match := _TENSOR.fullmatch(text):
+            dtype, shape, strides, device = match.groups("")
+            place = "" if device.partition(":")[0] == self._device else device
+            return dtype + self.expression(shape) + self.expression(strides) + place
+        if (scalar := scalar_expression(text)) is not None:
+            return f"Sym({self.expression(scalar)})"
+        return self.rename(text)
+
+    def expression(self, text: str) -> str:
+        renamed = self.rename(text)
+        if not _SYMBOL.search(renamed):
+            return renamed
+        try:
+            tree = ast.parse(renamed, mode="eval")
+        except SyntaxError:
+            return renamed
+        return re.sub(r" (\*+|/+) ", r"\1", ast.unparse(_OrderOperands().visit(tree)))
+
+
+class _OrderOperands(ast.NodeTransformer):
+    """Sympy orders operands by the symbols' old names, which would show through the new ones."""
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
+        if isinstance(node.op, ast.Mult):
+            factors = sorted(self._factors(node), key=_constants_first)
+            product = factors[0]
+            for factor in factors[1:]:
+                product = ast.BinOp(product, ast.Mult(), factor)
+            return product
+        if isinstance(node.op, ast.Add | ast.Sub):
+            terms = sorted(self._terms(node), key=_constants_last)
+            negative, total = terms[0]
+            total = ast.UnaryOp(ast.USub(), total) if negative else total
+            for negative, term in terms[1:]:
+                total = ast.BinOp(total, ast.Sub() if negative else ast.Add(), term)
+            return total
+        self.generic_visit(node)
+        return node
+
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        self.generic_visit(node)
+        if ast.unparse(node.func) in ("Max", "Min"):
+            node.args.sort(key=_constants_first)
+        return node
+
+    def _factors(self, node: ast.expr) -> list[ast.expr]:
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult):
+            return self._factors(node.left) + self._factors(node.right)
+        return [self.visit(node)]
+
+    def _terms(self, node: ast.expr, negative: bool = False) -> list[tuple[bool, ast.expr]]:
+        match node:
+            case ast.BinOp(op=ast.Add() | ast.Sub() as sign, left=left, right=right):
+                flipped = negative != isinstance(sign, ast.Sub)
+                return self._terms(left, negative) + self._terms(right, flipped)
+            case ast.UnaryOp(op=ast.USub(), operand=operand):
+                return self._terms(operand, not negative)
+        return [(negative, self.visit(node))]
+
+
+def _constants_first(node: ast.expr) -> tuple[bool, str]:
+    text = ast.unparse(node)
+    return bool(_SYMBOL.search(text)), text
+
+
+def _constants_last(term: tuple[bool, ast.expr]) -> tuple[bool, bool, str]:
+    symbolic, text = _constants_first(term[1])
+    return not symbolic, term[0], text

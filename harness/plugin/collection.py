@@ -1,0 +1,73 @@
+"""Turns a module's declared cases into one pytest item per mode."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pytest
+
+from harness.declare.cases import REGISTRY, Case
+from harness.declare.target import own_name
+from harness.goldens.paths import SUFFIX, file_stems, golden_folder
+from harness.goldens.store import Slot
+from harness.plugin.item import CellItem
+from torch_op_harness_plugin import cases_folder
+
+if TYPE_CHECKING:
+    from harness.plugin.session import HarnessSession
+
+
+def collect_cases(module: pytest.Module, session: HarnessSession) -> list[pytest.Item]:
+    cases = _by_name(module)
+    project = _project_of(module.path, module.config)
+    folder = golden_folder(module.path, project)
+    variants = [(name, case, spec) for name, case in cases.items() for spec in case.specs]
+    titles = ["-".join(filter(None, (name, spec.params_id))) for name, _, spec in variants]
+    session.inventory.add_module(module.path, project, cases)
+    items: list[pytest.Item] = []
+    for (name, case, spec), stem in zip(variants, file_stems(titles), strict=True):
+        slot = _slot(case, folder / f"{stem}{SUFFIX}")
+        if slot and not session.inventory.claim(slot, spec.modes):
+            raise module.CollectError(
+                case.location.annotate(f"Another case already keeps its graphs in {slot}.")
+            )
+        for text in spec.idle_expectations():
+            warnings.warn_explicit(text, UserWarning, case.location.file, case.location.line)
+        items += [CellItem.create(module, name, case, spec, mode, slot) for mode in spec.modes]
+    return items
+
+
+def _by_name(module: pytest.Module) -> dict[str, Case]:
+    variables = vars(module.obj)
+    bound = {id(value): name for name, value in reversed(variables.items())}
+    cases: dict[str, Case] = {}
+    for case in variables[REGISTRY]:
+        name = case.name or bound.get(id(case.target)) or own_name(case.target)
+        # pytest reads `::` and `[` in an id as syntax.
+        name = re.sub(r"[^\w .,+/<>=-]", "_", name)
+        if name in cases:
+            raise module.CollectError(
+                case.location.annotate(
+                    f"Two cases are named {name!r}; the first is on line "
+                    f"{cases[name].location.line}. Rename one, or give it name=."
+                )
+            )
+        cases[name] = case
+    return cases
+
+
+def _project_of(path: Path, config: pytest.Config) -> Path:
+    """The folder that holds `goldens/`: beside `cases/`, or else pytest's root."""
+    if folder := cases_folder(path, config):
+        return folder.parent
+    return config.rootpath if path.is_relative_to(config.rootpath) else path.parent
+
+
+def _slot(case: Case, file: Path) -> Slot | None:
+    if isinstance(case.golden, bool):
+        return Slot(str(file)) if case.golden else None
+    position = case.golden.pos
+    return Slot(str(Path(position.filename).absolute()), position.lineno, case.golden.expected)

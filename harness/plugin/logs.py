@@ -1,0 +1,17 @@
+"""`--harness-logs`: the raw logs, as torch wrote them."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from harness.goldens.files import write_atomically
+from harness.goldens.paths import file_stems
+from harness.plugin.records import CellRecord
+
+
+def save_log(folder: Path, record: CellRecord) -> None:
+    module, _, case = record.case.partition("::")
+    case = case.replace("[", "-").removesuffix("]")
+    names = [*module.removesuffix(".py").split("/"), case, record.mode]
+    *folders, stem = (file_stems([name])[0] for name in names if name)
+    write_atomically(folder.joinpath(*folders, f"{stem}.log"), record.log.encode())

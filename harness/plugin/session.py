@@ -1,0 +1,111 @@
+"""The hooks of a run that has cases. On xdist's controller, none of this imports torch."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from harness.plugin.logs import save_log
+from harness.plugin.records import CellRecord, Inventory
+from harness.plugin.summary import Cell, each_failure_once, grid, outcome_of
+from harness.plugin.updating import GoldenNews, settle_goldens
+
+
+class HarnessSession:
+    def __init__(self, config: pytest.Config, imported: set[Path]) -> None:
+        """`imported` goes on growing: it has every module that collection has looked into."""
+        self.inventory = Inventory()
+        self._config = config
+        self._imported = imported
+        self._is_worker = hasattr(config, "workerinput")
+        self._cells: dict[str, Cell] = {}
+        self._news = GoldenNews()
+        self._listed_failures: list[Any] = []
+        config.pluginmanager.register(self, "torch-op-harness-session")
+
+    def pytest_deselected(self) -> None:
+        self.inventory.deselected = True
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        record: CellRecord | None = getattr(item, "harness_record", None)
+        if record and call.when != "teardown":
+            # Set-up's report names the cell, in case the worker dies before it sends another.
+            vars(report)["harness_cell"] = record.to_wire()
+            vars(item)["harness_record"] = CellRecord(record.case, record.mode)
+        return report
+
+    def add_report(self, report: pytest.TestReport) -> None:
+        if self._is_worker:
+            return
+        if data := getattr(report, "harness_cell", None):
+            self._cells[report.nodeid] = Cell(CellRecord.from_wire(data))
+        if cell := self._cells.get(report.nodeid):
+            cell.outcome = outcome_of(report, cell.record) or cell.outcome
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        for path in self._imported:
+            self.inventory.modules.setdefault(path, [])
+        if self._is_worker:
+            vars(self._config)["workeroutput"]["harness_inventory"] = self.inventory.to_wire()
+            return
+        records = [cell.record for cell in self._cells.values()]
+        passed = exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
+        self._news = settle_goldens(self._config, self.inventory, records, passed)
+        self._save_logs([record for record in records if record.log])
+        if self._news.errors and passed:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def _save_logs(self, records: list[CellRecord]) -> None:
+        if not records:
+            return
+        name = self._config.getoption("--harness-logs")
+        try:
+            for record in records:
+                save_log(self._config.invocation_params.dir / name, record)
+        except OSError as error:
+            self._news.errors.append(f"Cannot save the raw logs under {name}: {error}.")
+        else:
+            self._news.lines.append(f"saved the raw logs under {name}")
+
+    # pytest prints its FAILURES section before the other summary hooks and its short summary after
+    # them. This one is around both, and the next is between them.
+    @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_terminal_summary")
+    def pytest_summary_around(self, terminalreporter: Any) -> Generator[None]:
+        stats = terminalreporter.stats
+        failed = stats.get("failed")
+        if failed:
+            stats["failed"] = each_failure_once(failed, self._cells)
+            self._listed_failures = self._without_repeats_of_no_compiler(failed)
+        try:
+            yield
+        finally:
+            if failed:
+                stats["failed"] = failed
+        if self._news.lines or self._news.errors:
+            terminalreporter.section("goldens")
+            for line in self._news.lines:
+                terminalreporter.line(line)
+            for line in self._news.errors:
+                terminalreporter.line(line, red=True)
+        if lines := grid(self._cells):
+            terminalreporter.section("failing cases by mode")
+            for line in lines:
+                terminalreporter.line(line)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self._listed_failures:
+            terminalreporter.stats["failed"] = self._listed_failures
+
+    def _without_repeats_of_no_compiler(self, failed: list[Any]) -> list[Any]:
+        lacking = [nodeid for nodeid, cell in self._cells.items() if cell.lacks_compiler]
+        repeats = set(lacking[1:])
+        return [report for report in failed if report.nodeid not in repeats]

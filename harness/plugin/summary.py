@@ -1,0 +1,144 @@
+"""The end of a run: each failure once, and the grid."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pytest
+
+from harness.modes import AXES, Mode, describe
+from harness.plugin.records import CellRecord
+from harness.report import NO_COMPILER, count
+
+_LETTERS = {
+    "crash": "C",
+    "output": "O",
+    "mutation": "M",
+    "metadata": "D",
+    "aliasing": "A",
+    "gradient": "R",
+    "contract": "T",
+    "expectation": "E",
+    "golden": "G",
+    "error": "!",
+    "passed": ".",
+    "known bug": "x",
+    "skipped": "s",
+    "not run": "-",
+}
+_FINE = ("passed", "known bug", "skipped")
+_DIFF_COLOURS = {"  +": "green", "  -": "red", "  @@": "cyan"}
+
+
+@dataclass
+class Cell:
+    record: CellRecord
+    outcome: str = "not run"  # A key of _LETTERS.
+
+    @property
+    def mode(self) -> Mode:
+        return Mode.parse(self.record.mode)
+
+    @property
+    def lacks_compiler(self) -> bool:
+        return any(failure.message == NO_COMPILER for failure in self.record.failures)
+
+
+def outcome_of(report: pytest.TestReport, record: CellRecord) -> str | None:
+    """None for a set-up or teardown that went well."""
+    if report.failed:
+        if report.when == "call" and record.failures:
+            return record.failures[0].kind
+        # xdist reports the death of a worker in a phase of its own.
+        return "error" if report.when in ("setup", "call", "teardown") else "crash"
+    if report.skipped:
+        return "known bug" if hasattr(report, "wasxfail") else "skipped"
+    return "passed" if report.when == "call" else None
+
+
+@dataclass
+class _Explanation:
+    """A failure's text. It gets its colours here, so that JUnit XML has none."""
+
+    text: str
+    reprcrash: object
+
+    def __str__(self) -> str:
+        return self.text
+
+    def toterminal(self, writer: Any) -> None:
+        for line in self.text.splitlines():
+            markup = {name: True for start, name in _DIFF_COLOURS.items() if line.startswith(start)}
+            writer.line(line, bold=line.startswith("["), **markup)
+
+
+def each_failure_once(reports: Sequence[Any], cells: Mapping[str, Cell]) -> list[Any]:
+    """One report for the modes of a case that fail alike. Other tests' reports stay as they are."""
+    groups: dict[object, list[Any]] = {}
+    for report in reports:
+        cell = cells.get(report.nodeid)
+        key: object = id(report)
+        if cell and cell.lacks_compiler:
+            key = NO_COMPILER
+        elif cell and cell.record.failures and report.when == "call":
+            key = cell.record.case, tuple(failure.likeness for failure in cell.record.failures)
+        groups.setdefault(key, []).append(report)
+    return [
+        group[0] if isinstance(key, int) else _stand_in(group, cells)
+        for key, group in groups.items()
+    ]
+
+
+def _stand_in(group: list[Any], cells: Mapping[str, Cell]) -> Any:
+    report = copy.copy(min(group, key=lambda each: cells[each.nodeid].mode.rank))
+    cell = cells[report.nodeid]
+    text = str(report.longrepr)
+    if cell.lacks_compiler:
+        text = f"{NO_COMPILER}\n{count(len(group), 'cell')} could not run."
+    elif len(group) > 1:
+        modes = [cells[each.nodeid].mode for each in group]
+        ran = [each.mode for each in cells.values() if each.record.case == cell.record.case]
+        text += f"\n{len(group)} modes fail alike: {describe(modes, ran)}"
+    report.longrepr = _Explanation(text, getattr(report.longrepr, "reprcrash", None))
+    return report
+
+
+def grid(cells: Mapping[str, Cell]) -> list[str]:
+    """A row for each failing case, a column for each mode."""
+    rows: dict[str, dict[Mode, str]] = {}
+    for cell in cells.values():
+        if not cell.lacks_compiler and cell.outcome != "not run":
+            rows.setdefault(cell.record.case, {})[cell.mode] = cell.outcome
+    failing = {case: row for case, row in sorted(rows.items()) if set(row.values()) - set(_FINE)}
+    if not failing:
+        return []
+    tables: dict[tuple[str, ...], list[str]] = {}
+    for case, row in failing.items():
+        backends = {mode.backend for mode in row}
+        columns = ("aot_eager", "inductor") if backends <= {"aot_eager", "inductor"} else (*backends,)
+        tables.setdefault(columns, _heading(columns)).extend(_row(case, row, columns))
+    used = {outcome for row in failing.values() for outcome in row.values()} | {"not run"}
+    legend = "  ".join(f"{letter} {name}" for name, letter in _LETTERS.items() if name in used)
+    return [*itertools.chain(*tables.values()), f"{legend}  (d default, i inference)"]
+
+
+def _heading(backends: Sequence[str]) -> list[str]:
+    repeated = ["static    dynamic", "v1   v2   v1   v2", "d i  d i  d i  d i"]
+    lines = [[name[:20] for name in backends], *([text] * len(backends) for text in repeated)]
+    return ["".join(f"{text:21}" for text in line).rstrip() for line in lines]
+
+
+def _row(case: str, row: Mapping[Mode, str], backends: Sequence[str]) -> Iterator[str]:
+    blocks = []
+    for backend in backends:
+        pairs = [
+            " ".join(_LETTERS[row.get(Mode(backend, *words, grad), "not run")] for grad in AXES[2])
+            for words in itertools.product(*AXES[:2])
+        ]
+        blocks.append(f"{'  '.join(pairs):21}")
+    failed = [mode for mode, outcome in row.items() if outcome not in _FINE]
+    yield f"{''.join(blocks)}{case}: {describe(failed, row)}"

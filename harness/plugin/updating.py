@@ -1,0 +1,122 @@
+"""What a run does to goldens. Only the controller writes, once the run is over."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pytest
+
+from harness.errors import display_path
+from harness.goldens.orphans import find_orphans
+from harness.goldens.store import GoldenError, Slot
+from harness.modes import Mode
+from harness.plugin.records import CellRecord, Inventory
+from harness.report import count
+
+# Options with which a run may leave out cells.
+_NARROWING = (
+    *("keyword", "markexpr", "deselect", "ignore", "ignore_glob", "lf", "stepwise"),
+    *("collectonly", "setuponly", "setupplan"),
+)
+
+
+def is_update(config: pytest.Config) -> bool:
+    accept = os.environ.get("EXPECTTEST_ACCEPT", "") not in ("", "0")
+    return accept or bool(config.getoption("--update-goldens", default=False))
+
+
+@dataclass
+class GoldenNews:
+    lines: list[str] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
+
+
+def settle_goldens(
+    config: pytest.Config, inventory: Inventory, records: Iterable[CellRecord], passed: bool
+) -> GoldenNews:
+    """The whole update policy.
+
+    An update records the cells that ran and were right, and touches no other. Only one that ran
+    a whole project, and passed, also removes what is no longer declared.
+    """
+    news = GoldenNews()
+    updating = is_update(config)
+    projects = sorted(inventory.projects | {config.rootpath})
+    may_remove = updating and passed and not inventory.deselected
+    whole = [project for project in projects if may_remove and _runs_whole(config, project)]
+    if updating:
+        _record(inventory, [record for record in records if record.slot], whole, news)
+    claimed = {Path(slot.file) for slot in inventory.slots}
+    kept = []
+    for project in projects:
+        for orphan in find_orphans(project, claimed, inventory.modules):
+            if project in whole and not news.errors:
+                _remove(orphan, project / "goldens", news)
+            else:
+                kept.append(f"orphan: {display_path(orphan)} (its case is gone)")
+    if kept:
+        news.lines += [*kept, "A full `pytest --update-goldens` that passes removes orphans."]
+    return news
+
+
+def _runs_whole(config: pytest.Config, project: Path) -> bool:
+    if any(getattr(config.option, name, None) for name in _NARROWING):
+        return False
+    if config.args_source is pytest.Config.ArgsSource.TESTPATHS:
+        return True
+    folders = [(config.invocation_params.dir / argument).resolve() for argument in config.args]
+    return any((project / "cases").resolve().is_relative_to(folder) for folder in folders)
+
+
+def _record(
+    inventory: Inventory, records: list[CellRecord], whole: list[Path], news: GoldenNews
+) -> None:
+    by_slot: dict[Slot, list[CellRecord]] = {}
+    for record in records:
+        if record.slot and record.graphs:
+            by_slot.setdefault(record.slot, []).append(record)
+    written = 0
+    for slot in sorted(by_slot, key=lambda slot: (slot.file, -slot.line)):
+        in_whole = any(Path(slot.file).is_relative_to(project) for project in whole)
+        try:
+            line = _update(slot, by_slot[slot], inventory.slots.get(slot) if in_whole else None)
+        except GoldenError as error:
+            news.errors.append(str(error))
+            continue
+        if line:
+            news.lines.append(line)
+            written += 1
+    unchanged = len(by_slot) - written - len(news.errors)
+    if records:
+        news.lines.append(f"{count(written, 'golden')} written, {unchanged} unchanged")
+    if refused := sum(not record.graphs for record in records):
+        news.lines.append(f"{count(refused, 'cell')} not recorded: failed, or a known bug")
+
+
+def _update(slot: Slot, records: list[CellRecord], declared: list[Mode] | None) -> str | None:
+    golden = slot.read()
+    verb = "updated" if golden.histories else "created"
+    changed = sum(golden.record(Mode.parse(r.mode), r.version, r.graphs) for r in records)
+    dropped = len(golden.keep_only(declared)) if declared else 0
+    if not changed and not dropped:
+        return None
+    slot.write(golden)
+    parts = [f"{count(changed, 'mode')} recorded"] if changed else []
+    parts += [f"{count(dropped, 'mode')} dropped"] if dropped else []
+    return f"{verb} {slot} ({', '.join(parts)})"
+
+
+def _remove(orphan: Path, top: Path, news: GoldenNews) -> None:
+    try:
+        orphan.unlink()
+    except OSError as error:
+        news.errors.append(f"Cannot remove the golden {display_path(orphan)}: {error.strerror}.")
+        return
+    news.lines.append(f"removed {display_path(orphan)} (its case is gone)")
+    with suppress(OSError):  # Ends at the first folder that holds something else.
+        for folder in orphan.parents[: orphan.parents.index(top)]:
+            folder.rmdir()

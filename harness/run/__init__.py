@@ -1,0 +1,1 @@
+"""One case in one mode: run it, compare it with eager, and judge it."""

@@ -1,0 +1,106 @@
+"""Confirms from the graphs that a mode took effect, so that nothing passes under a false label."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+
+from harness._torch.library import always_takes_v2, find_op
+from harness._torch.settings import V2_SETTING
+from harness._torch.tensors import is_marked_dynamic
+from harness.declare.spec import Spec
+from harness.graphs.canonical import stable_op_name
+from harness.graphs.compilation import Compilation
+from harness.graphs.inputs import user_name
+from harness.graphs.types import has_symbols
+from harness.modes import BACKENDS, Mode
+from harness.report import finding
+
+_WRAPPERS = {"v1": "auto_functionalized", "v2": "auto_functionalized_v2"}
+_STAGES = {"aot_eager": ["aot"], "inductor": ["aot", "post_grad"]}
+
+
+def missing_graphs(compilations: Sequence[Compilation], spec: Spec, mode: Mode) -> str | None:
+    if not compilations:
+        return finding(
+            "torch.compile captured no graph, so nothing was tested",
+            [
+                "Either the case does nothing with a tensor, or compiling is switched off",
+                "(TORCHDYNAMO_DISABLE, TORCH_COMPILE_DISABLE, torch.compiler.disable, set_stance).",
+            ],
+        )
+    if mode.backend in BACKENDS and not callable(spec.backend):
+        for stage in _STAGES[mode.backend]:
+            if not all(stage in compilation.logs for compilation in compilations):
+                return f"{mode.backend} logged no {stage} graph on torch {torch.__version__}"
+    return None
+
+
+def functionalization_mismatch(
+    compilations: Sequence[Compilation], spec: Spec, mode: Mode
+) -> str | None:
+    wrapped: dict[str, set[str]] = {"v1": set(), "v2": set()}
+    for graph in (graph for each in compilations for graph in each.graphs("aot")):
+        for node in graph.all_nodes():
+            for version, wrapper in _WRAPPERS.items():
+                if node.wrapper == wrapper and not node.op.startswith("higher_order."):
+                    wrapped[version].add(node.op)
+    other = "v1" if mode.v2 else "v2"
+    if wrapped[mode.functionalization] or not wrapped[other]:
+        return None
+    name = min(wrapped[other])
+    if (op := find_op(name)) and always_takes_v2(op):
+        cause = "torch uses v2 for an op tagged `out` or `inplace`, whatever the setting."
+    elif V2_SETTING in spec.inductor_config:
+        cause = f"The case's inductor_config sets {V2_SETTING}."
+    else:
+        cause = f"Something, such as the backend's config_patches, overrides {V2_SETTING}."
+    return finding(
+        f"{mode.functionalization} did not take effect: the graph calls {stable_op_name(name)} "
+        f"through {_WRAPPERS[other]}",
+        [cause, f'If that is intended, give the case modes="{other}".'],
+    )
+
+
+class ShapeEvidence:
+    """What the first call's arguments allow the graph's sizes to be."""
+
+    def __init__(self, values: Mapping[str, object]) -> None:
+        tensors = {path: item for path, item in values.items() if isinstance(item, torch.Tensor)}
+        self._marked = any(map(is_marked_dynamic, tensors.values()))
+        # torch keeps parameters, and sizes 0 and 1, static.
+        self._resizable = {
+            _letters(path)
+            for path, tensor in tensors.items()
+            if not isinstance(tensor, torch.nn.Parameter)
+            and not tensor.is_nested
+            and any(size > 1 for size in tensor.shape)
+            and "." not in path
+        }
+
+    def mismatch(self, first: Compilation, mode: Mode) -> str | None:
+        inputs = first.graphs("dynamo")[0].inputs
+        if not mode.dynamic:
+            if any(has_symbols(item.type) for item in inputs) and not self._marked:
+                return "static did not take effect: the graph's inputs have symbolic sizes"
+            return None
+        arguments = [item for item in inputs if item.name.startswith("L_")]
+        used = {_letters(user_name(item.name) or "") for item in arguments}
+        if used & self._resizable and not first.made_symbols:
+            return finding(
+                "dynamic did not take effect: every size was static from the start",
+                ['If that is intended, give the case modes="static".'],
+            )
+        return None
+
+
+def shape_notes(first: Compilation, mode: Mode) -> Iterator[str]:
+    inputs = first.graphs("dynamo")[0].inputs
+    if mode.dynamic and not any(has_symbols(item.type) for item in inputs):
+        yield "No size is symbolic in this graph: the program fixes them all, or they are 0 or 1."
+
+
+def _letters(path: str) -> str:
+    return re.sub(r"[\W_]", "", path)

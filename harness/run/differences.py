@@ -1,0 +1,61 @@
+"""Turns the differences of all of a cell's calls into findings."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from harness.compare.calls import Difference, compare_calls
+from harness.compare.snapshot import Call
+from harness.declare.spec import Spec
+from harness.declare.target import Target
+from harness.modes import Mode
+from harness.report import finding
+from harness.run.program import plan
+from harness.run.reference import Undefined, find_undefined
+
+_UNREPEATABLE = (
+    "Eager itself gives other values here each time: the case uses randomness or state that "
+    "the harness cannot seed or reset."
+)
+
+
+def call_label(spec: Spec, mode: Mode, index: int) -> str:
+    """Empty for the first call, which needs no explanation."""
+    size = plan(spec, mode)[index].label
+    return f" on call {index + 1}" + (f" ({size})" if size else "") if index else ""
+
+
+def find_differences(
+    target: Target,
+    spec: Spec,
+    mode: Mode,
+    eager: Sequence[Call],
+    compiled: Sequence[Call],
+    notes: list[str],
+) -> Iterator[tuple[str, str]]:
+    """Yields (kind, finding), each subject once. `compiled` is shorter after a crash."""
+    reported = set()
+    undefined: list[Undefined] = []
+    for index, actual in enumerate(compiled):
+        found = compare_calls(eager[index], actual, spec.tolerance)
+        if any(each.kind in ("output", "mutation") for each in found):
+            # Only now, so that a passing cell does not pay for the reruns.
+            undefined = undefined or find_undefined(target, spec, mode, eager)
+            masks = undefined[index].uninitialised
+            left = compare_calls(eager[index], actual, spec.tolerance, masks) if masks else found
+            notes += _excuses(found, left)
+            found = left
+        for each in found:
+            if (each.kind, each.subject) not in reported:
+                unrepeatable = undefined and each.subject in undefined[index].unrepeatable
+                details = [*each.details, *([_UNREPEATABLE] if unrepeatable else [])]
+                yield each.kind, finding(each.headline + call_label(spec, mode, index), details)
+        reported |= {(each.kind, each.subject) for each in found}
+
+
+def _excuses(found: list[Difference], left: list[Difference]) -> list[str]:
+    subjects = {each.subject for each in found} - {each.subject for each in left}
+    return [
+        f"`{subject}` holds uninitialised memory; those elements were not compared."
+        for subject in sorted(subjects)
+    ]

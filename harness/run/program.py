@@ -1,0 +1,153 @@
+"""Calls a case's function on fresh inputs, and records what each call does."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from harness._torch.isolation import seed
+from harness._torch.tensors import FillEmpty, storage_bytes
+from harness.compare.leaves import as_tensor, walk
+from harness.compare.snapshot import Call, Snapshot, whole_elements
+from harness.compare.values import has_arithmetic
+from harness.declare.factory import Inputs
+from harness.declare.spec import Spec
+from harness.declare.target import Target, argument_names, instantiate
+from harness.modes import Mode
+from harness.run.captured import Variable, captured_variables, owner_of, preserved
+
+# Apart, so that a `randn` in the function does not repeat one of its inputs.
+_MODULE_SEED, _INPUT_SEEDS, _CALL_SEEDS = 0, 1000, 2000
+
+
+class UnrepeatableInputsError(Exception):
+    """The factory made other arguments than it did for eager."""
+
+
+def plan(spec: Spec, mode: Mode) -> list[Inputs]:
+    """The calls of one cell. Some bugs show only on a second call, or at a new size."""
+    return [spec.inputs[0], *(spec.inputs if mode.dynamic else spec.inputs[:1])]
+
+
+@dataclass
+class Arguments:
+    """What one call can reach."""
+
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
+    named: dict[str, object]  # With `self` for a module.
+    captured: list[Variable]
+
+    def values(self) -> dict[str, object]:
+        found = {}
+        for name, root in self.named.items():
+            # "output" is how messages and tolerances name the result.
+            found.update(walk(root, "output (the argument)" if name == "output" else name))
+        for variable in self.captured:
+            name = variable.name
+            name += " (captured)" if name in found or name == "output" else ""
+            inside = walk(variable.get(), name)
+            found.update((path, item) for path, item in inside if isinstance(item, torch.Tensor))
+        return found
+
+
+@dataclass
+class Program:
+    """One run of a case, eager or compiled: a function and the calls made to it so far."""
+
+    function: Target
+    callable: Target
+    captured: list[Variable]
+    argument_order: list[str] = field(default_factory=list)
+    _results: list[torch.Tensor] = field(default_factory=list)
+
+    def arguments(self, inputs: Inputs, index: int) -> Arguments:
+        seed(_INPUT_SEEDS + index)
+        with FillEmpty(_fill_with_pattern):
+            args, kwargs = inputs.make()
+        self.argument_order = argument_names(self.function, len(args))
+        named = {**dict(zip(self.argument_order, args, strict=False)), **kwargs}
+        if (owner := owner_of(self.function)) is not None:
+            named["self"] = owner
+        return Arguments(args, kwargs, named, self.captured)
+
+    def invoke(self, arguments: Arguments, index: int) -> object:
+        seed(_CALL_SEEDS + index)
+        return self.callable(*arguments.args, **arguments.kwargs)
+
+    def observe(self, arguments: Arguments, index: int, start: Snapshot | None = None) -> Call:
+        """Makes one call. Given eager's `start`, it begins from the very same bytes."""
+        passed = arguments.values()
+        if start is not None:
+            _impose(start, passed)
+        before = start or Snapshot.of(passed.items())
+        outputs = dict(walk(self.invoke(arguments, index), "output"))
+        state = arguments.values()
+        for path, value in passed.items():
+            # A container that now holds another tensor: the caller may still have the old one.
+            if isinstance(value, torch.Tensor) and not _same_memory(state.get(path), value):
+                state[f"{path} (as passed)"] = value
+        after = Snapshot.of([*state.items(), *outputs.items()])
+        return Call(before, after, set(outputs), self._recycled(outputs, state))
+
+    def _recycled(self, outputs: Mapping[str, object], state: Mapping[str, object]) -> set[str]:
+        earlier = {address(tensor) for tensor in self._results}
+        earlier -= {address(value) for value in state.values()} | {0}
+        self._results += [item for item in outputs.values() if isinstance(item, torch.Tensor)]
+        return {path for path, value in outputs.items() if address(value) in earlier}
+
+
+def address(value: object) -> int:
+    """Where the storage behind a tensor starts; 0 if there is none."""
+    tensor = as_tensor(value)
+    return 0 if tensor is None else tensor.untyped_storage().data_ptr()
+
+
+def _same_memory(now: object, passed: torch.Tensor) -> bool:
+    return now is passed or as_tensor(passed) is None
+
+
+@contextmanager
+def running(
+    target: Target, spec: Spec, mode: Mode, wrap: Callable[[Target], Target] = lambda plain: plain
+) -> Iterator[Program]:
+    seed(_MODULE_SEED)
+    with FillEmpty(_fill_with_pattern):
+        function = instantiate(target, spec.params)
+    with preserved(function, spec.inputs[0].factory), _grad_mode(mode):
+        yield Program(function, wrap(function), captured_variables(function))
+
+
+@contextmanager
+def _grad_mode(mode: Mode) -> Iterator[None]:
+    with torch.inference_mode(mode.inference), torch.set_grad_enabled(not mode.inference):
+        yield
+
+
+def _fill_with_pattern(tensor: torch.Tensor) -> None:
+    """Varied and finite: zeros hide a misplaced read, and NaN hides a misplaced `add_`."""
+    memory = storage_bytes(tensor)
+    if has_arithmetic(tensor.dtype):
+        memory = whole_elements(memory, tensor.dtype)
+    period = torch.arange(1, 62, device=memory.device)
+    period = period % 2 if tensor.dtype == torch.bool else period
+    memory.copy_(period.to(memory.dtype).repeat(len(memory) // len(period) + 1)[: len(memory)])
+
+
+def _impose(start: Snapshot, passed: Mapping[str, Any]) -> None:
+    """Covers what no seed does, such as a generator of the factory's own."""
+    for path, view in start.views.items():
+        tensor = as_tensor(passed.get(path))
+        if tensor is None:
+            raise UnrepeatableInputsError(f"`{path}` was a tensor for eager, and now is not")
+        memory, wanted = storage_bytes(tensor), start.storage(view)
+        layout = (tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset())
+        if layout != (view.dtype, view.shape, view.strides, view.offset):
+            raise UnrepeatableInputsError(f"`{path}` has another shape, layout or dtype than before")
+        size = min(len(memory), len(wanted))
+        if not torch.equal(memory[:size].cpu(), wanted[:size]):
+            memory[:size].copy_(wanted[:size])

@@ -1,0 +1,96 @@
+"""The eager runs of a case: the reference, and what it leaves undefined."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from harness._torch.tensors import FillEmpty, storage_bytes
+from harness.compare.snapshot import Call
+from harness.compare.undefined import unstable_bytes
+from harness.declare.spec import Spec
+from harness.declare.target import Target
+from harness.errors import did_you_mean
+from harness.modes import Mode
+from harness.run.crashes import eager_crash
+from harness.run.program import plan, running
+
+# As floats: zero, positive, negative and NaN, so that `relu`, `< 0` or `* 0` of garbage shows too.
+_GARBAGE = (0x00, 0x41, 0xC1, 0xFF)
+
+
+class CaseAtFaultError(Exception):
+    """The case cannot be judged. The message is for the user."""
+
+
+def run_eager(target: Target, spec: Spec, mode: Mode) -> list[Call]:
+    calls = []
+    where = "building the module"
+    try:
+        with running(target, spec, mode) as program:
+            for index, inputs in enumerate(plan(spec, mode)):
+                context = f" at {inputs.label}" if inputs.label else ""
+                context += " under inference mode" if mode.inference else ""
+                where = f"its inputs factory{context}"
+                arguments = program.arguments(inputs, index)
+                where = f"run in eager{context}, it"
+                calls.append(program.observe(arguments, index))
+    except Exception as error:
+        raise CaseAtFaultError(eager_crash(error, where)) from None
+    paths = {path for call in calls for path in call.after.leaves}
+    for name in spec.tolerance.unused_names(paths):
+        raise CaseAtFaultError(
+            f"tolerance= names {name!r}, which is no output or argument of the case."
+            + did_you_mean(name, paths)
+        )
+    return calls
+
+
+@dataclass
+class Undefined:
+    """For one call, the paths whose bytes depend on something other than the inputs."""
+
+    uninitialised: dict[str, torch.Tensor]
+    unrepeatable: set[str]
+
+
+def find_undefined(target: Target, spec: Spec, mode: Mode, eager: Sequence[Call]) -> list[Undefined]:
+    """Reruns eager with other garbage in `torch.empty`'s memory, and sees which bytes follow it."""
+    try:
+        again, *probes = [_probe(target, spec, mode, eager, byte) for byte in (0, *_GARBAGE)]
+    except Exception:
+        return [Undefined({}, set()) for _ in eager]  # Nothing is excused.
+    found = []
+    for index, repeat in enumerate(again):
+        runs = [probe[index].after for probe in probes]
+        # What varies even with the same garbage must not pass as uninitialised.
+        unrepeatable = set(unstable_bytes([runs[0], repeat.after]))
+        masks = {
+            path: mask
+            for path, mask in unstable_bytes(runs).items()
+            if path not in unrepeatable
+            and (view := eager[index].after.view(path))
+            and len(eager[index].after.storage(view)) == len(mask)
+        }
+        found.append(Undefined(masks, unrepeatable))
+    return found
+
+
+def _probe(target: Target, spec: Spec, mode: Mode, eager: Sequence[Call], byte: int) -> list[Call]:
+    def fill(tensor: torch.Tensor) -> None:
+        storage_bytes(tensor).fill_(byte & 1 if tensor.dtype == torch.bool else byte)
+
+    def with_garbage(function: Target) -> Target:
+        def call(*args: object, **kwargs: object) -> object:
+            with FillEmpty(fill):
+                return function(*args, **kwargs)
+
+        return call
+
+    with running(target, spec, mode, with_garbage) as program:
+        return [
+            program.observe(program.arguments(inputs, index), index, eager[index].before)
+            for index, inputs in enumerate(plan(spec, mode))
+        ]
