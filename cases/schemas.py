@@ -1,5 +1,6 @@
 """Schemas that auto-functionalization has to take apart."""
 
+import pytest
 import torch
 
 from harness import calls, case, no_copies, op
@@ -11,11 +12,23 @@ def with_defaults(a, b, c, d, e):
         c.copy_(a * b + e + (0 if d is None else d))
 
 
-@case(inputs=lambda: (torch.randn(3), 4), expect=[calls(with_defaults, 1), no_copies()])
+@case(
+    inputs=lambda: (torch.randn(3), 4),
+    expect=[calls(with_defaults, 0, modes=["aot_eager", "inductor"])],
+)
 def defaults_left_out(a, b):
-    """The one mutable argument is optional, and absent."""
+    """The one mutable argument is absent, so the call traces and is then dropped as dead."""
     with_defaults(a, b)
     return a + b
+
+
+@case(
+    inputs=lambda: (torch.randn(3), 4, torch.empty(3)),
+    expect=[calls(with_defaults, 1), no_copies()],
+)
+def defaults_partly_given(a, b, c):
+    """With the mutable argument given, the call stays, and the defaults after it hold."""
+    with_defaults(a, b, c)
 
 
 @op("(Tensor x, Tensor(a!) out) -> None")
@@ -34,6 +47,7 @@ def accumulate(self, other):
     self.add_(other)
 
 
+@pytest.mark.filterwarnings("ignore:Using `self` or `self_` as an argument")
 @case(inputs=lambda: (torch.randn(3), torch.randn(3)), expect=[calls(accumulate, 1), no_copies()])
 def argument_named_self(total, other):
     """The compiler passes arguments by keyword, where `self` can collide with its own."""

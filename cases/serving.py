@@ -2,10 +2,11 @@
 
 import torch
 
-from harness import calls, case, no_copies, op
+from harness import calls, case, known_bug, no_copies, op
 
 BLOCKS, BLOCK_SIZE, HEADS, HEAD_SIZE = 6, 4, 2, 8
 HIDDEN = HEADS * HEAD_SIZE
+CACHE = (BLOCKS, BLOCK_SIZE, HEADS, HEAD_SIZE)
 
 
 @op("(Tensor key, Tensor value, Tensor(a!) keys, Tensor(b!) values, Tensor slots) -> ()")
@@ -15,15 +16,33 @@ def write_cache(key, value, keys, values, slots):
     values[block, offset] = value
 
 
-def cache_inputs(tokens):
+def new_tokens(tokens):
     key, value = (torch.randn(tokens, HEADS, HEAD_SIZE) for _ in range(2))
-    cache = torch.randn(2, BLOCKS, BLOCK_SIZE, HEADS, HEAD_SIZE)
-    return key, value, cache, torch.randperm(BLOCKS * BLOCK_SIZE)[:tokens]
+    return key, value, torch.randperm(BLOCKS * BLOCK_SIZE)[:tokens]
 
 
-@case(inputs=cache_inputs, sizes=[3, 7], expect=[calls(write_cache, 1), no_copies(modes="v2")])
-def paged_kv_cache_write(key, value, cache, slots):
-    """A few slots of a cache are written, and the cache is not copied."""
+@case(
+    inputs=lambda tokens: (*new_tokens(tokens), torch.randn(CACHE), torch.randn(CACHE)),
+    sizes=[3, 7],
+    expect=[calls(write_cache, 1), no_copies()],
+)
+def paged_kv_cache_write(key, value, slots, keys, values):
+    """A few slots of each cache are written, and neither is copied."""
+    write_cache(key, value, keys, values, slots)
+
+
+@case(
+    inputs=lambda tokens: (*new_tokens(tokens), torch.randn(2, *CACHE)),
+    sizes=[3, 7],
+    expect=[calls(write_cache, 1), no_copies(modes="static-v2")],
+    known_bug=known_bug(
+        "Inductor loses the symbolic storage offset of cache[1], and uses cache[0] for it",
+        kinds="mutation",
+        modes="inductor-dynamic",
+    ),
+)
+def paged_kv_cache_planes(key, value, slots, cache):
+    """The same write, with keys and values as two planes of one allocation."""
     write_cache(key, value, cache[0], cache[1], slots)
 
 

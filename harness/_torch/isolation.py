@@ -68,7 +68,10 @@ def release_failed_compile() -> None:
     A compile that fails inside `with torch.inference_mode()` leaves that C++ guard alive in a
     reference cycle. Whenever it is collected, it puts the compiler's dispatch keys back.
     """
-    with torch._C._PreserveDispatchKeyGuard(), torch.inference_mode(torch.is_inference_mode_enabled()):
+    with (
+        torch._C._PreserveDispatchKeyGuard(),
+        torch.inference_mode(torch.is_inference_mode_enabled()),
+    ):
         torch.compiler.reset()
         gc.collect()
 

@@ -113,7 +113,9 @@ class _Comparison:
         """The argument as it was passed, if it can be compared element by element."""
         start = self.eager.before.view(path)
         comparable = start and (start.shape, start.dtype) == (view.shape, view.dtype)
-        return start if start and comparable and start.fits(self.eager.before.storage(start)) else None
+        return (
+            start if start and comparable and start.fits(self.eager.before.storage(start)) else None
+        )
 
     def _outside_views(self) -> None:
         """Compares, exactly, the bytes behind the arguments that no argument covers."""

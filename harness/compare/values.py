@@ -16,7 +16,9 @@ def widened(values: torch.Tensor) -> torch.Tensor:
     return values.to(torch.float64)
 
 
-def differing(eager: torch.Tensor, compiled: torch.Tensor, rtol: float, atol: float) -> torch.Tensor:
+def differing(
+    eager: torch.Tensor, compiled: torch.Tensor, rtol: float, atol: float
+) -> torch.Tensor:
     """A mask. NaN equals only NaN, and an infinity only itself."""
     if eager.is_complex():
         parts = [torch.view_as_real(widened(each)) for each in (eager, compiled)]
@@ -50,7 +52,9 @@ def list_elements(
         index = tuple(position)
         label = f"{name}[{', '.join(map(str, index))}]" if index else name
         show = _formatter(eager[index].item(), compiled[index].item())
-        line = f"{label}: eager {show(eager[index].item())}, compiled {show(compiled[index].item())}"
+        line = (
+            f"{label}: eager {show(eager[index].item())}, compiled {show(compiled[index].item())}"
+        )
         if before is not None:
             line += f", before the call {show(before[index].item())}"
         lines.append(line)

@@ -51,7 +51,9 @@ def case(
     if name is not None and not (isinstance(name, str) and name.strip()):
         raise DeclarationError(f"name= takes some text; got {name!r}.")
     if not isinstance(golden, bool | Expect):
-        raise DeclarationError(f"golden= takes True, False or an expecttest.Expect; got {golden!r}.")
+        raise DeclarationError(
+            f"golden= takes True, False or an expecttest.Expect; got {golden!r}."
+        )
     if isinstance(golden, Expect) and len(specs) > 1:
         raise DeclarationError(
             f"An inline golden holds one case's graphs, but params= makes {len(specs)} cases."

@@ -36,5 +36,7 @@ def graph_changes(
     ]
     if version not in golden.versions:
         recorded = ", ".join(map(format_version, sorted(golden.versions)))
-        findings.append(f"It was recorded with torch {recorded}; this is {format_version(version)}.")
+        findings.append(
+            f"It was recorded with torch {recorded}; this is {format_version(version)}."
+        )
     return "\n".join(findings)

@@ -45,7 +45,10 @@ def _find_literal(tree: ast.Module, line: int, old: str) -> ast.Constant:
         argument
         for call in ast.walk(tree)
         if isinstance(call, ast.Call) and line in (call.lineno, call.func.end_lineno)
-        for argument in [*call.args, *(item.value for item in call.keywords if item.arg == "expected")]
+        for argument in [
+            *call.args,
+            *(item.value for item in call.keywords if item.arg == "expected"),
+        ]
         if isinstance(argument, ast.Constant) and argument.value == old
     ]
     if len(found) != 1:

@@ -27,7 +27,7 @@ def possible_sources(golden: Path, project: Path) -> list[Path]:
 
 
 def file_stems(names: Sequence[str]) -> list[str]:
-    """Distinct file names on any file system. One that had to change gets a hash of the original."""
+    """Distinct names on any file system. One that had to change gets a hash of the original."""
     folded = Counter(name.casefold() for name in names)
     stems = []
     for name in names:

@@ -8,8 +8,9 @@ import keyword
 import re
 from collections.abc import Sequence
 
-from harness.graphs.flow import argument_name, builtin_name, memory_owners
+from harness.graphs.flow import builtin_name
 from harness.graphs.inputs import name_inputs
+from harness.graphs.order import computes_size, ordered_nodes
 from harness.graphs.parse import Graph, Node, names_in, op_name
 from harness.graphs.types import Symbols, scalar_expression
 
@@ -18,7 +19,8 @@ NAMESPACE_SUFFIX = "__harness"
 
 _GENERATED_NAME = re.compile(r"(t|s|u|zf|zuf)\d+|_")
 _PROCESS_COUNTERS = ("kernel_idx", "constant_args_idx")
-_ASSERTION = re.compile(r"(Runtime assertion failed for expression )(.*?)( on node '.*')?")
+_ASSERTION = "Runtime assertion failed"
+_UNBACKED = re.compile(r"\bu\d+\b")
 
 
 def stable_op_name(name: str) -> str:
@@ -77,17 +79,19 @@ class _Printer(ast.NodeTransformer):
         used = {*names_in(graph.result), *(n for node in graph.nodes for n in names_in(node.value))}
         lines = []
         temporaries = 0
-        for node in _with_sorted_write_backs(graph, list(self._names)):
+        for node in ordered_nodes(graph, list(self._names)):
             value = self._print(node.value)
+            # Each pass gives a data-dependent size a new symbol; the statement says what it is.
+            annotation = "" if computes_size(node) and _UNBACKED.search(node.type) else node.type
             if isinstance(node.value, ast.Name):
                 self._names[node.name] = value
             elif node.name in used:
-                lines.append(f"{self._bind(node.name, f't{temporaries}', node.type)} = {value}")
+                lines.append(f"{self._bind(node.name, f't{temporaries}', annotation)} = {value}")
                 temporaries += 1
             elif _only_unpacks(node):
                 continue
-            elif node.type and not builtin_name(node).endswith("_"):
-                lines.append(f"{self._bind(node.name, '_', node.type)} = {value}")
+            elif annotation and not builtin_name(node).endswith("_"):
+                lines.append(f"{self._bind(node.name, '_', annotation)} = {value}")
             else:
                 lines.append(value)
         return lines
@@ -108,8 +112,9 @@ class _Printer(ast.NodeTransformer):
         return self.generic_visit(node)
 
     def visit_Constant(self, node: ast.Constant) -> ast.expr:
-        if isinstance(node.value, str) and (match := _ASSERTION.fullmatch(node.value)):
-            return ast.Constant(match[1] + self._symbols.expression(match[2]))
+        # The rest repeats the asserted condition, with the names of nodes and symbols.
+        if isinstance(node.value, str) and node.value.startswith(f"{_ASSERTION} for expression"):
+            return ast.Constant(_ASSERTION)
         return node
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
@@ -137,26 +142,3 @@ class _Printer(ast.NodeTransformer):
 def _only_unpacks(node: Node) -> bool:
     """Some torch versions unpack results that nothing reads."""
     return isinstance(node.value, ast.Subscript) and isinstance(node.value.slice, ast.Constant)
-
-
-def _with_sorted_write_backs(graph: Graph, inputs: list[str]) -> list[Node]:
-    """Orders the final `copy_`s into inputs as the inputs are, unless their order matters."""
-    start = len(graph.nodes)
-    while start and _writes_back(graph.nodes[start - 1], inputs):
-        start -= 1
-    tail = graph.nodes[start:]
-    owners = memory_owners(graph)
-    targets = {argument_name(node, 0) for node in tail}
-    results = {node.name for node in tail}
-    independent = len(targets) == len(tail) and not any(
-        name in results or owners.get(name) in targets - {argument_name(node, 0)}
-        for node in tail
-        for name in names_in(node.value)
-    )
-    if independent:
-        tail.sort(key=lambda node: inputs.index(argument_name(node, 0)))
-    return graph.nodes[:start] + tail
-
-
-def _writes_back(node: Node, inputs: list[str]) -> bool:
-    return builtin_name(node) == "copy_" and argument_name(node, 0) in inputs

@@ -21,6 +21,10 @@ def builtin_name(node: Node) -> str:
     return rest.partition(".")[0] if namespace in ("aten", "prims") else ""
 
 
+def is_view(node: Node) -> bool:
+    return builtin_name(node) in _VIEWS
+
+
 def argument_name(node: Node, position: int) -> str:
     argument = node.args[position] if position < len(node.args) else None
     return argument.id if isinstance(argument, ast.Name) else ""
@@ -30,9 +34,8 @@ def memory_owners(graph: Graph) -> dict[str, str]:
     """For each value, the input or node that allocated its memory."""
     owners = {item.name: item.name for item in graph.inputs}
     for node in graph.nodes:
-        name = builtin_name(node)
         source = ""
-        if name in _VIEWS or name.endswith("_"):
+        if is_view(node) or builtin_name(node).endswith("_"):
             source = argument_name(node, 0)
         elif isinstance(node.value, ast.Subscript) and isinstance(node.value.value, ast.Name):
             source = node.value.value.id

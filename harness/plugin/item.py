@@ -86,7 +86,9 @@ class CellItem(pytest.Function):
     def _explain(self, failures: list[Failure]) -> str:
         address = self.config.cwd_relative_nodeid(self.nodeid)
         lines = [*map(str, failures), "", f"rerun:  pytest {shlex.quote(address)}"]
-        if all("--update-goldens" not in each.message and each.kind == "golden" for each in failures):
+        if all(
+            "--update-goldens" not in each.message and each.kind == "golden" for each in failures
+        ):
             case = address.removesuffix(self.name) + self.originalname
             lines.append(f"accept: pytest --update-goldens {shlex.quote(case)}")
         return "\n".join(lines)

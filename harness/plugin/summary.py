@@ -119,7 +119,9 @@ def grid(cells: Mapping[str, Cell]) -> list[str]:
     tables: dict[tuple[str, ...], list[str]] = {}
     for case, row in failing.items():
         backends = {mode.backend for mode in row}
-        columns = ("aot_eager", "inductor") if backends <= {"aot_eager", "inductor"} else (*backends,)
+        columns = (
+            ("aot_eager", "inductor") if backends <= {"aot_eager", "inductor"} else (*backends,)
+        )
         tables.setdefault(columns, _heading(columns)).extend(_row(case, row, columns))
     used = {outcome for row in failing.values() for outcome in row.values()} | {"not run"}
     legend = "  ".join(f"{letter} {name}" for name, letter in _LETTERS.items() if name in used)

@@ -120,7 +120,9 @@ class _Cell:
                         ops = custom_ops(self.compilations)
                         self.deliveries = watch_calls(program, planned, ops)
             except UnrepeatableInputsError as error:
-                if self.calls and compare_calls(eager[index - 1], self.calls[-1], self.spec.tolerance):
+                if self.calls and compare_calls(
+                    eager[index - 1], self.calls[-1], self.spec.tolerance
+                ):
                     return None  # The last call left the module's state wrong: that is the news.
                 raise CaseAtFaultError(
                     f"The case is at fault: its inputs are not repeatable. {error}."

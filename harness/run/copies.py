@@ -64,7 +64,9 @@ def judge_copies(
         for place, text in _copied_arguments(expected, actual):
             found.setdefault(place, text)
     seen = {(op, argument.partition("[")[0]) for op, argument in found}
-    for graph in (graph for each in compilations for top in each.final_graphs for graph in top.walk()):
+    for graph in (
+        graph for each in compilations for top in each.final_graphs for graph in top.walk()
+    ):
         for place in _copied_in_graph(graph):
             if place not in seen:
                 found.setdefault(place, "is a clone that is written back afterwards")

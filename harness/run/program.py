@@ -147,7 +147,9 @@ def _impose(start: Snapshot, passed: Mapping[str, Any]) -> None:
         memory, wanted = storage_bytes(tensor), start.storage(view)
         layout = (tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset())
         if layout != (view.dtype, view.shape, view.strides, view.offset):
-            raise UnrepeatableInputsError(f"`{path}` has another shape, layout or dtype than before")
+            raise UnrepeatableInputsError(
+                f"`{path}` has another shape, layout or dtype than before"
+            )
         size = min(len(memory), len(wanted))
         if not torch.equal(memory[:size].cpu(), wanted[:size]):
             memory[:size].copy_(wanted[:size])

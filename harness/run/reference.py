@@ -56,7 +56,9 @@ class Undefined:
     unrepeatable: set[str]
 
 
-def find_undefined(target: Target, spec: Spec, mode: Mode, eager: Sequence[Call]) -> list[Undefined]:
+def find_undefined(
+    target: Target, spec: Spec, mode: Mode, eager: Sequence[Call]
+) -> list[Undefined]:
     """Reruns eager with other garbage in `torch.empty`'s memory, and sees which bytes follow it."""
     try:
         again, *probes = [_probe(target, spec, mode, eager, byte) for byte in (0, *_GARBAGE)]

@@ -1,0 +1,70 @@
+"""Fixes the order of the statements whose order means nothing, and varies between versions."""
+
+from __future__ import annotations
+
+import ast
+
+from harness.graphs.flow import argument_name, builtin_name, is_view, memory_owners
+from harness.graphs.parse import Graph, Node, names_in
+from harness.graphs.types import scalar_expression
+
+
+def ordered_nodes(graph: Graph, inputs: list[str]) -> list[Node]:
+    """`inputs` are the graph's input names, in the order in which they are printed."""
+    return _sizes_at_first_use(_sorted_write_backs(graph, inputs), graph.result)
+
+
+def computes_size(node: Node) -> bool:
+    """Arithmetic on sizes, which reads no tensor's data."""
+    if scalar_expression(node.type) is None or isinstance(node.value, ast.Subscript):
+        return False
+    return not node.target or builtin_name(node).startswith("sym_")
+
+
+def _sizes_at_first_use(nodes: list[Node], result: ast.expr) -> list[Node]:
+    # A view that is taken only to ask for its offset or size moves with the question.
+    needed = set(names_in(result))
+    asked: set[str] = set()
+    movable: dict[str, Node] = {}
+    for node in reversed(nodes):
+        only_asked = node.name in asked and node.name not in needed
+        is_used = node.name in asked or node.name in needed
+        if is_used and (computes_size(node) or (only_asked and is_view(node))):
+            movable[node.name] = node
+        (asked if node.name in movable else needed).update(names_in(node.value))
+
+    fixed = [node for node in nodes if node.name not in movable]
+    ordered = []
+    end = Node("", "", result)
+    for user in [*fixed, end]:
+        pending = [user]
+        while pending:
+            waiting = next((name for name in names_in(pending[-1].value) if name in movable), None)
+            if waiting:
+                pending.append(movable.pop(waiting))
+            else:
+                ordered.append(pending.pop())
+    return ordered[:-1]
+
+
+def _sorted_write_backs(graph: Graph, inputs: list[str]) -> list[Node]:
+    """Orders the final `copy_`s into inputs as the inputs are, unless their order matters."""
+    start = len(graph.nodes)
+    while start and _writes_back(graph.nodes[start - 1], inputs):
+        start -= 1
+    tail = graph.nodes[start:]
+    owners = memory_owners(graph)
+    targets = {argument_name(node, 0) for node in tail}
+    results = {node.name for node in tail}
+    independent = len(targets) == len(tail) and not any(
+        name in results or (owners.get(name) in targets and owners[name] != argument_name(node, 0))
+        for node in tail
+        for name in names_in(node.value)
+    )
+    if independent:
+        tail.sort(key=lambda node: inputs.index(argument_name(node, 0)))
+    return graph.nodes[:start] + tail
+
+
+def _writes_back(node: Node, inputs: list[str]) -> bool:
+    return builtin_name(node) == "copy_" and argument_name(node, 0) in inputs
