@@ -55,7 +55,7 @@ class Failure:
         return self.kind, re.sub(r"(?m)^ .*\n?", "", self.message)
 
 
-@dataclass
+@dataclass(repr=False)
 class Report:
     """What `check` found. The dictionaries are keyed by mode name."""
 
@@ -63,8 +63,8 @@ class Report:
     failures: list[Failure] = field(default_factory=list)
     known: list[Failure] = field(default_factory=list)
     notes: dict[str, list[str]] = field(default_factory=dict)
-    graphs: dict[str, dict[str, str]] = field(default_factory=dict, repr=False)
-    logs: dict[str, str] = field(default_factory=dict, repr=False)
+    graphs: dict[str, dict[str, str]] = field(default_factory=dict)
+    logs: dict[str, str] = field(default_factory=dict)
 
     @property
     def ok(self) -> bool:
@@ -74,12 +74,11 @@ class Report:
         # Otherwise `assert check(...)` would always pass.
         return self.ok
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         if self.ok:
             known = len({failure.mode for failure in self.known})
-            return f"{len(self.modes) - known} modes passed" + (
-                f", {known} failed as known" if known else ""
-            )
+            passed = f"{count(len(self.modes) - known, 'mode')} passed"
+            return f"{passed}, {known} failed as known" if known else passed
         alike: dict[tuple[str, str], list[Failure]] = {}
         for failure in self.failures:
             alike.setdefault(failure.likeness, []).append(failure)

@@ -8,9 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
-import torch._dynamo.output_graph
-import torch._functorch.aot_autograd
-import torch._inductor.compile_fx
+import torch
 from torch._guards import CompileContext, TracingContext
 from torch._logging._internal import log_registry
 
@@ -65,6 +63,11 @@ def _made_symbols() -> bool:
 
 @contextmanager
 def capturing() -> Iterator[Capture]:
+    # A logger exists once its module is imported. That takes seconds, so collection does not.
+    import torch._dynamo.output_graph
+    import torch._functorch.aot_autograd
+    import torch._inductor.compile_fx
+
     capture = Capture()
     with ExitStack() as stack:
         # Loggers are found by artifact, since their modules move between versions.

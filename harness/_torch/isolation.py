@@ -38,6 +38,9 @@ def isolated() -> Iterator[None]:
             stack.callback(_restore, read, write, read())
         for config in CONFIGS.values():
             stack.callback(_restore_settings, config, _read_settings(config))
+        stack.enter_context(warnings.catch_warnings())
+        # torch's use of its own deprecated code would be a crash under `-W error`.
+        warnings.filterwarnings("ignore", category=DeprecationWarning, module=r"torch\.")
         stack.callback(random.setstate, random.getstate())
         stack.callback(numpy.random.set_state, numpy.random.get_state())
         gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []

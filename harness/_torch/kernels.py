@@ -14,6 +14,8 @@ from harness._torch.tensors import is_plain
 
 # Every call passes this key just before its kernel, from Python or C++, in inference mode too.
 _KEY = torch._C.DispatchKey.BackendSelect
+# An op with a kernel of its own at that key takes no tensors; a composite op is only its parts.
+_NOT_WATCHED = (_KEY, torch._C.DispatchKey.CompositeImplicitAutograd)
 
 
 @dataclass(frozen=True)
@@ -48,8 +50,7 @@ def watching(ops: Iterable[Op]) -> Iterator[list[Handed]]:
     libraries = []
     try:
         for op in ops:
-            # Only ops without tensor arguments have a kernel of their own here.
-            if not op.has_kernel_for_dispatch_key(_KEY):
+            if not any(map(op.has_kernel_for_dispatch_key, _NOT_WATCHED)):
                 libraries.append(torch.library.Library(op.namespace, "IMPL"))
                 libraries[-1].impl(op, watcher(op), _KEY.name, with_keyset=True)
         yield handed

@@ -55,7 +55,7 @@ class FillEmpty(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, fill: Callable[[torch.Tensor], None]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._fill = fill
 
     def __torch_dispatch__(
@@ -65,16 +65,19 @@ class FillEmpty(TorchDispatchMode):
         if func.namespace not in BUILTIN_NAMESPACES and not types:
             # A mode is off while it handles a call, so enter it again and step below it.
             with self:
-                return func.redispatch(_kernel_keys(args, kwargs), *args, **kwargs)
+                return func.redispatch(_kernel_keys(func, args, kwargs), *args, **kwargs)
         result = func(*args, **kwargs)
         if func.namespace == "aten" and func._opname in _ALLOCATORS and is_plain(result):
             self._fill(result)
         return result
 
 
-def _kernel_keys(*arguments: object) -> Any:
-    keys = torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect)
+def _kernel_keys(op: Any, *arguments: object) -> Any:
+    """The dispatch keys that lead straight to the op's kernel."""
+    select = torch._C.DispatchKey.BackendSelect
+    keys = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
     for leaf in torch.utils._pytree.tree_leaves(arguments):
         if isinstance(leaf, torch.Tensor):
             keys = keys | torch._C._dispatch_keys(leaf)
-    return keys & torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.Python)
+    keys = keys & torch._C._dispatch_keyset_full_after(select)
+    return keys.add(select) if op.has_kernel_for_dispatch_key(select) else keys

@@ -10,7 +10,7 @@ import torch
 from harness.compare.layout import aliasing_differences, label, metadata_differences
 from harness.compare.snapshot import Call, Plain, View, whole_elements
 from harness.compare.tolerance import Tolerance
-from harness.compare.values import differing, has_arithmetic, list_elements
+from harness.compare.values import differing, has_arithmetic, list_elements, rounding_hint
 from harness.report import count
 
 
@@ -107,7 +107,8 @@ class _Comparison:
             mask &= ~(garbage if garbage.shape == mask.shape else garbage.any(-1))
         if mask.any():
             text = f"differs in {int(mask.sum())} of {count(mask.numel(), 'element')}{reason}"
-            self._add(path, text, list_elements(path, mask, eager, compiled, before))
+            details = list_elements(path, mask, eager, compiled, before)
+            self._add(path, text, details + rounding_hint(eager, compiled, rtol, atol))
 
     def _start(self, path: str, view: View) -> View | None:
         """The argument as it was passed, if it can be compared element by element."""

@@ -81,10 +81,9 @@ def _default(eager: torch.Tensor) -> tuple[float, float]:
         sizes = sizes[sizes.isfinite() & (sizes > 0)]
         return rtol, 2 * rtol * min(float(sizes.median()), 1.0) if len(sizes) else 0.0
     if eager.dtype in _FP8:
-        limits = torch.finfo(eager.dtype)
-        # torch.finfo overstates or understates eps for some of these; the name has the mantissa.
+        # One step of the mantissa, and the smallest subnormal.
         step = 2.0 ** -(3 if "e4m3" in str(eager.dtype) else 2)
-        return step, limits.tiny * step / 2
+        return step, torch.finfo(eager.dtype).tiny * step
     return _WIDE.get(eager.dtype, (0.0, 0.0))
 
 

@@ -38,6 +38,22 @@ def has_arithmetic(dtype: torch.dtype) -> bool:
     return True
 
 
+def rounding_hint(
+    eager: torch.Tensor, compiled: torch.Tensor, rtol: float, atol: float
+) -> list[str]:
+    """Says what tolerance would pass, if the differences are small enough to be rounding."""
+    gaps = (widened(compiled) - widened(eager)).abs()
+    # Up to a hundred times the tolerance, but never more than a twentieth of the value.
+    slack = min(100.0, 0.05 / rtol) if rtol else 0.0
+    if slack <= 1 or differing(eager, compiled, rtol * slack, atol * slack).any():
+        return []
+    largest = float(gaps[gaps.isfinite()].max())
+    return [
+        f"The largest difference is {largest:.2g}. If that is rounding (Inductor fuses ops and "
+        "reorders sums), set tolerance=."
+    ]
+
+
 def list_elements(
     name: str,
     mask: torch.Tensor,

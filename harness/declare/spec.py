@@ -49,6 +49,9 @@ class Spec:
     expectations: list[tuple[Expectation, list[Mode]]]
     known_bugs: list[tuple[KnownBug, list[Mode]]]  # Only those of the running torch.
 
+    def label(self, mode: Mode) -> str:
+        return f"{self.params_id}-{mode}" if self.params_id else str(mode)
+
     def idle_expectations(self) -> list[str]:
         return [
             f"expect[{index}] applies to none of the modes that run, so it is never checked. An "
@@ -89,7 +92,9 @@ def parse_options(inputs: object, options: Mapping[str, Any], extra: Sequence[st
 
 
 def _list_of(kind: type[_T], value: object, option: str, example: str) -> list[_T]:
-    items = [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+    if value is None:
+        return []
+    items: list[Any] = list(value) if isinstance(value, list | tuple) else [value]
     for item in items:
         if not isinstance(item, kind):
             raise DeclarationError(

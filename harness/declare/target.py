@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -31,7 +31,9 @@ def check_target(target: object, params: Mapping[str, object]) -> None:
 
 def instantiate(target: Target, params: Mapping[str, object]) -> Target:
     """A class gets the params that its constructor names."""
-    return target(**_constructor_params(target, params)) if inspect.isclass(target) else target
+    if not inspect.isclass(target):
+        return target
+    return cast(Target, target(**_constructor_params(target, params)))
 
 
 def _constructor(target: type[Any]) -> inspect.Signature:

@@ -13,7 +13,7 @@ from harness.declare.cases import REGISTRY, Case
 from harness.declare.target import own_name
 from harness.goldens.paths import SUFFIX, file_stems, golden_folder
 from harness.goldens.store import Slot
-from harness.plugin.item import CellItem
+from harness.plugin.item import CellTest, make_items
 from torch_op_harness_plugin import cases_folder
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def collect_cases(module: pytest.Module, session: HarnessSession) -> list[pytest
     variants = [(name, case, spec) for name, case in cases.items() for spec in case.specs]
     titles = ["-".join(filter(None, (name, spec.params_id))) for name, _, spec in variants]
     session.inventory.add_module(module.path, project, cases)
-    items: list[pytest.Item] = []
+    cells: dict[str, list[CellTest]] = {name: [] for name in cases}
     for (name, case, spec), stem in zip(variants, file_stems(titles), strict=True):
         slot = _slot(case, folder / f"{stem}{SUFFIX}")
         if slot and not session.inventory.claim(slot, spec.modes):
@@ -36,8 +36,8 @@ def collect_cases(module: pytest.Module, session: HarnessSession) -> list[pytest
             )
         for text in spec.idle_expectations():
             warnings.warn_explicit(text, UserWarning, case.location.file, case.location.line)
-        items += [CellItem.create(module, name, case, spec, mode, slot) for mode in spec.modes]
-    return items
+        cells[name] += [CellTest(name, case, spec, mode, slot) for mode in spec.modes]
+    return [item for of_case in cells.values() for item in make_items(module, of_case)]
 
 
 def _by_name(module: pytest.Module) -> dict[str, Case]:

@@ -1,10 +1,13 @@
-"""One cell as a pytest item."""
+"""One cell as a pytest test."""
 
 from __future__ import annotations
 
+import os
 import shlex
+import types
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import pytest
 
@@ -14,59 +17,42 @@ from harness.declare.spec import Spec
 from harness.goldens.diff import graph_changes
 from harness.goldens.store import GoldenError, Slot
 from harness.modes import Mode
-from harness.plugin.records import CellRecord
+from harness.plugin.records import RECORD, CellRecord
 from harness.plugin.updating import is_update
 from harness.report import Failure
 from harness.run.cell import run_cell
 from harness.run.verdict import CellResult
 
 
-class CellItem(pytest.Function):
-    """A Function, so that marks and autouse fixtures apply as they do to any test."""
-
+@dataclass(frozen=True, repr=False)
+class CellTest:
+    name: str
     case: Case
     spec: Spec
     mode: Mode
     slot: Slot | None
-    harness_record: CellRecord
 
-    @classmethod
-    def create(
-        cls, module: pytest.Module, name: str, case: Case, spec: Spec, mode: Mode, slot: Slot | None
-    ) -> CellItem:
-        def cell() -> None:
-            """Carries the marks, and hides the case's arguments, which are not fixtures."""
+    def __repr__(self) -> str:
+        return self.spec.label(self.mode)
 
-        vars(cell)["pytestmark"] = getattr(case.target, "pytestmark", [])
-        cell.__doc__ = case.target.__doc__
-        label = f"{spec.params_id}-{mode}" if spec.params_id else str(mode)
-        item = cls.from_parent(module, name=f"{name}[{label}]", callobj=cell)
-        item.originalname = name  # Passed to the constructor, it would drop the mode from the id.
-        item.case, item.spec, item.mode, item.slot = case, spec, mode, slot
-        title = f"{module.nodeid}::{name}" + (f"[{spec.params_id}]" if spec.params_id else "")
-        item.harness_record = CellRecord(title, str(mode))
-        return item
-
-    def reportinfo(self) -> tuple[Path, int, str]:
-        return Path(self.case.location.file), self.case.location.line - 1, self.name
-
-    def runtest(self) -> None:
-        result = run_cell(self.case.target, self.originalname, self.spec, self.mode)
-        record = CellRecord(self.harness_record.case, str(self.mode), result.failures, result.notes)
-        self.harness_record = record
-        if self.config.getoption("--harness-logs"):
+    def run(self, item: pytest.Item) -> None:
+        result = run_cell(self.case.target, self.name, self.spec, self.mode)
+        record = item.stash[RECORD]
+        record.failures = list(result.failures)
+        if item.config.getoption("--harness-logs"):
             record.log = result.log
         if self.slot:
-            self._judge_golden(self.slot, result, record)
+            self._judge_golden(self.slot, result, record, is_update(item.config))
         if result.notes:
-            self.add_report_section("call", "notes", "\n".join(result.notes))
+            item.add_report_section("call", "notes", "\n".join(result.notes))
         if record.failures:
-            pytest.fail(self._explain(record.failures), pytrace=False)
+            pytest.fail(self._explain(item, record.failures), pytrace=False)
         if result.known:
             pytest.xfail("known bug: " + "; ".join(result.known_reasons))
 
-    def _judge_golden(self, slot: Slot, result: CellResult, record: CellRecord) -> None:
-        updating = is_update(self.config)
+    def _judge_golden(
+        self, slot: Slot, result: CellResult, record: CellRecord, updating: bool
+    ) -> None:
         record.slot = slot if updating else None
         # The graph of a miscompile is neither worth keeping nor worth a second failure.
         if not result.values_are_right:
@@ -83,19 +69,40 @@ class CellItem(pytest.Function):
         elif changes := graph_changes(slot, golden, self.mode, record.version, result.graphs):
             record.failures.append(Failure(record.mode, "golden", changes))
 
-    def _explain(self, failures: list[Failure]) -> str:
-        address = self.config.cwd_relative_nodeid(self.nodeid)
-        lines = [*map(str, failures), "", f"rerun:  pytest {shlex.quote(address)}"]
-        if all(
-            "--update-goldens" not in each.message and each.kind == "golden" for each in failures
-        ):
-            case = address.removesuffix(self.name) + self.originalname
-            lines.append(f"accept: pytest --update-goldens {shlex.quote(case)}")
+    def _explain(self, item: pytest.Item, failures: list[Failure]) -> str:
+        file = Path(os.path.relpath(item.path, item.config.invocation_params.dir)).as_posix()
+        lines = [*map(str, failures), "", f"rerun:  pytest {shlex.quote(f'{file}::{item.name}')}"]
+        first = failures[0]
+        if first.kind == "golden" and "--update-goldens" not in first.message:
+            lines.append(f"accept: pytest --update-goldens {shlex.quote(f'{file}::{self.name}')}")
         return "\n".join(lines)
 
-    def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException]) -> Any:  # type: ignore[override]
-        text: Any = super().repr_failure(excinfo)
-        if self.harness_record.failures and getattr(text, "reprcrash", None):
-            # On CI, pytest's short summary would print the whole message again for each mode.
-            text.reprcrash.message = str(self.harness_record.failures[0]).partition("\n")[0]
-        return text
+
+def make_items(module: pytest.Module, cells: Sequence[CellTest]) -> list[pytest.Function]:
+    """The cells of one case as an ordinary parametrized test, so all of pytest applies to them."""
+    name, case = cells[0].name, cells[0].case
+
+    def test(harness_cell: CellTest, request: pytest.FixtureRequest) -> None:
+        harness_cell.run(request.node)
+
+    marks = getattr(case.target, "pytestmark", [])
+    parameters = pytest.mark.parametrize("harness_cell", cells, ids=repr)
+    here = test.__code__.replace(co_filename=case.location.file, co_firstlineno=case.location.line)
+    test.__doc__ = case.target.__doc__
+    vars(test).update(
+        __test__=True,
+        pytestmark=[parameters, *(marks if isinstance(marks, list) else [marks])],
+        place_as=types.FunctionType(here, {}),
+    )
+    # pytest looks a test up by its name in the module, once, while it makes the items.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(vars(module.obj), name, test)
+        items: list[pytest.Function] = module.ihook.pytest_pycollect_makeitem(
+            collector=module, name=name, obj=test
+        )
+    for item in items:
+        cell = item.callspec.params["harness_cell"]
+        assert isinstance(cell, CellTest)
+        params = f"[{cell.spec.params_id}]" if cell.spec.params_id else ""
+        item.stash[RECORD] = CellRecord(f"{module.nodeid}::{name}{params}", str(cell.mode))
+    return items

@@ -7,6 +7,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import pytest
+
 from harness.goldens.store import Slot
 from harness.goldens.table import Version
 from harness.modes import Mode
@@ -18,7 +20,6 @@ class CellRecord:
     case: str  # The node id, less the mode.
     mode: str
     failures: list[Failure] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
     log: str = ""
     # Only in an update:
     slot: Slot | None = None
@@ -35,6 +36,9 @@ class CellRecord:
         record.slot = Slot(**data["slot"]) if data["slot"] else None
         record.version = data["version"][0], data["version"][1]
         return record
+
+
+RECORD = pytest.StashKey[CellRecord]()
 
 
 @dataclass

@@ -9,7 +9,7 @@ from typing import Any
 import pytest
 
 from harness.plugin.logs import save_log
-from harness.plugin.records import CellRecord, Inventory
+from harness.plugin.records import RECORD, CellRecord, Inventory
 from harness.plugin.summary import Cell, each_failure_once, grid, outcome_of
 from harness.plugin.updating import GoldenNews, settle_goldens
 
@@ -34,11 +34,14 @@ class HarnessSession:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        record: CellRecord | None = getattr(item, "harness_record", None)
+        record = item.stash.get(RECORD, None)
         if record and call.when != "teardown":
             # Set-up's report names the cell, in case the worker dies before it sends another.
             vars(report)["harness_cell"] = record.to_wire()
-            vars(item)["harness_record"] = CellRecord(record.case, record.mode)
+            item.stash[RECORD] = CellRecord(record.case, record.mode)
+            if record.failures and (crash := getattr(report.longrepr, "reprcrash", None)):
+                # On CI, pytest's short summary would print the whole message for each mode.
+                crash.message = str(record.failures[0]).partition("\n")[0]
         return report
 
     def add_report(self, report: pytest.TestReport) -> None:

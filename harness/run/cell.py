@@ -11,7 +11,6 @@ import torch
 from harness._torch.capture import capturing
 from harness._torch.isolation import isolated, release_failed_compile
 from harness._torch.settings import configured
-from harness.compare.calls import compare_calls
 from harness.compare.snapshot import Call
 from harness.declare.expectations import Calls, NoCopies
 from harness.declare.spec import Spec
@@ -25,7 +24,7 @@ from harness.run.copies import Delivery, custom_ops, judge_copies, watch_calls
 from harness.run.counting import judge_calls
 from harness.run.crashes import compiled_crash
 from harness.run.differences import call_label, find_differences
-from harness.run.program import Program, UnrepeatableInputsError, plan, running
+from harness.run.program import Program, UnrepeatableInputsError, plan, running, running_eager
 from harness.run.reference import CaseAtFaultError, run_eager
 from harness.run.verdict import CellResult, apply_known_bugs, merge_findings
 
@@ -57,6 +56,7 @@ class _Cell:
     deliveries: list[list[Delivery]] = field(default_factory=list)
     shapes: confirm.ShapeEvidence | None = None
     argument_order: list[str] = field(default_factory=list)
+    unrepeatable: str = ""
 
     def run(self) -> None:
         eager = run_eager(self.target, self.spec, self.mode)
@@ -69,7 +69,12 @@ class _Cell:
         self.findings += find_differences(
             self.target, self.spec, self.mode, eager, self.calls, self.result.notes
         )
-        if crash or len(self.calls) < len(eager):
+        # A call that left a module's state wrong is the news, not that the next could not start.
+        if self.unrepeatable and not self.findings:
+            raise CaseAtFaultError(
+                f"The case is at fault: its inputs are not repeatable. {self.unrepeatable}."
+            )
+        if crash or self.unrepeatable:
             return
         try:
             self._judge_graphs()
@@ -120,13 +125,7 @@ class _Cell:
                         ops = custom_ops(self.compilations)
                         self.deliveries = watch_calls(program, planned, ops)
             except UnrepeatableInputsError as error:
-                if self.calls and compare_calls(
-                    eager[index - 1], self.calls[-1], self.spec.tolerance
-                ):
-                    return None  # The last call left the module's state wrong: that is the news.
-                raise CaseAtFaultError(
-                    f"The case is at fault: its inputs are not repeatable. {error}."
-                ) from None
+                self.unrepeatable = str(error)
             except Exception as error:
                 return compiled_crash(error, call_label(self.spec, self.mode, index))
             finally:
@@ -147,6 +146,6 @@ class _Cell:
             if isinstance(expectation, Calls):
                 self._add("expectation", judge_calls(expectation, compilations))
         if self._watches_kernels:
-            with running(self.target, spec, mode) as program:
+            with running_eager(self.target, spec, mode) as program:
                 eager = watch_calls(program, plan(spec, mode), custom_ops(compilations))
             self._add("expectation", judge_copies(eager, self.deliveries, compilations))

@@ -38,7 +38,7 @@ def check(
                 if failure not in report.failures:  # Eager's own failure recurs in each mode.
                     report.failures.append(failure)
             report.known += _labelled(result.known, spec.params_id)
-            key = f"{spec.params_id}-{mode}" if spec.params_id else str(mode)
+            key = spec.label(mode)
             report.graphs[key], report.logs[key] = result.graphs, result.log
             if notes := result.notes + spec.idle_expectations():
                 report.notes[key] = notes

@@ -34,7 +34,7 @@ def custom_ops(compilations: Sequence[Compilation]) -> list[Op]:
     names = {
         node.op
         for compilation in compilations
-        for stage in compilation.stages
+        for stage in compilation.logs  # Dynamo's graph has the ops that a backend replaces.
         for graph in compilation.graphs(stage)
         for node in graph.all_nodes()
         if node.op and node.op.partition(".")[0] not in BUILTIN_NAMESPACES

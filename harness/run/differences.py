@@ -40,7 +40,7 @@ def find_differences(
         found = compare_calls(eager[index], actual, spec.tolerance)
         if any(each.kind in ("output", "mutation") for each in found):
             # Only now, so that a passing cell does not pay for the reruns.
-            undefined = undefined or find_undefined(target, spec, mode, eager)
+            undefined = undefined or _try_to_find_undefined(target, spec, mode, eager, notes)
             masks = undefined[index].uninitialised
             left = compare_calls(eager[index], actual, spec.tolerance, masks) if masks else found
             notes += _excuses(found, left)
@@ -51,6 +51,17 @@ def find_differences(
                 details = [*each.details, *([_UNREPEATABLE] if unrepeatable else [])]
                 yield each.kind, finding(each.headline + call_label(spec, mode, index), details)
         reported |= {(each.kind, each.subject) for each in found}
+
+
+def _try_to_find_undefined(
+    target: Target, spec: Spec, mode: Mode, eager: Sequence[Call], notes: list[str]
+) -> list[Undefined]:
+    try:
+        return find_undefined(target, spec, mode, eager)
+    except Exception as error:
+        cause = str(error).partition("\n")[0]
+        notes.append(f"Could not look for uninitialised memory, so none is excused: {cause}")
+        return [Undefined({}, set()) for _ in eager]
 
 
 def _excuses(found: list[Difference], left: list[Difference]) -> list[str]:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from harness._torch.isolation import seed
-from harness._torch.tensors import FillEmpty, storage_bytes
+from harness._torch.tensors import FillEmpty, is_plain, storage_bytes
 from harness.compare.leaves import as_tensor, walk
 from harness.compare.snapshot import Call, Snapshot, whole_elements
 from harness.compare.values import has_arithmetic
@@ -19,6 +19,8 @@ from harness.declare.spec import Spec
 from harness.declare.target import Target, argument_names, instantiate
 from harness.modes import Mode
 from harness.run.captured import Variable, captured_variables, owner_of, preserved
+
+_Wrap = Callable[[Target], Target]
 
 # Apart, so that a `randn` in the function does not repeat one of its inputs.
 _MODULE_SEED, _INPUT_SEEDS, _CALL_SEEDS = 0, 1000, 2000
@@ -43,7 +45,7 @@ class Arguments:
     captured: list[Variable]
 
     def values(self) -> dict[str, object]:
-        found = {}
+        found: dict[str, object] = {}
         for name, root in self.named.items():
             # "output" is how messages and tolerances name the result.
             found.update(walk(root, "output (the argument)" if name == "output" else name))
@@ -89,7 +91,7 @@ class Program:
         state = arguments.values()
         for path, value in passed.items():
             # A container that now holds another tensor: the caller may still have the old one.
-            if isinstance(value, torch.Tensor) and not _same_memory(state.get(path), value):
+            if isinstance(value, torch.Tensor) and is_plain(value) and state.get(path) is not value:
                 state[f"{path} (as passed)"] = value
         after = Snapshot.of([*state.items(), *outputs.items()])
         return Call(before, after, set(outputs), self._recycled(outputs, state))
@@ -107,19 +109,22 @@ def address(value: object) -> int:
     return 0 if tensor is None else tensor.untyped_storage().data_ptr()
 
 
-def _same_memory(now: object, passed: torch.Tensor) -> bool:
-    return now is passed or as_tensor(passed) is None
-
-
 @contextmanager
-def running(
-    target: Target, spec: Spec, mode: Mode, wrap: Callable[[Target], Target] = lambda plain: plain
-) -> Iterator[Program]:
+def running(target: Target, spec: Spec, mode: Mode, wrap: _Wrap) -> Iterator[Program]:
     seed(_MODULE_SEED)
     with FillEmpty(_fill_with_pattern):
         function = instantiate(target, spec.params)
     with preserved(function, spec.inputs[0].factory), _grad_mode(mode):
         yield Program(function, wrap(function), captured_variables(function))
+
+
+@contextmanager
+def running_eager(
+    target: Target, spec: Spec, mode: Mode, wrap: _Wrap = lambda plain: plain
+) -> Iterator[Program]:
+    # A case that is already decorated with torch.compile would otherwise be its own reference.
+    with torch.compiler.set_stance("force_eager"), running(target, spec, mode, wrap) as program:
+        yield program
 
 
 @contextmanager

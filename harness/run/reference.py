@@ -15,7 +15,7 @@ from harness.declare.target import Target
 from harness.errors import did_you_mean
 from harness.modes import Mode
 from harness.run.crashes import eager_crash
-from harness.run.program import plan, running
+from harness.run.program import plan, running_eager
 
 # As floats: zero, positive, negative and NaN, so that `relu`, `< 0` or `* 0` of garbage shows too.
 _GARBAGE = (0x00, 0x41, 0xC1, 0xFF)
@@ -29,7 +29,7 @@ def run_eager(target: Target, spec: Spec, mode: Mode) -> list[Call]:
     calls = []
     where = "building the module"
     try:
-        with running(target, spec, mode) as program:
+        with running_eager(target, spec, mode) as program:
             for index, inputs in enumerate(plan(spec, mode)):
                 context = f" at {inputs.label}" if inputs.label else ""
                 context += " under inference mode" if mode.inference else ""
@@ -60,10 +60,7 @@ def find_undefined(
     target: Target, spec: Spec, mode: Mode, eager: Sequence[Call]
 ) -> list[Undefined]:
     """Reruns eager with other garbage in `torch.empty`'s memory, and sees which bytes follow it."""
-    try:
-        again, *probes = [_probe(target, spec, mode, eager, byte) for byte in (0, *_GARBAGE)]
-    except Exception:
-        return [Undefined({}, set()) for _ in eager]  # Nothing is excused.
+    again, *probes = [_probe(target, spec, mode, eager, byte) for byte in (0, *_GARBAGE)]
     found = []
     for index, repeat in enumerate(again):
         runs = [probe[index].after for probe in probes]
@@ -91,7 +88,7 @@ def _probe(target: Target, spec: Spec, mode: Mode, eager: Sequence[Call], byte: 
 
         return call
 
-    with running(target, spec, mode, with_garbage) as program:
+    with running_eager(target, spec, mode, with_garbage) as program:
         return [
             program.observe(program.arguments(inputs, index), index, eager[index].before)
             for index, inputs in enumerate(plan(spec, mode))
