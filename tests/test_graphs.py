@@ -10,7 +10,7 @@ from harness.graphs.parse import UnreadableGraphError, parse_graph
 
 def log(parameters, body):
     return (
-        "TRACED GRAPH\n ===== AFTER POST GRAD =====\n /some/path.py class <lambda>(torch.nn.Module):"
+        "TRACED GRAPH\n ===== AFTER POST GRAD =====\n /a/path.py class <lambda>(torch.nn.Module):"
         f"\n    def forward(self, {parameters}):\n"
         + textwrap.indent(textwrap.dedent(body).strip(), " " * 8)
     )

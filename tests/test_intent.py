@@ -102,7 +102,7 @@ def test_no_copies_sees_a_row_copied_under_v1():
         expect=no_copies(),
     )
     assert failing_modes(report) == {mode for mode in report.modes if "v1" in mode}
-    assert "planting.bump: `x` lies in `cache` in eager, but is a copy (16 bytes)" in str(report)
+    assert "planting.bump: `x` is a copy (16 bytes); in eager it lies in `cache`" in str(report)
 
 
 def test_no_copies_sees_a_copy_that_no_graph_shows():
@@ -123,7 +123,7 @@ def test_no_copies_sees_a_copy_that_no_graph_shows():
         expect=no_copies(),
     )
     message = only_failure(report, "expectation")
-    assert "`tensors[1]` lies in `b`" in message and "tensors[0]" not in message
+    assert "`tensors[1]` is a copy" in message and "tensors[0]" not in message
 
 
 def test_no_copies_sees_a_copied_slice_of_a_temporary():

@@ -71,8 +71,17 @@ def test_the_process_is_left_as_found(function, options):
     assert not torch._inductor.config.post_grad_fusion_options
 
 
-def test_a_failed_compile_does_not_change_the_next_verdict():
-    assert not check(views_in_an_inference_block, vector, modes=f"aot_eager-{ONE}").ok
+def keeps_its_error_in_a_cycle(graph, examples):
+    try:
+        return torch._dynamo.lookup_backend("aot_eager")(graph, examples)
+    except Exception as error:
+        error.itself = error
+        raise
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", keeps_its_error_in_a_cycle])
+def test_a_failed_compile_does_not_change_the_next_verdict(backend):
+    assert not check(views_in_an_inference_block, vector, backend=backend, modes=ONE).ok
     gc.collect()
     bump(torch.ones(2))
     assert check(bumped, vector, modes="aot_eager-v2").ok

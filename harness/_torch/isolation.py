@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import gc
 import logging
 import random
 import warnings
@@ -17,7 +16,6 @@ import torch
 from harness._torch.settings import CONFIGS
 
 _SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
-    (torch.is_grad_enabled, torch.set_grad_enabled),
     (torch.get_default_dtype, torch.set_default_dtype),
     (torch.get_num_threads, torch.set_num_threads),
     (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
@@ -45,7 +43,7 @@ def isolated() -> Iterator[None]:
         stack.callback(numpy.random.set_state, numpy.random.get_state())
         gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
         stack.enter_context(torch.random.fork_rng(devices=gpus))
-        stack.enter_context(torch._C._PreserveDispatchKeyGuard())
+        stack.enter_context(dispatch_state_restored())
         stack.callback(torch.compiler.reset)
         stack.enter_context(_trace_log_kept_from_pytest())
         yield
@@ -65,18 +63,21 @@ def _trace_log_kept_from_pytest() -> Iterator[None]:
             trace_log.addHandler(handler)
 
 
-def release_failed_compile() -> None:
-    """Call inside `isolated`, once the exception is dropped.
+@contextmanager
+def dispatch_state_restored() -> Iterator[None]:
+    """An exception from the compiler must be dropped, and collected, inside this.
 
-    A compile that fails inside `with torch.inference_mode()` leaves that C++ guard alive in a
-    reference cycle. Whenever it is collected, it puts the compiler's dispatch keys back.
+    A compile that fails inside `with torch.inference_mode()` leaves that C++ guard alive in the
+    traceback. When it dies it puts the compiler's dispatch keys back, and even eager then fails.
     """
+    inference, grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+    # Entering the current mode again makes its guard restore the autograd state on the way out.
     with (
         torch._C._PreserveDispatchKeyGuard(),
-        torch.inference_mode(torch.is_inference_mode_enabled()),
+        torch.inference_mode(inference),
+        torch.set_grad_enabled(grad),
     ):
-        torch.compiler.reset()
-        gc.collect()
+        yield
 
 
 def _restore(read: Callable[[], Any], write: Callable[[Any], object], value: object) -> None:

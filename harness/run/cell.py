@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from dataclasses import dataclass, field
 import torch
 
 from harness._torch.capture import capturing
-from harness._torch.isolation import isolated, release_failed_compile
+from harness._torch.isolation import dispatch_state_restored, isolated
 from harness._torch.settings import configured
 from harness.compare.snapshot import Call
 from harness.declare.expectations import Calls, NoCopies
@@ -60,9 +61,10 @@ class _Cell:
 
     def run(self) -> None:
         eager = run_eager(self.target, self.spec, self.mode)
-        crash = self._run_compiled(eager)
-        if crash:
-            release_failed_compile()
+        with dispatch_state_restored():
+            crash = self._run_compiled(eager)
+            if crash:
+                gc.collect()
         self._add("crash", crash)
         if crash == NO_COMPILER:
             return

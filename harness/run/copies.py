@@ -20,7 +20,7 @@ from harness.run.program import Program, address
 
 @dataclass(frozen=True)
 class Delivery:
-    """A tensor that a kernel got, and the argument of the case whose memory it lies in."""
+    """A tensor that a kernel got, and the arguments of the case whose storage it lies in."""
 
     handed: Handed
     owner: str | None
@@ -46,8 +46,10 @@ def watch_calls(program: Program, calls: Sequence[Inputs], ops: list[Op]) -> lis
     deliveries = []
     for index, inputs in enumerate(calls):
         arguments = program.arguments(inputs, index)
-        values = arguments.values()
-        owners = {address(value): path for path, value in reversed(values.items())}
+        paths: dict[int, list[str]] = {}
+        for path, value in arguments.values().items():
+            paths.setdefault(address(value), []).append(f"`{path}`")
+        owners = {place: " and ".join(sharing[:3]) for place, sharing in paths.items()}
         with watching(ops) as handed:
             program.invoke(arguments, index)
         deliveries.append([Delivery(each, owners.get(each.storage_address)) for each in handed])
@@ -94,7 +96,7 @@ def _copied_arguments(
         replaced = each.handed.mutated and each.handed.op not in still_called
         if each.owner and (elsewhere[each.place] or (replaced and each.owner not in reached)):
             size = each.handed.nbytes
-            yield each.place, f"lies in `{each.owner}` in eager, but is a copy ({size} bytes)"
+            yield each.place, f"is a copy ({size} bytes); in eager it lies in {each.owner}"
 
 
 def _copied_in_graph(graph: Graph) -> Iterator[tuple[str, str]]:
