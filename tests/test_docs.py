@@ -1,0 +1,32 @@
+"""The examples in the README and the docs run."""
+
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+
+
+def blocks(page, language):
+    text = (ROOT / page).read_text(encoding="utf-8")
+    return re.findall(rf"^```{language}\n(.*?)^```$", text, re.DOTALL | re.MULTILINE)
+
+
+def test_the_readmes_example_and_its_golden(project):
+    project.write("cases/views.py", blocks("README.md", "python")[0], prelude="")
+    project.run("--update-goldens").assert_outcomes(passed=16)
+    page = (ROOT / "docs/goldens.md").read_text(encoding="utf-8")
+    sample = re.search(r"(?m)^== post_grad: static-v2\n(.+\n)+", page)[0]
+    assert sample in project.goldens()["views/two_views.golden"].decode()
+
+
+def test_the_inline_example(project):
+    start = blocks("README.md", "python")[0].partition("@case")[0]
+    source = project.write("cases/views.py", blocks("docs/goldens.md", "python")[0], prelude=start)
+    project.run("--update-goldens").assert_outcomes(passed=2)
+    assert "views.sine_pair(t0, t1)" in source.read_text()
+
+
+def test_the_examples_of_cases(project):
+    project.write("cases/examples.py", "\n".join(blocks("docs/cases.md", "python")), prelude="")
+    result = project.run("--update-goldens", "-k", "static and default")
+    result.assert_outcomes(passed=11, xfailed=1)
