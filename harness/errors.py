@@ -6,7 +6,7 @@ import difflib
 import functools
 import inspect
 import linecache
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,12 +59,22 @@ def points_at_user(function: Callable[_P, _R]) -> Callable[_P, _R]:
     def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         __tracebackhide__ = True
         try:
+            _check_call(function, args, kwargs)
             return function(*args, **kwargs)
         except DeclarationError as error:
             message = str(error)
         raise DeclarationError(user_location().annotate(message))
 
     return wrapper
+
+
+def _check_call(
+    function: Callable[..., object], args: tuple[object, ...], kwargs: Mapping[str, object]
+) -> None:
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except TypeError as error:
+        raise DeclarationError(f"{function.__name__}(): {error}.") from None
 
 
 def did_you_mean(word: object, choices: Iterable[str]) -> str:

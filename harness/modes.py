@@ -70,7 +70,7 @@ def parse_selector(selector: object, backends: Sequence[str]) -> list[Words]:
             if word not in known:
                 raise DeclarationError(
                     f"Unknown mode word {word!r} in {text!r}.{did_you_mean(word, known)} "
-                    f"The words are {', '.join(known)}."
+                    f"The words, joined by '-', are {', '.join(known)}."
                 )
         if not any(mode.has(words) for mode in matrix(backends)):
             raise DeclarationError(

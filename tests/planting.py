@@ -5,6 +5,7 @@ import torch
 from harness import check, op
 
 ONE = "static-v2-default"
+SHARED = torch.zeros(4)
 
 
 @op("(Tensor(a!) x) -> ()")

@@ -194,3 +194,22 @@ def test_the_flag_is_shared_with_a_conftest_that_has_it(project):
 
 def test_the_flag_is_in_the_help(project):
     project.run("--help").stdout.fnmatch_lines(["*--update-goldens*record the graphs*"])
+
+
+def test_a_file_that_gets_case_from_a_helper_is_collected(project):
+    project.write("cases/helpers.py", "quick = case(inputs=vector, modes=ONE, golden=False)")
+    text = "from helpers import quick\n@quick\ndef indirect(x): return x + 1"
+    project.write("cases/indirect.py", text, prelude="")
+    project.run().assert_outcomes(passed=1)
+
+
+def test_helpers_of_one_name_in_two_folders_are_not_mixed_up(project):
+    for folder in "ab":
+        project.write(f"cases/{folder}/common.py", "", prelude="")
+        project.write(f"cases/{folder}/user.py", "import common")
+    project.run().stdout.fnmatch_lines(["cases/b/user.py imports 'common', which is cases/a/*"])
+
+
+def test_parametrize_points_to_params(project):
+    project.write("cases/ops.py", "@pytest.mark.parametrize('x', [1])" + CASE)
+    project.run().stdout.fnmatch_lines(["*A case takes params=*"])

@@ -1,9 +1,11 @@
 """Each thing that is compared, with a fault planted in it."""
 
+import argparse
 import dataclasses
 import math
 
 import numpy
+import planting
 import pytest
 import torch
 from planting import (
@@ -357,3 +359,111 @@ def test_storage_behind_a_numpy_argument():
 
     assert check(function, inputs, backend="eager", modes=ONE).ok
     assert not check(function, inputs, backend=planted(lambda a, o: a[0].neg_()), modes=ONE).ok
+
+
+def test_small_write_to_the_wrong_row():
+    def moved(args, outs):
+        args[0][0], args[0][1] = 1, args[0][0].clone()
+
+    report = check_planted(lambda x: x[0].mul_(1 + 2e-7).sum(), moved, lambda: torch.ones(2, 3))
+    assert "writes to other elements than eager" in only_failure(report, "mutation")
+
+
+def test_argument_moved_to_another_storage():
+    def rebinds(graph, examples):
+        return lambda x: graph(x.set_(x.untyped_storage().clone(), 0, x.shape, x.stride()))
+
+    report = check(bumped, vector, backend=rebinds, modes=ONE)
+    assert "`x` is moved to other memory only when compiled" in only_failure(report, "mutation")
+
+
+class Labelled(dict):
+    pass
+
+
+def attach(holder, name):
+    setattr(holder, name, torch.ones(4))
+    return (holder,)
+
+
+@pytest.mark.parametrize(
+    ("make", "name"),
+    [
+        (lambda: torch.ones(4), "scale"),
+        (lambda: torch.ones(4, requires_grad=True), "grad"),
+        (Labelled, "cache"),
+        (argparse.Namespace, "cache"),
+    ],
+)
+def test_tensors_attached_to_an_argument(make, name):
+    report = check(
+        lambda held: bump(getattr(held, name)),
+        lambda: attach(make(), name),
+        backend=loses_writes,
+        modes=ONE,
+    )
+    assert f"`held.{name}` differs" in only_failure(report, "mutation")
+
+
+class ThroughAMethod(torch.nn.Module):
+    def store(self):
+        bump(CACHE)
+
+    def forward(self, x):
+        self.store()
+        return x[:3] + CACHE
+
+
+class ThroughTheClass(torch.nn.Module):
+    shared = torch.zeros(4)
+
+    def forward(self, x):
+        bump(self.shared)
+        return x + self.shared
+
+
+def through_a_default(x, cache=torch.zeros(4)):  # noqa: B008
+    bump(cache)
+    return x + cache
+
+
+def through_another_module(x):
+    bump(planting.SHARED)
+    return x + planting.SHARED
+
+
+@pytest.mark.parametrize(
+    "target", [ThroughAMethod, ThroughTheClass, through_a_default, through_another_module]
+)
+def test_state_is_compared_and_restored_however_it_is_reached(target):
+    assert check(target, vector, backend="eager", modes=ONE).ok
+    assert only_failure(check(target, vector, backend=loses_writes, modes=ONE), "mutation")
+
+
+class Recurrent(torch.nn.Module):
+    """Rebinds its state to part of a temporary, and to a tensor that grows."""
+
+    def __init__(self):
+        super().__init__()
+        self.last, self.keys = torch.zeros(4), None
+
+    def forward(self, x):
+        hidden = torch.nn.functional.gelu(x) * x.exp() + self.last
+        self.last = hidden[-1]
+        key = (x * 2).view(1, 1, -1, 4).transpose(1, 2)
+        self.keys = key + 1 if self.keys is None else torch.cat([self.keys, key], 2)
+        return hidden.sum()
+
+
+def test_state_that_a_call_allocates_may_have_any_layout():
+    inputs = lambda: torch.randn(12, 4)  # noqa: E731
+    assert check(Recurrent, inputs, modes=f"inductor-{ONE}", tolerance=1e-4).ok
+    report = check_planted(Recurrent, lambda args, outs: [out + 1 for out in outs], inputs)
+    assert "`self.last` differs" in str(report)
+
+
+def test_a_lazy_module_class():
+    report = check(
+        torch.nn.LazyLinear, vector, params={"out_features": [2]}, backend="eager", modes=ONE
+    )
+    assert report.ok

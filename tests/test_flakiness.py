@@ -124,3 +124,25 @@ def test_empty_buffers_under_inductor():
 def test_state_hidden_in_a_kernel_is_not_excused_as_uninitialised():
     report = check(lambda x: (bump(x), tick(x)), vector, backend="eager", modes=ONE)
     assert "Eager itself gives other values" in only_failure(report, "output")
+
+
+def test_garbage_that_only_nan_would_spread_excuses_no_finite_value():
+    def weighted(x):
+        return (half_written(x) * torch.tensor([1.0] * 4 + [0.0] * 4)).sum()
+
+    assert check_planted(weighted, lambda args, outs: outs[0].fill_(torch.nan)).ok
+    assert not check_planted(weighted, lambda args, outs: outs[0].fill_(777)).ok
+
+
+def test_an_object_that_the_factory_reuses_is_restored():
+    class Cache:
+        length = 0
+
+    cache = Cache()
+
+    def append(cache, x):
+        cache.length += 4
+        bump(x)
+
+    assert check(append, lambda: (cache, torch.ones(4)), backend="eager", modes=ONE).ok
+    assert cache.length == 0

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from harness.goldens.inline import InlineError, replace_literal
+from harness.goldens.inline import InlineError, find_ordinal, replace_literal
 from harness.goldens.paths import file_stems
 from harness.goldens.store import GoldenError, Slot
 from harness.goldens.table import Golden
@@ -138,7 +138,7 @@ def test_file_names_are_safe_and_distinct():
 def test_an_inline_literal_is_replaced_and_nothing_else(newline, encoding):
     source = f"# é{newline}x = ['ü', Expect('old'), 3]  # kept{newline}".encode(encoding)
     text = 'quotes """ and \\n and é\n'
-    changed = replace_literal(source, 2, "old", text)
+    changed = replace_literal(source, find_ordinal(source, 2, "old"), "old", text)
     assert changed.startswith(source[: source.index(b"'old'")])
     assert changed.endswith(source[source.index(b"'old'") + 5 :])
     assert changed.count(b"\n") == changed.count(newline.encode())
@@ -148,4 +148,4 @@ def test_an_inline_literal_is_replaced_and_nothing_else(newline, encoding):
 @pytest.mark.parametrize("source", ["Expect(NAME)", "Expect('edited')", "Expect('old'"])
 def test_an_inline_literal_that_is_not_there_is_refused(source):
     with pytest.raises(InlineError):
-        replace_literal(source.encode(), 1, "old", "new")
+        replace_literal(source.encode(), 0, "old", "new")

@@ -171,3 +171,11 @@ def test_nested_graphs_are_kept():
 def test_what_is_no_graph_is_refused(text):
     with pytest.raises(UnreadableGraphError):
         parse_graph(text)
+
+
+def test_reading_an_element_is_not_moved_past_a_write():
+    read, write = 'n: "Sym(u0)" = x.item()', "w = torch.ops.a.write(x)"
+    texts = {
+        printed("x", f"{one}\n{other}\nreturn n") for one, other in [(read, write), (write, read)]
+    }
+    assert len(texts) == 2

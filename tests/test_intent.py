@@ -108,16 +108,16 @@ def test_no_copies_sees_a_row_copied_under_v1():
 def test_no_copies_sees_a_copy_that_no_graph_shows():
     def stages_through_a_copy(graph, examples):
         def run(*args):
-            staged = args[1].clone()
-            outputs = graph(args[0], staged)
-            args[1].copy_(staged)
+            staged = [arg.clone() if len(arg) == 3 else arg for arg in args]
+            outputs = graph(*staged)
+            torch._foreach_copy_(args, staged)
             return outputs
 
         return run
 
     report = check(
         lambda a, b: bump_all([a, b]),
-        lambda: (torch.ones(2), torch.ones(2)),
+        lambda: (torch.ones(2), torch.ones(3)),
         backend=stages_through_a_copy,
         modes=ONE,
         expect=no_copies(),
@@ -218,3 +218,37 @@ def test_a_known_crash_does_not_cover_a_broken_case():
     bug = known_bug("why", kinds="crash")
     report = check(lambda x: x.view(3), vector, modes=ONE, known_bug=bug)
     assert failing_modes(report) == {"eager"}
+
+
+def test_match_keeps_a_mark_from_covering_a_second_expectation():
+    bug = known_bug("aot_eager copies", kinds="expectation", match="no_copies")
+    options = {"backend": "aot_eager", "modes": ONE, "known_bug": bug}
+    assert check(bumped, vector, expect=[no_copies()], **options).ok
+    report = check(bumped, vector, expect=[no_copies(), calls(bump, 7)], **options)
+    assert only_failure(report, "expectation").startswith("calls(")
+
+
+def test_no_mark_covers_a_mode_that_did_not_take_effect():
+    report = check(
+        bumped,
+        vector,
+        modes=f"aot_eager-{ONE}",
+        inductor_config={"enable_auto_functionalized_v2": False},
+        known_bug=known_bug("why", kinds="expectation"),
+    )
+    assert "did not take effect" in only_failure(report, "expectation")
+
+
+class TwoSlots(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.slots = [torch.zeros(4), torch.zeros(4)]
+        self.used = 0
+
+    def forward(self, x):
+        copy_into(self.slots[self.used], x)
+        self.used += 1
+
+
+def test_no_copies_makes_no_call_that_eager_did_not():
+    assert check(TwoSlots, vector, backend="eager", modes=ONE, expect=no_copies()).ok

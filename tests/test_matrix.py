@@ -1,6 +1,7 @@
 """The modes, and that each is what its name says."""
 
 import functools
+import types
 
 import pytest
 import torch
@@ -84,6 +85,7 @@ def test_more_recompiles_than_torch_allows_by_default():
     )
     assert report.ok, report
     assert report.graphs["eager-dynamic-v2-default"]["dynamo"].count("def ") == 11
+    assert "compiled 11 times" in " ".join(*report.notes.values())
 
 
 def test_params_are_cases_of_their_own():
@@ -281,3 +283,44 @@ def test_a_real_miscompile_fails_in_its_modes_only():
     report = check(lambda x: raise_both(x[:3], x[1:]), vector, modes="aot_eager")
     assert failing_modes(report) == {mode for mode in report.modes if "v1" in mode}
     assert str(report).count("[mutation]") == 1 and "fails in: only v1" in str(report)
+
+
+def test_dynamic_is_confirmed_for_a_tensor_in_an_object():
+    def inputs():
+        holder = types.SimpleNamespace(x=torch.ones(4))
+        torch._dynamo.mark_static(holder.x)
+        return (holder,)
+
+    report = check(lambda held: held.x + 1, inputs, backend="eager", modes="dynamic-v2-default")
+    assert "dynamic did not take effect" in only_failure(report, "expectation")
+
+
+class Decorated(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.proj = torch.nn.Linear(4, 4, bias=False)
+
+    @torch.no_grad()
+    def forward(self, y, x):
+        return self.proj(x) + y
+
+
+def test_inputs_keep_their_names_under_a_decorator():
+    report = check(Decorated, lambda: vector() + vector(), modes=f"aot_eager-{ONE}")
+    signature = "def Decorated(y: f32[4][1], x: f32[4][1], self_proj_weight: f32[4, 4][4, 1]):"
+    assert report.graphs[f"aot_eager-{ONE}"]["aot"].startswith(signature)
+
+
+@pytest.mark.filterwarnings("ignore:Error detected in")
+def test_common_crashes_say_what_to_do():
+    @torch.library.custom_op("matrix::forward_only", mutates_args=[])
+    def forward_only(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    def run():
+        inputs = lambda: torch.ones(2, requires_grad=True)  # noqa: E731
+        return str(check(lambda x: forward_only(x), inputs, modes=f"aot_eager-{ONE}"))
+
+    assert "fake kernel" in run()
+    forward_only.register_fake(torch.empty_like)
+    assert "requires_grad_(False)" in run()

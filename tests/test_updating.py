@@ -245,4 +245,60 @@ def test_two_cases_cannot_share_an_inline_golden(project):
         two = case(inputs=vector, golden=SHARED)(lambda x: x + 2)
         """,
     )
-    project.run().stdout.fnmatch_lines(["*Another case already keeps its graphs in cases/ops.py:*"])
+    project.run().stdout.fnmatch_lines(
+        ["*Another case already keeps its graphs in Expect at cases/ops.py:*"]
+    )
+
+
+def test_inline_goldens_are_found_after_expecttest_has_moved_them(project, monkeypatch):
+    above = (
+        "from expecttest import assert_expected_inline\n"
+        'def test_a(): assert_expected_inline("1\\n2\\n3\\n", """""")\n'
+    )
+    source = project.write("test_ops.py", above + INLINE.replace("'''a placeholder'''", '""'))
+    monkeypatch.setenv("EXPECTTEST_ACCEPT", "1")
+    assert project.run().ret == 0
+    monkeypatch.delenv("EXPECTTEST_ACCEPT")
+    project.run().assert_outcomes(passed=7)
+    assert source.read_text().index("aten.add") > source.read_text().index("def first(x):")
+
+
+def test_a_module_that_was_not_collected_keeps_its_goldens(recorded):
+    recorded.write("tests/helpers.py", "quick = case(inputs=vector, modes=ONE)")
+    text = "from helpers import quick\n@quick\ndef indirect(x): return x + 1"
+    recorded.write("tests/test_indirect.py", text, prelude="")
+    recorded.run("--update-goldens").assert_outcomes(passed=5)
+    before = recorded.goldens()
+    recorded.run("--update-goldens", "cases").stdout.no_fnmatch_line("orphan*")
+    assert recorded.goldens() == before
+
+
+def test_cases_with_computed_names_under_a_condition_keep_their_goldens(project, monkeypatch):
+    project.write(
+        "cases/ops.py",
+        """
+        import os
+        for n in range(int(os.environ["GPUS"])):
+            case(inputs=vector, modes=ONE, name=f"tp-{n}")(lambda x: x + 1)
+        """,
+    )
+    monkeypatch.setenv("GPUS", "2")
+    project.run("--update-goldens").assert_outcomes(passed=2)
+    monkeypatch.setenv("GPUS", "1")
+    project.run("--update-goldens").stdout.fnmatch_lines(["orphan: *tp-1.golden, unless*"])
+    assert len(project.goldens()) == 2
+
+
+def test_a_globals_name_does_not_depend_on_how_its_file_was_imported(project):
+    text = """
+        TABLE = torch.ones(4)
+
+        @case(inputs=vector, modes=ONE)
+        @torch.no_grad()
+        def lookup(x): return x + TABLE
+        """
+    for folder in "ab":
+        project.write(f"cases/{folder}/rope.py", text)
+    project.run("--update-goldens").assert_outcomes(passed=2)
+    first, second = project.goldens().values()
+    assert first == second and b"(x: f32[4][1], rope_TABLE: f32[4][1])" in first

@@ -19,7 +19,8 @@ _MARKS = ("_dynamo_dynamic_indices", "_dynamo_weak_dynamic_indices", "_dynamo_un
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether the tensor is a strided view of a storage that can be read."""
     return (
-        tensor.layout == torch.strided
+        not torch.nn.parameter.is_lazy(tensor)
+        and tensor.layout == torch.strided
         and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
         and not torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
     )
@@ -27,6 +28,8 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 def parts_of(tensor: torch.Tensor) -> dict[str, object]:
     """What a tensor that is not plain consists of."""
+    if torch.nn.parameter.is_lazy(tensor):
+        return {}
     if is_traceable_wrapper_subclass(tensor):
         return {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}
     if tensor.is_nested:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import torch
 
 from harness.compare.layout import aliasing_differences, label, metadata_differences
-from harness.compare.snapshot import Call, Plain, View, whole_elements
+from harness.compare.snapshot import AS_PASSED, Call, Plain, View, whole_elements
 from harness.compare.tolerance import Tolerance
-from harness.compare.values import differing, has_arithmetic, list_elements, rounding_hint
+from harness.compare.undefined import Undefined
+from harness.compare.values import differing, has_arithmetic, list_elements, rounding_hint, widened
 from harness.report import count
 
 
@@ -26,10 +26,9 @@ def compare_calls(
     eager: Call,
     compiled: Call,
     tolerance: Tolerance,
-    undefined: Mapping[str, torch.Tensor] | None = None,
+    undefined: Undefined | None = None,
 ) -> list[Difference]:
-    """`undefined` has, by path, the bytes of the storage that hold uninitialised memory."""
-    return _Comparison(eager, compiled, tolerance, undefined or {}).run()
+    return _Comparison(eager, compiled, tolerance, undefined or Undefined()).run()
 
 
 @dataclass
@@ -37,7 +36,7 @@ class _Comparison:
     eager: Call
     compiled: Call
     tolerance: Tolerance
-    undefined: Mapping[str, torch.Tensor]
+    undefined: Undefined
     found: list[Difference] = field(default_factory=list)
 
     def run(self) -> list[Difference]:
@@ -47,6 +46,9 @@ class _Comparison:
             one, other = expected.get(path, "nothing"), actual.get(path, "nothing")
             if isinstance(one, View) and isinstance(other, View):
                 self._tensor(path, one, other)
+            elif path.endswith(AS_PASSED):
+                side = "in eager" if path in expected else "when compiled"
+                self._add(path.removesuffix(AS_PASSED), f"is moved to other memory only {side}")
             elif not self._same(path, one, other) and not path.startswith(tuple(unlike)):
                 self._add(path, f"is {_describe(one)} in eager, {_describe(other)} compiled")
                 unlike += [f"{path}[", f"{path}."]
@@ -94,17 +96,19 @@ class _Comparison:
 
         rtol, atol = self.tolerance.bounds(path, eager)
         reason = f" (rtol {rtol:.2g}, atol {atol:.2g})" if rtol or atol else ""
-        # Rounding cannot explain a write that only one side makes, however small.
         if start_bytes is not None and not self.tolerance.named(path):
-            if torch.equal(start_bytes, eager_bytes):
-                rtol, atol, reason = 0, 0, "; eager does not write to it"
-            elif torch.equal(start_bytes, compiled_bytes):
-                rtol, atol, reason = 0, 0, "; the compiled code does not write to it"
+            writes = ((each != start_bytes).any(-1) for each in (eager_bytes, compiled_bytes))
+            if unlike := _unlike_writes(*writes):
+                rtol, atol, reason = 0, 0, f"; {unlike}"
 
         mask = differing(eager, compiled, rtol, atol)
-        if path in self.undefined:
-            garbage = one.bytes_in(self.undefined[path])
-            mask &= ~(garbage if garbage.shape == mask.shape else garbage.any(-1))
+        for masks in (self.undefined.uninitialised, self.undefined.open_to_nan):
+            if path in masks:
+                garbage = one.bytes_in(masks[path])
+                garbage = garbage if garbage.shape == mask.shape else garbage.any(-1)
+                if masks is self.undefined.open_to_nan and eager.is_floating_point():
+                    garbage = garbage & ~widened(compiled).isfinite()
+                mask &= ~garbage
         if mask.any():
             text = f"differs in {int(mask.sum())} of {count(mask.numel(), 'element')}{reason}"
             details = list_elements(path, mask, eager, compiled, before)
@@ -122,7 +126,7 @@ class _Comparison:
         """Compares, exactly, the bytes behind the arguments that no argument covers."""
         sharing: dict[int, dict[str, View]] = {}
         for path, view in self.eager.after.views.items():
-            if path not in self.eager.outputs and path in self.eager.before.leaves:
+            if path in self.eager.in_place and path in self.compiled.in_place:
                 sharing.setdefault(view.storage, {})[path] = view
         for views in sharing.values():
             path, view = next(iter(views.items()))
@@ -144,8 +148,8 @@ class _Comparison:
         for each in covering.values():
             if each.fits(mask):
                 each.bytes_in(mask).fill_(False)
-        if path in self.undefined:
-            mask &= ~self.undefined[path]
+        if path in self.undefined.uninitialised:
+            mask &= ~self.undefined.uninitialised[path]
         if not mask.any():
             return
         whole = has_arithmetic(view.dtype) and len(eager) % view.dtype.itemsize == 0
@@ -163,6 +167,17 @@ class _Comparison:
         text = f"its storage differs outside its view, in {count(int(mask.sum()), 'element')}"
         headline = f"{label(path, self.eager)}: {text}"
         self.found.append(Difference("mutation", f"storage of {path}", headline, details))
+
+
+def _unlike_writes(eager: torch.Tensor, compiled: torch.Tensor) -> str:
+    """Rounding cannot explain a lost, stray or misplaced write, however small."""
+    if (eager & compiled).any():
+        return ""
+    if not eager.any():
+        return "eager does not write to it"
+    if not compiled.any():
+        return "the compiled code does not write to it"
+    return "the compiled code writes to other elements than eager"
 
 
 def _describe(leaf: View | Plain) -> str:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import argparse
 import dataclasses
 import enum
 import inspect
 import sys
 import types
-from collections import deque
+from collections import UserList, deque
 from collections.abc import Iterator, Mapping
 
 import numpy
@@ -16,20 +17,47 @@ import torch
 from harness._torch.tensors import is_plain, parts_of
 
 _PRIMITIVES = (type(None), bool, int, float, complex, str, bytes, enum.Enum)
+_LIBRARIES = ("torch", "triton", "numpy", "harness", "pytest", "_pytest", "pluggy", "hypothesis")
+# The classes of those libraries that only hold data.
+_RECORDS = (
+    types.SimpleNamespace,
+    argparse.Namespace,
+    torch.optim.Optimizer,
+    torch.distributions.Distribution,
+)
 _MODULE_INTERNALS = {*vars(torch.nn.Module()), "_is_torch_compile"}
 
 
 def is_library_code(module_name: object) -> bool:
     package = str(module_name).partition(".")[0]
-    return package in ("torch", "harness") or package in sys.stdlib_module_names
+    return package in _LIBRARIES or package in sys.stdlib_module_names
 
 
 def children(value: object) -> dict[str, object] | None:
     """What a value holds, by the suffix that reaches it. None for a leaf."""
-    if isinstance(value, torch.Tensor):
-        return None if is_plain(value) else _attributes(parts_of(value))
     if isinstance(value, _PRIMITIVES):
         return None
+    held = _contents(value)
+    if isinstance(value, torch.Tensor) or held is not None:
+        # Tensors also hang on tensors (`weight.scale`), on containers and on classes.
+        known = {id(item) for item in (held or {}).values()}
+        extra = {name: item for name, item in _attached(value).items() if id(item) not in known}
+        held = {**_attributes(extra), **(held or {})} if extra else held
+    return held
+
+
+def _attached(value: object) -> dict[str, object]:
+    owners = [base for base in type(value).__mro__[::-1] if not is_library_code(base.__module__)]
+    members = {name: item for owner in owners for name, item in vars(owner).items()}
+    members.update(getattr(value, "__dict__", {}))
+    if isinstance(value, torch.Tensor) and value.is_leaf:
+        members["grad"] = value.grad
+    return {name: item for name, item in members.items() if isinstance(item, torch.Tensor)}
+
+
+def _contents(value: object) -> dict[str, object] | None:
+    if isinstance(value, torch.Tensor):
+        return None if is_plain(value) else _attributes(parts_of(value))
     if isinstance(value, torch.nn.Module):
         return _attributes(_module_members(value))
     if isinstance(value, Mapping):
@@ -37,7 +65,7 @@ def children(value: object) -> dict[str, object] | None:
             f"[{key!r}]" if _has_stable_repr(key) else f"[<key {index}>]": item
             for index, (key, item) in enumerate(value.items())
         }
-    if isinstance(value, list | tuple | deque):
+    if isinstance(value, list | tuple | deque | UserList):
         return {f"[{index}]": item for index, item in enumerate(value)}
     if isinstance(value, set | frozenset):
         ordered = sorted(value, key=lambda item: repr(item) if _has_stable_repr(item) else "")
@@ -56,7 +84,9 @@ def walk(value: object, path: str, seen: set[int] | None = None) -> Iterator[tup
     for suffix, child in held.items():
         yield from walk(child, path + suffix, seen)
     # A container counts again wherever it recurs; only cycles, and graphs of objects, are cut.
-    if isinstance(value, Mapping | list | tuple | deque | set | frozenset | torch.Tensor):
+    if isinstance(
+        value, Mapping | list | tuple | deque | UserList | set | frozenset | torch.Tensor
+    ):
         seen.remove(id(value))
 
 
@@ -77,11 +107,13 @@ def summary(value: object) -> int | float | complex | str:
     if isinstance(value, int | float | complex) and not isinstance(value, bool | enum.Enum):
         return value
     if isinstance(value, torch.Tensor):
-        shape = "" if value.is_nested else f"{list(value.shape)} "
+        shape = (
+            "" if value.is_nested or torch.nn.parameter.is_lazy(value) else f"{list(value.shape)} "
+        )
         return f"a {shape}{value.dtype} tensor ({value.layout}, {value.device})"
     if isinstance(value, Mapping):
         return f"a mapping of {len(value)}"
-    if isinstance(value, list | tuple | deque | set | frozenset):
+    if isinstance(value, list | tuple | deque | UserList | set | frozenset):
         return f"a sequence of {len(value)}"
     if children(value) is None and " at 0x" not in repr(value):
         return repr(value)
@@ -118,7 +150,7 @@ def _is_data_object(value: object) -> bool:
     if isinstance(value, numpy.generic | numpy.ndarray):
         return False
     return (
-        isinstance(value, types.SimpleNamespace | torch.distributions.Distribution)
+        isinstance(value, _RECORDS)
         or dataclasses.is_dataclass(value)
         or not is_library_code(type(value).__module__)
     )

@@ -12,6 +12,9 @@ from harness.compare.leaves import as_tensor, summary
 
 Plain = int | float | complex | str
 
+# Added to the path of an argument that a call has rebound, to name the memory it had before.
+AS_PASSED = " (as passed)"
+
 
 @dataclass(frozen=True)
 class View:
@@ -117,4 +120,5 @@ class Call:
     before: Snapshot
     after: Snapshot  # The outputs and the arguments, together, so that sharing shows.
     outputs: set[str]
+    in_place: set[str]  # The arguments that lie in storage which the caller provided.
     recycled: set[str]  # The outputs that lie in memory which an earlier call returned.

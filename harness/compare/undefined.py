@@ -3,14 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import torch
 
 from harness.compare.snapshot import Snapshot
 
+Masks = dict[str, torch.Tensor]  # By path, a flag for each byte of the tensor's whole storage.
 
-def unstable_bytes(runs: Sequence[Snapshot]) -> dict[str, torch.Tensor]:
-    """By path, a mask over the tensor's whole storage of the bytes that differ among `runs`."""
+
+@dataclass
+class Undefined:
+    uninitialised: Masks = field(default_factory=dict)
+    # These change only if uninitialised memory holds NaN, as masked-out attention rows do.
+    open_to_nan: Masks = field(default_factory=dict)
+    unrepeatable: set[str] = field(default_factory=set)
+
+
+def unstable_bytes(runs: Sequence[Snapshot]) -> Masks:
     masks = {}
     for path, view in runs[0].views.items():
         memory = runs[0].storage(view)

@@ -42,12 +42,16 @@ def rounding_hint(
     eager: torch.Tensor, compiled: torch.Tensor, rtol: float, atol: float
 ) -> list[str]:
     """Says what tolerance would pass, if the differences are small enough to be rounding."""
-    gaps = (widened(compiled) - widened(eager)).abs()
-    # Up to a hundred times the tolerance, but never more than a twentieth of the value.
-    slack = min(100.0, 0.05 / rtol) if rtol else 0.0
-    if slack <= 1 or differing(eager, compiled, rtol * slack, atol * slack).any():
+    expected = widened(eager)
+    gaps = (widened(compiled) - expected).abs()
+    if differing(eager, compiled, rtol, atol)[~gaps.isfinite()].any():
         return []
     largest = float(gaps[gaps.isfinite()].max())
+    # Up to a hundred times the tolerance, but no more than a twentieth, of the largest value.
+    limit = min(100 * rtol, 0.05) * float(expected[gaps.isfinite()].abs().max())
+    is_quantised = eager.dtype in (torch.int8, torch.uint8)
+    if largest > (1 if is_quantised else limit):
+        return []
     return [
         f"The largest difference is {largest:.2g}. If that is rounding (Inductor fuses ops and "
         "reorders sums), set tolerance=."

@@ -63,7 +63,7 @@ def case(
     @points_at_user
     def declare(target: _T) -> _T:
         for spec in specs:
-            check_target(target, spec.params)
+            check_target(target, spec)
         declared = cast(_T, _own_copy(target))
         _declaring_module().setdefault(REGISTRY, []).append(
             Case(declared, specs, name, golden, location)

@@ -79,6 +79,9 @@ def bind_inputs(factory: object, sizes: object, params: Params) -> list[Inputs]:
             "ready-made tensors would lose their offsets and shared storage."
         )
     signature = inspect.signature(factory)
+    if not any(item.kind is item.VAR_KEYWORD for item in signature.parameters.values()):
+        # The others may be for a module's constructor.
+        params = {name: value for name, value in params.items() if name in signature.parameters}
     bound = [Inputs(factory, (), params, "")]
     if sizes is not None:
         if not isinstance(sizes, list | tuple | range) or not sizes:

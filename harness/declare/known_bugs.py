@@ -21,6 +21,10 @@ class KnownBug:
     kinds: tuple[str, ...]
     modes: Selector | None
     versions: SpecifierSet
+    match: str
+
+    def covers(self, kind: str, finding: str) -> bool:
+        return kind in self.kinds and self.match in finding
 
 
 @points_at_user
@@ -30,10 +34,12 @@ def known_bug(
     kinds: str | Sequence[str],
     modes: Selector | None = None,
     torch: str = "",
+    match: str = "",
 ) -> KnownBug:
     """Expects a failure of one of `kinds` in `modes`, on the versions in `torch` (">=2.8,<2.16").
 
-    The cell fails if the bug is gone, and on any other kind of failure.
+    The cell fails if the bug is gone, and on any other kind of failure. `match` narrows the mark
+    to findings that contain this text.
     """
     if not isinstance(reason, str) or not reason.strip():
         raise DeclarationError(f"known_bug needs a reason or a URL first; got {reason!r}.")
@@ -44,7 +50,9 @@ def known_bug(
                 f"known_bug cannot mark the kind {kind!r}.{did_you_mean(kind, _MARKABLE)} "
                 f"The kinds are {', '.join(_MARKABLE)}."
             )
-    return KnownBug(reason, tuple(map(str, named)), modes, _parse_versions(torch))
+    if not isinstance(match, str):
+        raise DeclarationError(f"match= takes text to look for in the message; got {match!r}.")
+    return KnownBug(reason, tuple(map(str, named)), modes, _parse_versions(torch), match)
 
 
 def _parse_versions(text: object) -> SpecifierSet:

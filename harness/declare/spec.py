@@ -65,6 +65,8 @@ def parse_options(inputs: object, options: Mapping[str, Any], extra: Sequence[st
     """`extra` names the caller's own options, for suggestions."""
     known = [*Options.__annotations__, *extra]
     for name in options:
+        if name in ("rtol", "atol"):
+            raise DeclarationError(f"Unknown option {name!r}. Use tolerance={{{name!r}: ...}}.")
         if name not in Options.__annotations__:
             raise DeclarationError(f"Unknown option {name!r}.{did_you_mean(name, known)}")
     backend = options.get("backend")

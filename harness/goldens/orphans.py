@@ -3,25 +3,35 @@
 from __future__ import annotations
 
 import ast
-import re
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from harness.goldens.files import decode
 from harness.goldens.paths import SUFFIX, possible_sources
 from harness.goldens.text import MAGIC
 
+_BRANCHES = ast.If | ast.Try | ast.With | ast.For | ast.While | ast.Match
+
+
+@dataclass(frozen=True)
+class Orphan:
+    file: Path
+    # False if its module declares cases under a condition, as for a GPU that this machine lacks.
+    is_certain: bool
+
 
 def find_orphans(
     project: Path, claimed: Collection[Path], declared: Mapping[Path, Collection[str]]
-) -> Iterator[Path]:
+) -> Iterator[Orphan]:
     """`declared` has the names of the cases in each module that this run imported."""
     for golden in sorted((project / "goldens").rglob(f"*{SUFFIX}")):
         if golden in claimed or not _is_ours(golden):
             continue
         sources = [path for path in possible_sources(golden, project) if path.is_file()]
-        if not any(_may_declare(source, golden, declared.get(source)) for source in sources):
-            yield golden
+        verdicts = [_is_gone(golden, source, declared.get(source)) for source in sources]
+        if False not in verdicts:
+            yield Orphan(golden, all(verdicts))
 
 
 def _is_ours(golden: Path) -> bool:
@@ -31,27 +41,34 @@ def _is_ours(golden: Path) -> bool:
         return False
 
 
-def _may_declare(source: Path, golden: Path, names: Collection[str] | None) -> bool:
+def _is_gone(golden: Path, source: Path, names: Collection[str] | None) -> bool | None:
+    """None if there is no telling."""
     try:
-        code = source.read_bytes()
-        if names is None:  # Not selected, skipped, or failed to import.
-            return bool(re.search(rb"harness|\bcase\b", code))
-        conditional = _conditional_names(ast.parse(code)) - set(names)
-    except (OSError, SyntaxError):
-        return True
-    # A case under `if torch.cuda.is_available():` is not gone on a laptop.
-    return re.split(r"[-~]", golden.stem)[0] in conditional
+        module = ast.parse(source.read_bytes())
+    except (OSError, SyntaxError, ValueError):
+        return False
+    if names is None:  # Not selected, skipped, or failed to import: only its text can tell.
+        return not any(isinstance(node, ast.Import | ast.ImportFrom) for node in ast.walk(module))
+    branching = [statement for statement in module.body if isinstance(statement, _BRANCHES)]
+    nodes = [node for statement in branching for node in ast.walk(statement)]
+    for name in set(map(_name_in, nodes)) - {"", *names}:
+        if f"{golden.stem}-".startswith((f"{name}-", f"{name}~")):
+            return False
+    return None if any(map(_may_declare, nodes)) else True
 
 
-def _conditional_names(module: ast.Module) -> set[str]:
-    names = set()
-    for statement in module.body:
-        if isinstance(statement, ast.If | ast.Try | ast.With | ast.For | ast.Match):
-            for node in ast.walk(statement):
-                if isinstance(node, ast.FunctionDef | ast.ClassDef):
-                    names.add(node.name)
-                elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-                    names.add(node.id)
-                elif isinstance(node, ast.keyword) and node.arg == "name":
-                    names.add(ast.unparse(node.value).strip("'"))
-    return names
+def _name_in(node: ast.AST) -> str:
+    match node:
+        case ast.FunctionDef(name=name) | ast.ClassDef(name=name):
+            return name
+        case ast.Name(id=name, ctx=ast.Store()):
+            return name
+        case ast.keyword(arg="name", value=ast.Constant(value=str(name))):
+            return name
+    return ""
+
+
+def _may_declare(node: ast.AST) -> bool:
+    if not isinstance(node, ast.Call):
+        return False
+    return isinstance(node.func, ast.Call) or "case" in ast.unparse(node.func).lower()

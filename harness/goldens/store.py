@@ -7,7 +7,7 @@ from pathlib import Path
 
 from harness.errors import display_path
 from harness.goldens.files import decode, write_atomically
-from harness.goldens.inline import InlineError, replace_literal
+from harness.goldens.inline import InlineError, find_ordinal, replace_literal
 from harness.goldens.table import Golden
 from harness.goldens.text import (
     MAGIC,
@@ -25,11 +25,22 @@ class GoldenError(Exception):
 @dataclass(frozen=True)
 class Slot:
     file: str
-    line: int = 0  # Of an inline golden.
+    # Only for an inline golden:
+    line: int = 0
     inline: str | None = None
+    ordinal: int | None = None
+
+    @classmethod
+    def of_literal(cls, source: Path, line: int, text: str) -> Slot:
+        try:
+            ordinal = find_ordinal(source.read_bytes(), line, text)
+        except (OSError, InlineError):
+            ordinal = None  # It can still be compared.
+        return cls(str(source), line, text, ordinal)
 
     def __str__(self) -> str:
-        return display_path(Path(self.file)) + (f":{self.line}" if self.line else "")
+        path = display_path(Path(self.file))
+        return path if self.inline is None else f"Expect at {path}:{self.line}"
 
     def read(self) -> Golden:
         """An empty Golden if there is none yet."""
@@ -55,12 +66,11 @@ class Slot:
             return None
 
     def write(self, golden: Golden) -> None:
-        """Inline goldens of one file must be written bottom up, since lines move."""
         path, text = Path(self.file), format_golden(golden)
         try:
             data = text.encode()
             if self.inline is not None:
-                data = replace_literal(path.read_bytes(), self.line, self.inline, text)
+                data = replace_literal(path.read_bytes(), self.ordinal, self.inline, text)
             write_atomically(path, data)
         except (OSError, InlineError) as error:
             raise GoldenError(f"Cannot write the golden {self}: {error}.") from None

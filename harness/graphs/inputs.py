@@ -8,14 +8,33 @@ from collections.abc import Sequence
 from harness.graphs.parse import Graph, Input
 from harness.graphs.types import same_kind, scalar_expression
 
-_SOURCE = re.compile(r"[LG]_(.+?)_?")
+# A case file whose own name is taken is imported under that name, this and twelve digits.
+MODULE_SUFFIX = "_harness"
+
+_SOURCE = re.compile(r"([LG])_(.+?)_?")
 _MODULE_TABLES = re.compile(r"_+(?:modules|parameters|buffers)_+")
+_IMPORT = re.compile(rf"^_*import_|_*{MODULE_SUFFIX}\d{{12}}")
+_WRAPPED = re.compile(r"(?P<wrapper>args_(?P<position>\d+)|kwargs|fn_self|fn)(?P<rest>_.*|)")
 
 
-def user_name(dynamo_name: str) -> str | None:
+def user_name(dynamo_name: str, order: Sequence[str]) -> str | None:
     """`self_proj_weight` for `L_self_modules_proj_parameters_weight_`; None for a size symbol."""
-    match = _SOURCE.fullmatch(dynamo_name)
-    return _MODULE_TABLES.sub("_", match[1]) if match else None
+    source = _SOURCE.fullmatch(dynamo_name)
+    if not source:
+        return None
+    name = _MODULE_TABLES.sub("_", source[2])
+    if source[1] == "G":
+        return _IMPORT.sub("", name)
+    # Under a decorator such as `torch.no_grad()`, Dynamo sees `fn(*args, **kwargs)`.
+    wrapped = _WRAPPED.fullmatch(name)
+    if not wrapped or _position(name, order)[0] < len(order):
+        return name
+    if wrapped["position"] is None:
+        is_keyword = wrapped["wrapper"] == "kwargs"
+        return name.removeprefix("kwargs_") if is_keyword else f"self{wrapped['rest']}"
+    position = int(wrapped["position"])
+    is_named = position < len(order) and order[position].isidentifier()
+    return order[position] + wrapped["rest"] if is_named else name
 
 
 def name_inputs(graph: Graph, dynamo: Graph | None, order: Sequence[str]) -> dict[Input, str]:
@@ -25,7 +44,7 @@ def name_inputs(graph: Graph, dynamo: Graph | None, order: Sequence[str]) -> dic
         named = {
             item: name or source.name
             for item, source in pairs
-            if (name := user_name(source.name)) or not _is_size(item)
+            if (name := user_name(source.name, order)) or not _is_size(item)
         }
         return dict(sorted(named.items(), key=lambda pair: _position(pair[1], order)))
     # torch merged aliased inputs or unpacked a subclass, or this is a piece of the graph.

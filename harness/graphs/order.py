@@ -18,7 +18,10 @@ def computes_size(node: Node) -> bool:
     """Arithmetic on sizes, which reads no tensor's data."""
     if scalar_expression(node.type) is None or isinstance(node.value, ast.Subscript):
         return False
-    return not node.target or builtin_name(node).startswith("sym_")
+    if not isinstance(node.value, ast.Call):
+        return True
+    function = ast.unparse(node.value.func)
+    return builtin_name(node).startswith("sym_") or function.startswith(("torch.sym_", "math."))
 
 
 def _sizes_at_first_use(nodes: list[Node], result: ast.expr) -> list[Node]:

@@ -13,8 +13,8 @@ from harness.declare.cases import REGISTRY, Case
 from harness.declare.target import own_name
 from harness.goldens.paths import SUFFIX, file_stems, golden_folder
 from harness.goldens.store import Slot
-from harness.plugin.item import CellTest, make_items
-from torch_op_harness_plugin import cases_folder
+from harness.plugin.item import CellTest, make_items, marks_of
+from torch_op_harness_plugin.discovery import cases_folder
 
 if TYPE_CHECKING:
     from harness.plugin.session import HarnessSession
@@ -26,7 +26,6 @@ def collect_cases(module: pytest.Module, session: HarnessSession) -> list[pytest
     folder = golden_folder(module.path, project)
     variants = [(name, case, spec) for name, case in cases.items() for spec in case.specs]
     titles = ["-".join(filter(None, (name, spec.params_id))) for name, _, spec in variants]
-    session.inventory.add_module(module.path, project, cases)
     cells: dict[str, list[CellTest]] = {name: [] for name in cases}
     for (name, case, spec), stem in zip(variants, file_stems(titles), strict=True):
         slot = _slot(case, folder / f"{stem}{SUFFIX}")
@@ -37,6 +36,7 @@ def collect_cases(module: pytest.Module, session: HarnessSession) -> list[pytest
         for text in spec.idle_expectations():
             warnings.warn_explicit(text, UserWarning, case.location.file, case.location.line)
         cells[name] += [CellTest(name, case, spec, mode, slot) for mode in spec.modes]
+    session.inventory.add_module(module.path, project, cases)
     return [item for of_case in cells.values() for item in make_items(module, of_case)]
 
 
@@ -55,6 +55,10 @@ def _by_name(module: pytest.Module) -> dict[str, Case]:
                     f"{cases[name].location.line}. Rename one, or give it name=."
                 )
             )
+        if any(mark.name == "parametrize" for mark in marks_of(case)):
+            raise module.CollectError(
+                case.location.annotate("A case takes params=, not pytest.mark.parametrize.")
+            )
         cases[name] = case
     return cases
 
@@ -70,4 +74,6 @@ def _slot(case: Case, file: Path) -> Slot | None:
     if isinstance(case.golden, bool):
         return Slot(str(file)) if case.golden else None
     position = case.golden.pos
-    return Slot(str(Path(position.filename).absolute()), position.lineno, case.golden.expected)
+    return Slot.of_literal(
+        Path(position.filename).absolute(), position.lineno, case.golden.expected
+    )

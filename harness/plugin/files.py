@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import importlib
 import importlib.util
+import re
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,7 +13,9 @@ from types import ModuleType
 
 import pytest
 
-from harness.errors import DeclarationError
+from harness.errors import DeclarationError, display_path
+from harness.graphs.inputs import MODULE_SUFFIX
+from torch_op_harness_plugin.discovery import imported_modules
 
 
 class CaseFile(pytest.Module):
@@ -38,12 +41,14 @@ def _import(path: Path) -> ModuleType:
     # At the end of the path, so that neighbours can be imported but shadow nothing.
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
-    if _is_importable_by_name(path):
+    _check_neighbours(path)
+    if _origin(path.stem) == path.resolve():
         # A neighbour that imports it gets the same module, and registers its ops once.
         if path.stem not in sys.modules:
             pytest.register_assert_rewrite(path.stem)
         return importlib.import_module(path.stem)
-    name = f"case_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+    digits = int(hashlib.sha256(bytes(path)).hexdigest(), 16) % 10**12
+    name = re.sub(r"\W", "_", f"{path.stem}{MODULE_SUFFIX}{digits:012}")
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
@@ -51,9 +56,23 @@ def _import(path: Path) -> ModuleType:
     return module
 
 
-def _is_importable_by_name(path: Path) -> bool:
+def _check_neighbours(path: Path) -> None:
+    """Python has one module of a name, so `import common` could mean another folder's."""
+    for name in imported_modules(path):
+        neighbour = path.with_name(f"{name}.py").resolve()
+        found = _origin(name) if neighbour.is_file() else None
+        # A case file may well be named after the library that it tests.
+        if found and found != neighbour and "cases" in found.parts:
+            raise DeclarationError(
+                f"{display_path(path)} imports {name!r}, which is {display_path(found)} and not "
+                "its neighbour. Rename one of the two, or give the folders an __init__.py and "
+                "use relative imports."
+            )
+
+
+def _origin(name: str) -> Path | None:
     try:
-        spec = importlib.util.find_spec(path.stem) if path.stem.isidentifier() else None
+        spec = importlib.util.find_spec(name) if name.isidentifier() else None
     except ValueError:
-        return False
-    return bool(spec and spec.origin and Path(spec.origin).resolve() == path.resolve())
+        return None
+    return Path(spec.origin).resolve() if spec and spec.origin else None

@@ -78,6 +78,10 @@ class CellTest:
         return "\n".join(lines)
 
 
+def marks_of(case: Case) -> list[pytest.Mark]:
+    return list(getattr(case.target, "pytestmark", []))
+
+
 def make_items(module: pytest.Module, cells: Sequence[CellTest]) -> list[pytest.Function]:
     """The cells of one case as an ordinary parametrized test, so all of pytest applies to them."""
     name, case = cells[0].name, cells[0].case
@@ -85,13 +89,12 @@ def make_items(module: pytest.Module, cells: Sequence[CellTest]) -> list[pytest.
     def test(harness_cell: CellTest, request: pytest.FixtureRequest) -> None:
         harness_cell.run(request.node)
 
-    marks = getattr(case.target, "pytestmark", [])
     parameters = pytest.mark.parametrize("harness_cell", cells, ids=repr)
     here = test.__code__.replace(co_filename=case.location.file, co_firstlineno=case.location.line)
     test.__doc__ = case.target.__doc__
     vars(test).update(
         __test__=True,
-        pytestmark=[parameters, *(marks if isinstance(marks, list) else [marks])],
+        pytestmark=[parameters, *marks_of(case)],
         place_as=types.FunctionType(here, {}),
     )
     # pytest looks a test up by its name in the module, once, while it makes the items.

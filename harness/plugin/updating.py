@@ -54,10 +54,16 @@ def settle_goldens(
     kept = []
     for project in projects:
         for orphan in find_orphans(project, claimed, inventory.modules):
-            if project in whole and not news.errors:
-                _remove(orphan, project / "goldens", news)
+            name = display_path(orphan.file)
+            if not orphan.is_certain:
+                news.lines.append(
+                    f"orphan: {name}, unless its case is declared only on other machines; "
+                    "if not, delete it by hand"
+                )
+            elif project in whole and not news.errors:
+                _remove(orphan.file, project / "goldens", news)
             else:
-                kept.append(f"orphan: {display_path(orphan)} (its case is gone)")
+                kept.append(f"orphan: {name} (its case is gone)")
     if kept:
         news.lines += [*kept, "A full `pytest --update-goldens` that passes removes orphans."]
     return news
@@ -80,7 +86,7 @@ def _record(
         if record.slot and record.graphs:
             by_slot.setdefault(record.slot, []).append(record)
     written = 0
-    for slot in sorted(by_slot, key=lambda slot: (slot.file, -slot.line)):
+    for slot in sorted(by_slot, key=lambda slot: (slot.file, slot.line)):
         in_whole = any(Path(slot.file).is_relative_to(project) for project in whole)
         try:
             line = _update(slot, by_slot[slot], inventory.slots.get(slot) if in_whole else None)

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
 import torch
 
-from harness._torch.capture import capturing
+from harness._torch.capture import Capture, capturing
 from harness._torch.isolation import dispatch_state_restored, isolated
 from harness._torch.settings import configured
 from harness.compare.snapshot import Call
-from harness.declare.expectations import Calls, NoCopies
+from harness.declare.expectations import Calls, Expectation, NoCopies
 from harness.declare.spec import Spec
 from harness.declare.target import Target
 from harness.graphs.compilation import Compilation, canonical_by_stage
@@ -27,7 +26,7 @@ from harness.run.crashes import compiled_crash
 from harness.run.differences import call_label, find_differences
 from harness.run.program import Program, UnrepeatableInputsError, plan, running, running_eager
 from harness.run.reference import CaseAtFaultError, run_eager
-from harness.run.verdict import CellResult, apply_known_bugs, merge_findings
+from harness.run.verdict import CellResult, Finding
 
 
 def run_cell(target: Target, name: str, spec: Spec, mode: Mode) -> CellResult:
@@ -39,9 +38,10 @@ def run_cell(target: Target, name: str, spec: Spec, mode: Mode) -> CellResult:
     except CaseAtFaultError as error:
         cell.result.failures = [Failure(EAGER, "crash", str(error))]
     else:
-        cell.result.failures = merge_findings(mode, cell.findings)
+        bugs = [bug for bug, modes in spec.known_bugs if mode in modes]
+        cell.result.judge(mode, cell.findings, bugs)
     cell.result.notes = list(dict.fromkeys(cell.result.notes))
-    return apply_known_bugs(cell.result, spec, mode)
+    return cell.result
 
 
 @dataclass
@@ -51,7 +51,8 @@ class _Cell:
     spec: Spec
     mode: Mode
     result: CellResult = field(default_factory=CellResult)
-    findings: list[tuple[str, str]] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    # What the compiled run leaves:
     calls: list[Call] = field(default_factory=list)
     compilations: list[Compilation] = field(default_factory=list)
     deliveries: list[list[Delivery]] = field(default_factory=list)
@@ -65,12 +66,13 @@ class _Cell:
             crash = self._run_compiled(eager)
             if crash:
                 gc.collect()
-        self._add("crash", crash)
+        self._add("crash", crash, is_verdict=crash != NO_COMPILER)
         if crash == NO_COMPILER:
             return
-        self.findings += find_differences(
+        for kind, text in find_differences(
             self.target, self.spec, self.mode, eager, self.calls, self.result.notes
-        )
+        ):
+            self._add(kind, text)
         # A call that left a module's state wrong is the news, not that the next could not start.
         if self.unrepeatable and not self.findings:
             raise CaseAtFaultError(
@@ -81,69 +83,71 @@ class _Cell:
         try:
             self._judge_graphs()
         except UnreadableGraphError as error:
-            self._add("crash", f"The harness cannot read a graph that torch logged: {error}")
+            text = f"The harness cannot read a graph that torch logged: {error}"
+            self._add("crash", text, is_verdict=False)
 
-    def _add(self, kind: str, finding: str | None) -> None:
-        if finding:
-            self.findings.append((kind, finding))
+    def _add(self, kind: str, text: str | None, is_verdict: bool = True) -> None:
+        if text:
+            self.findings.append(Finding(kind, text, is_verdict))
 
     @property
-    def _expectations(self) -> list[object]:
+    def _expectations(self) -> list[Expectation]:
         return [each for each, modes in self.spec.expectations if self.mode in modes]
 
     @property
     def _watches_kernels(self) -> bool:
         return any(isinstance(each, NoCopies) for each in self._expectations)
 
-    @contextmanager
-    def _compiled(self) -> Iterator[Program]:
-        spec, mode = self.spec, self.mode
+    def _compiled(self) -> AbstractContextManager[Program]:
+        backend, dynamic = self.spec.backend or self.mode.backend, self.mode.dynamic
 
         def compile_whole(function: Target) -> Target:
-            backend = spec.backend or mode.backend
-            return torch.compile(function, backend=backend, dynamic=mode.dynamic, fullgraph=True)
+            return torch.compile(function, backend=backend, dynamic=dynamic, fullgraph=True)
 
-        most_compiles = 2 * len(plan(spec, mode))
-        with (
-            configured(mode.v2, most_compiles, spec.inductor_config, spec.dynamo_config),
-            running(self.target, spec, mode, compile_whole) as program,
-        ):
-            yield program
+        return running(self.target, self.spec, self.mode, compile_whole)
 
     def _run_compiled(self, eager: list[Call]) -> str | None:
         """Returns the message of a crash, if there is one."""
-        planned = plan(self.spec, self.mode)
-        index = 0
+        spec, mode = self.spec, self.mode
         with capturing() as capture:
             try:
-                with self._compiled() as program:
-                    for index, inputs in enumerate(planned):
-                        arguments = program.arguments(inputs, index)
-                        self.shapes = self.shapes or confirm.ShapeEvidence(arguments.values())
-                        self.calls.append(program.observe(arguments, index, eager[index].before))
-                    self.argument_order = program.argument_order
-                    self.compilations = capture.compilations
-                    if self._watches_kernels:
-                        ops = custom_ops(self.compilations)
-                        self.deliveries = watch_calls(program, planned, ops)
+                with configured(mode.v2, 2 * len(eager), spec.inductor_config, spec.dynamo_config):
+                    self._make_calls(eager, capture)
             except UnrepeatableInputsError as error:
                 self.unrepeatable = str(error)
             except Exception as error:
-                return compiled_crash(error, call_label(self.spec, self.mode, index))
+                return compiled_crash(error, call_label(spec, mode, len(self.calls) % len(eager)))
             finally:
                 self.result.log = capture.log
         return None
 
+    def _make_calls(self, eager: list[Call], capture: Capture) -> None:
+        planned = plan(self.spec, self.mode)
+        with self._compiled() as program:
+            for index, inputs in enumerate(planned):
+                arguments = program.arguments(inputs, index)
+                self.shapes = self.shapes or confirm.ShapeEvidence(arguments.values())
+                self.calls.append(program.observe(arguments, index, eager[index].before))
+        self.argument_order = program.argument_order
+        self.compilations = capture.compilations
+        if self._watches_kernels:
+            # From the start again, since a module may have room for no more calls than eager made.
+            with self._compiled() as program:
+                self.deliveries = watch_calls(program, planned, custom_ops(self.compilations))
+
     def _judge_graphs(self) -> None:
         compilations, spec, mode = self.compilations, self.spec, self.mode
         if missing := confirm.missing_graphs(compilations, spec, mode):
-            self._add("crash", missing)
+            self._add("crash", missing, is_verdict=False)
             return
         assert self.shapes
         self.result.graphs = canonical_by_stage(compilations, self.name, self.argument_order)
-        self.result.notes += confirm.shape_notes(compilations[0], mode)
-        self._add("expectation", self.shapes.mismatch(compilations[0], mode))
-        self._add("expectation", confirm.functionalization_mismatch(compilations, spec, mode))
+        self.result.notes += confirm.shape_notes(compilations, mode)
+        for mismatch in (
+            self.shapes.mismatch(compilations[0], mode, self.argument_order),
+            confirm.functionalization_mismatch(compilations, spec, mode),
+        ):
+            self._add("expectation", mismatch, is_verdict=False)
         for expectation in self._expectations:
             if isinstance(expectation, Calls):
                 self._add("expectation", judge_calls(expectation, compilations))

@@ -29,7 +29,7 @@ def check(
         raise DeclarationError("check keeps no golden. Use `case`, or read `Report.graphs`.")
     specs = parse_options(inputs, options, extra=("inputs",))
     for spec in specs:
-        check_target(fn, spec.params)
+        check_target(fn, spec)
     report = Report(modes=[str(mode) for mode in specs[0].modes])
     for spec in specs:
         for mode in spec.modes:

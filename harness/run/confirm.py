@@ -70,24 +70,27 @@ class ShapeEvidence:
     def __init__(self, values: Mapping[str, object]) -> None:
         tensors = {path: item for path, item in values.items() if isinstance(item, torch.Tensor)}
         self._marked = any(map(is_marked_dynamic, tensors.values()))
-        # torch keeps parameters, and sizes 0 and 1, static.
+        modules = tuple(
+            f"{path}." for path, item in values.items() if isinstance(item, torch.nn.Module)
+        )
+        # torch keeps a module's tensors, parameters, and sizes 0 and 1, static.
         self._resizable = {
             _letters(path)
             for path, tensor in tensors.items()
             if not isinstance(tensor, torch.nn.Parameter)
             and not tensor.is_nested
             and any(size > 1 for size in tensor.shape)
-            and "." not in path
+            and not path.startswith(modules)
         }
 
-    def mismatch(self, first: Compilation, mode: Mode) -> str | None:
+    def mismatch(self, first: Compilation, mode: Mode, order: Sequence[str]) -> str | None:
         inputs = first.graphs("dynamo")[0].inputs
         if not mode.dynamic:
             if any(has_symbols(item.type) for item in inputs) and not self._marked:
                 return "static did not take effect: the graph's inputs have symbolic sizes"
             return None
         arguments = [item for item in inputs if item.name.startswith("L_")]
-        used = {_letters(user_name(item.name) or "") for item in arguments}
+        used = {_letters(user_name(item.name, order) or "") for item in arguments}
         if used & self._resizable and not first.made_symbols:
             return finding(
                 "dynamic did not take effect: every size was static from the start",
@@ -96,8 +99,10 @@ class ShapeEvidence:
         return None
 
 
-def shape_notes(first: Compilation, mode: Mode) -> Iterator[str]:
-    inputs = first.graphs("dynamo")[0].inputs
+def shape_notes(compilations: Sequence[Compilation], mode: Mode) -> Iterator[str]:
+    if len(compilations) > 1:
+        yield f"The case was compiled {len(compilations)} times; TORCH_LOGS=recompiles says why."
+    inputs = compilations[0].graphs("dynamo")[0].inputs
     if mode.dynamic and not any(has_symbols(item.type) for item in inputs):
         yield "No size is symbolic in this graph: the program fixes them all, or they are 0 or 1."
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import traceback
 from pathlib import Path
 
@@ -16,6 +17,18 @@ _MESSAGE_LINES = 20
 _FRAMES = 6
 # Advice that torch appends to every compiler error.
 _BOILERPLATE = ("Set TORCHDYNAMO_VERBOSE=1", "Developer debug context", "For more details about")
+_HINTS = [
+    (
+        "no autograd formula was registered",
+        "An input or parameter requires grad, so torch also traces the backward pass. For a "
+        'forward-only op, use requires_grad_(False), torch.no_grad() or modes="inference".',
+    ),
+    (
+        r"fake tensor|fake impl|wrong number of dimensions|expected size \d+==",
+        "Tracing calls a custom op's fake kernel (`fake=` of `op`, or register_fake). Check that "
+        "there is one, and that it gives the real kernel's shapes, dtypes and strides.",
+    ),
+]
 
 
 def eager_crash(error: BaseException, where: str) -> str:
@@ -32,6 +45,7 @@ def compiled_crash(error: BaseException, call: str) -> str:
         return NO_COMPILER
     error = crashes.unwrapped(error)
     first, *rest = _lines(error)
+    rest += [hint for sign, hint in _HINTS if re.search(sign, str(error))]
     if crashes.is_graph_break(error):
         return finding(f"torch.compile cannot trace the case as one graph{call}: {first}", rest)
     return finding(

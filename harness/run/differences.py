@@ -6,12 +6,13 @@ from collections.abc import Iterator, Sequence
 
 from harness.compare.calls import Difference, compare_calls
 from harness.compare.snapshot import Call
+from harness.compare.undefined import Undefined
 from harness.declare.spec import Spec
 from harness.declare.target import Target
 from harness.modes import Mode
 from harness.report import finding
 from harness.run.program import plan
-from harness.run.reference import Undefined, find_undefined
+from harness.run.reference import find_undefined
 
 _UNREPEATABLE = (
     "Eager itself gives other values here each time: the case uses randomness or state that "
@@ -41,8 +42,7 @@ def find_differences(
         if any(each.kind in ("output", "mutation") for each in found):
             # Only now, so that a passing cell does not pay for the reruns.
             undefined = undefined or _try_to_find_undefined(target, spec, mode, eager, notes)
-            masks = undefined[index].uninitialised
-            left = compare_calls(eager[index], actual, spec.tolerance, masks) if masks else found
+            left = compare_calls(eager[index], actual, spec.tolerance, undefined[index])
             notes += _excuses(found, left)
             found = left
         for each in found:
@@ -61,7 +61,7 @@ def _try_to_find_undefined(
     except Exception as error:
         cause = str(error).partition("\n")[0]
         notes.append(f"Could not look for uninitialised memory, so none is excused: {cause}")
-        return [Undefined({}, set()) for _ in eager]
+        return [Undefined() for _ in eager]
 
 
 def _excuses(found: list[Difference], left: list[Difference]) -> list[str]:

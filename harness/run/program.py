@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy
 import torch
 
 from harness._torch.isolation import seed
-from harness._torch.tensors import FillEmpty, is_plain, storage_bytes
+from harness._torch.tensors import FillEmpty, storage_bytes
 from harness.compare.leaves import as_tensor, walk
-from harness.compare.snapshot import Call, Snapshot, whole_elements
+from harness.compare.snapshot import AS_PASSED, Call, Snapshot, whole_elements
 from harness.compare.values import has_arithmetic
 from harness.declare.factory import Inputs
 from harness.declare.spec import Spec
 from harness.declare.target import Target, argument_names, instantiate
 from harness.modes import Mode
-from harness.run.captured import Variable, captured_variables, owner_of, preserved
+from harness.run.captured import Variable, captured_variables, owner_of
+from harness.run.restoring import preserved
 
 _Wrap = Callable[[Target], Target]
 
@@ -49,11 +52,12 @@ class Arguments:
         for name, root in self.named.items():
             # "output" is how messages and tolerances name the result.
             found.update(walk(root, "output (the argument)" if name == "output" else name))
+        taken = Counter([*self.named, "output"])
         for variable in self.captured:
-            name = variable.name
-            name += " (captured)" if name in found or name == "output" else ""
+            name = variable.name + "'" * taken[variable.name]
+            taken[variable.name] += 1
             inside = walk(variable.get(), name)
-            found.update((path, item) for path, item in inside if isinstance(item, torch.Tensor))
+            found.update((path, item) for path, item in inside if as_tensor(item) is not None)
         return found
 
 
@@ -64,13 +68,16 @@ class Program:
     function: Target
     callable: Target
     captured: list[Variable]
+    restore_later: Callable[[object], None]
     argument_order: list[str] = field(default_factory=list)
-    _results: list[torch.Tensor] = field(default_factory=list)
+    # What earlier calls allocated and left behind, by address. Holding it keeps addresses apart.
+    _made: dict[int, object] = field(default_factory=dict)
 
     def arguments(self, inputs: Inputs, index: int) -> Arguments:
         seed(_INPUT_SEEDS + index)
         with FillEmpty(_fill_with_pattern):
             args, kwargs = inputs.make()
+        self.restore_later([args, kwargs])
         self.argument_order = argument_names(self.function, len(args))
         named = {**dict(zip(self.argument_order, args, strict=False)), **kwargs}
         if (owner := owner_of(self.function)) is not None:
@@ -83,28 +90,39 @@ class Program:
 
     def observe(self, arguments: Arguments, index: int, start: Snapshot | None = None) -> Call:
         """Makes one call. Given eager's `start`, it begins from the very same bytes."""
-        passed = arguments.values()
+        values = arguments.values()
+        # State that an earlier call allocated is each side's own result, laid out as it likes.
+        given = {path: value for path, value in values.items() if address(value) not in self._made}
         if start is not None:
-            _impose(start, passed)
-        before = start or Snapshot.of(passed.items())
+            _impose(start, values)
+        before = start or Snapshot.of(given.items())
+        aliases = {
+            path: tensor.data
+            for path, value in given.items()
+            if (tensor := as_tensor(value)) is not None
+        }
         outputs = dict(walk(self.invoke(arguments, index), "output"))
         state = arguments.values()
-        for path, value in passed.items():
-            # A container that now holds another tensor: the caller may still have the old one.
-            if isinstance(value, torch.Tensor) and is_plain(value) and state.get(path) is not value:
-                state[f"{path} (as passed)"] = value
+        for path, alias in aliases.items():
+            # The name now means other memory, but the caller may still hold the old.
+            if isinstance(given[path], torch.Tensor) and address(state.get(path)) != address(alias):
+                state[path + AS_PASSED] = alias
         after = Snapshot.of([*state.items(), *outputs.items()])
-        return Call(before, after, set(outputs), self._recycled(outputs, state))
 
-    def _recycled(self, outputs: Mapping[str, object], state: Mapping[str, object]) -> set[str]:
-        earlier = {address(tensor) for tensor in self._results}
-        earlier -= {address(value) for value in state.values()} | {0}
-        self._results += [item for item in outputs.values() if isinstance(item, torch.Tensor)]
-        return {path for path, value in outputs.items() if address(value) in earlier}
+        callers = {address(alias) for alias in aliases.values()}
+        in_place = {path for path, value in state.items() if address(value) in callers}
+        earlier = set(self._made) - {address(value) for value in state.values()}
+        recycled = {path for path, value in outputs.items() if address(value) in earlier}
+        for value in (*outputs.values(), *state.values()):
+            if address(value) and address(value) not in callers:
+                self._made[address(value)] = value
+        return Call(before, after, set(outputs), in_place, recycled)
 
 
 def address(value: object) -> int:
     """Where the storage behind a tensor starts; 0 if there is none."""
+    if isinstance(value, numpy.ndarray):
+        return value.ctypes.data  # `as_tensor` may make a copy, whose address is soon reused.
     tensor = as_tensor(value)
     return 0 if tensor is None else tensor.untyped_storage().data_ptr()
 
@@ -114,8 +132,9 @@ def running(target: Target, spec: Spec, mode: Mode, wrap: _Wrap) -> Iterator[Pro
     seed(_MODULE_SEED)
     with FillEmpty(_fill_with_pattern):
         function = instantiate(target, spec.params)
-    with preserved(function, spec.inputs[0].factory), _grad_mode(mode):
-        yield Program(function, wrap(function), captured_variables(function))
+    captured = captured_variables(function)
+    with preserved(owner_of(function), captured, spec.inputs[0].factory) as cover, _grad_mode(mode):
+        yield Program(function, wrap(function), captured, cover)
 
 
 @contextmanager

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 
 from harness._torch.tensors import FillEmpty, storage_bytes
-from harness.compare.snapshot import Call
-from harness.compare.undefined import unstable_bytes
+from harness.compare.snapshot import Call, Snapshot
+from harness.compare.undefined import Masks, Undefined, unstable_bytes
 from harness.declare.spec import Spec
 from harness.declare.target import Target
 from harness.errors import did_you_mean
@@ -18,7 +17,7 @@ from harness.run.crashes import eager_crash
 from harness.run.program import plan, running_eager
 
 # As floats: zero, positive, negative and NaN, so that `relu`, `< 0` or `* 0` of garbage shows too.
-_GARBAGE = (0x00, 0x41, 0xC1, 0xFF)
+_FINITE, _NAN = (0x00, 0x41, 0xC1), 0xFF
 
 
 class CaseAtFaultError(Exception):
@@ -48,33 +47,37 @@ def run_eager(target: Target, spec: Spec, mode: Mode) -> list[Call]:
     return calls
 
 
-@dataclass
-class Undefined:
-    """For one call, the paths whose bytes depend on something other than the inputs."""
-
-    uninitialised: dict[str, torch.Tensor]
-    unrepeatable: set[str]
-
-
 def find_undefined(
     target: Target, spec: Spec, mode: Mode, eager: Sequence[Call]
 ) -> list[Undefined]:
     """Reruns eager with other garbage in `torch.empty`'s memory, and sees which bytes follow it."""
-    again, *probes = [_probe(target, spec, mode, eager, byte) for byte in (0, *_GARBAGE)]
-    found = []
-    for index, repeat in enumerate(again):
-        runs = [probe[index].after for probe in probes]
-        # What varies even with the same garbage must not pass as uninitialised.
-        unrepeatable = set(unstable_bytes([runs[0], repeat.after]))
-        masks = {
+    probes = [_probe(target, spec, mode, eager, byte) for byte in (0, *_FINITE, _NAN)]
+    return [
+        _undefined(call.after, *(probe[index].after for probe in probes))
+        for index, call in enumerate(eager)
+    ]
+
+
+def _undefined(reference: Snapshot, again: Snapshot, *filled: Snapshot) -> Undefined:
+    # What varies even with the same garbage must not pass as uninitialised.
+    unrepeatable = set(unstable_bytes([again, filled[0]]))
+
+    def usable(masks: Masks) -> Masks:
+        return {
             path: mask
-            for path, mask in unstable_bytes(runs).items()
+            for path, mask in masks.items()
             if path not in unrepeatable
-            and (view := eager[index].after.view(path))
-            and len(eager[index].after.storage(view)) == len(mask)
+            and (view := reference.view(path))
+            and len(reference.storage(view)) == len(mask)
         }
-        found.append(Undefined(masks, unrepeatable))
-    return found
+
+    open_to_nan = usable(unstable_bytes(filled))
+    # The reference's own garbage may have been NaN, so it takes the values that zeros give.
+    for path, mask in open_to_nan.items():
+        clean = filled[0].storage(filled[0].views[path])
+        index = reference.views[path].storage
+        reference.storages[index] = torch.where(mask, clean, reference.storages[index])
+    return Undefined(usable(unstable_bytes(filled[:-1])), open_to_nan, unrepeatable)
 
 
 def _probe(target: Target, spec: Spec, mode: Mode, eager: Sequence[Call], byte: int) -> list[Call]:

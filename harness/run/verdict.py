@@ -1,16 +1,24 @@
-"""A cell's result, and what `known_bug` makes of it."""
+"""A cell's result, and what `known_bug` makes of its findings."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from harness._torch.settings import torch_version
-from harness.declare.spec import Spec
+from harness.declare.known_bugs import KnownBug
 from harness.modes import Mode
 from harness.report import KINDS, KINDS_WITH_RIGHT_VALUES, Failure, finding
 
 _FINDINGS_SHOWN = 8
+
+
+class Finding(NamedTuple):
+    kind: str
+    text: str
+    # False if the mode was not really tested, which no known bug can excuse.
+    is_verdict: bool = True
 
 
 @dataclass
@@ -26,35 +34,31 @@ class CellResult:
     def values_are_right(self) -> bool:
         return all(each.kind in KINDS_WITH_RIGHT_VALUES for each in self.failures + self.known)
 
+    def judge(self, mode: Mode, findings: Sequence[Finding], bugs: Sequence[KnownBug]) -> None:
+        if not all(each.is_verdict for each in findings):
+            bugs = []
+        known = [each for each in findings if any(bug.covers(*each[:2]) for bug in bugs)]
+        unknown = [each for each in findings if each not in known]
+        advice = (
+            "Change its kinds= or match=." if unknown else "It may be fixed: narrow or remove it."
+        )
+        for bug in bugs:
+            if any(bug.covers(*each[:2]) for each in known):
+                self.known_reasons.append(bug.reason)
+            else:
+                kinds = " or ".join(bug.kinds)
+                headline = f"The known bug does not show as {kinds} on torch {torch_version()}"
+                unknown.append(Finding("expectation", finding(headline, [bug.reason, advice])))
+        self.failures, self.known = _by_kind(mode, unknown), _by_kind(mode, known)
 
-def merge_findings(mode: Mode, findings: Sequence[tuple[str, str]]) -> list[Failure]:
+
+def _by_kind(mode: Mode, findings: Sequence[Finding]) -> list[Failure]:
     """One failure per kind, worst kind first."""
     failures = []
     for kind in KINDS:
-        texts = [text for each, text in findings if each == kind]
+        texts = [each.text for each in findings if each.kind == kind]
         if len(texts) > _FINDINGS_SHOWN:
             texts[_FINDINGS_SHOWN:] = [f"and {len(texts) - _FINDINGS_SHOWN} more"]
         if texts:
             failures.append(Failure(str(mode), kind, "\n".join(texts)))
     return failures
-
-
-def apply_known_bugs(result: CellResult, spec: Spec, mode: Mode) -> CellResult:
-    found = result.failures
-    if not all(failure.is_verdict for failure in found):
-        return result
-    bugs = [bug for bug, modes in spec.known_bugs if mode in modes]
-    marked = {kind for bug in bugs for kind in bug.kinds}
-    result.known = [failure for failure in found if failure.kind in marked]
-    result.failures = [failure for failure in found if failure.kind not in marked]
-    for bug in bugs:
-        if any(failure.kind in bug.kinds for failure in found):
-            result.known_reasons.append(bug.reason)
-            continue
-        advice = "This cell fails in another way." if found else "It may be fixed."
-        message = finding(
-            f"The known bug does not show as {' or '.join(bug.kinds)} on torch {torch_version()}",
-            [bug.reason, f"{advice} Narrow the mark's modes= or torch=, or remove it."],
-        )
-        result.failures.append(Failure(str(mode), "expectation", message))
-    return result

@@ -6,9 +6,6 @@ imports it only for a project that uses it, since many projects have a `harness.
 
 from __future__ import annotations
 
-import ast
-import importlib.util
-import re
 from collections.abc import Generator
 from contextlib import suppress
 from pathlib import Path
@@ -16,12 +13,13 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from torch_op_harness_plugin.discovery import is_case_file, is_golden
+
 if TYPE_CHECKING:
     from harness.plugin.session import HarnessSession
 
 _UPDATE_FLAG = "--update-goldens"
 _REGISTRY = "__harness_cases__"
-_MAGIC = b"# torch-op-harness golden"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -68,7 +66,7 @@ class _Gate:
 
     def pytest_sessionstart(self) -> None:
         # Goldens may be all that is left of a project's cases.
-        if any(map(_is_golden, (self._config.rootpath / "goldens").rglob("*.golden"))):
+        if any(map(is_golden, (self._config.rootpath / "goldens").rglob("*.golden"))):
             self._start()
 
     @pytest.hookimpl(wrapper=True)
@@ -76,7 +74,7 @@ class _Gate:
         self, file_path: Path, parent: pytest.Collector
     ) -> Generator[None, list[pytest.Collector], list[pytest.Collector]]:
         collectors = yield
-        if not _is_case_file(file_path, self._config):
+        if not is_case_file(file_path, self._config):
             return collectors
         from harness.plugin.files import CaseFile
 
@@ -93,7 +91,10 @@ class _Gate:
         if name == _REGISTRY:
             from harness.plugin.collection import collect_cases
 
-            return collect_cases(collector, self._start())
+            self._imported.remove(collector.path)  # Its cases are not known if this fails.
+            items = collect_cases(collector, self._start())
+            self._imported.add(collector.path)
+            return items
         # A case named test_... is not an ordinary test as well.
         cases = vars(collector.obj).get(_REGISTRY, ())
         return [] if any(obj is case.target for case in cases) else None
@@ -107,61 +108,3 @@ class _Gate:
     def pytest_testnodedown(self, node: Any) -> None:
         if inventory := getattr(node, "workeroutput", {}).get("harness_inventory"):
             self._start().inventory.merge(inventory)
-
-
-def _is_golden(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            return _MAGIC in file.read(64)
-    except OSError:
-        return False
-
-
-def cases_folder(path: Path, config: pytest.Config) -> Path | None:
-    """The `cases/` folder that holds the file. Folders above the project do not count."""
-    root = config.rootpath
-    for folder in reversed(path.parents):
-        if folder.name != "cases":
-            continue
-        # With no ini file, pytest's root is wherever it was started, which may be in `cases/`.
-        started_inside = config.inipath is None and (folder.parent / "goldens").is_dir()
-        if folder.is_relative_to(root) or started_inside:
-            return folder
-    return None
-
-
-def _is_case_file(path: Path, config: pytest.Config) -> bool:
-    if path.suffix != ".py" or path.name in ("conftest.py", "__init__.py"):
-        return False
-    folder = cases_folder(path, config)
-    return folder is not None and _imports_harness(path) and _harness_is_ours(path.parent, folder)
-
-
-def _imports_harness(path: Path) -> bool:
-    try:
-        source = path.read_bytes()
-    except OSError:
-        return False
-    if b"harness" not in source:
-        return False
-    try:
-        nodes = list(ast.walk(ast.parse(source)))
-    except (SyntaxError, ValueError):
-        # Collecting it shows the syntax error, where skipping it would hide its cases.
-        return bool(re.search(rb"(from|import) harness\b", source))
-    modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    modules += [n.module or "" for n in nodes if isinstance(n, ast.ImportFrom) and not n.level]
-    return any(module.partition(".")[0] == "harness" for module in modules)
-
-
-def _harness_is_ours(*folders: Path) -> bool:
-    places = [folder / "harness" for folder in (*folders, folders[-1].parent)]
-    rivals = [place.with_suffix(".py") for place in places]
-    rivals += [place / "__init__.py" for place in places]
-    if (spec := importlib.util.find_spec("harness")) and spec.origin:
-        rivals.append(Path(spec.origin))
-    # Ours, installed or in a checkout, is the package that stands beside this file.
-    return not any(
-        rival.is_file() and not rival.parent.with_name(Path(__file__).name).is_file()
-        for rival in rivals
-    )
