@@ -4,18 +4,22 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from harness.auditing.auditing import audit
+    from harness.checking import check
     from harness.declare.cases import case
     from harness.declare.expectations import calls, no_copies
     from harness.declare.known_bugs import known_bug
     from harness.declare.ops import op
     from harness.errors import DeclarationError
-    from harness.report import Failure, Report
-    from harness.run.checking import check
+    from harness.report import AuditReport, Blame, Failure, Report
 
 __all__ = [
+    "AuditReport",
+    "Blame",
     "DeclarationError",
     "Failure",
     "Report",
+    "audit",
     "calls",
     "case",
     "check",
@@ -26,12 +30,15 @@ __all__ = [
 
 # Names load on first use, so that importing this package does not import torch.
 _HOMES = {
+    "AuditReport": "report",
+    "Blame": "report",
     "DeclarationError": "errors",
     "Failure": "report",
     "Report": "report",
+    "audit": "auditing.auditing",
     "calls": "declare.expectations",
     "case": "declare.cases",
-    "check": "run.checking",
+    "check": "checking",
     "known_bug": "declare.known_bugs",
     "no_copies": "declare.expectations",
     "op": "declare.ops",

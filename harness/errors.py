@@ -44,6 +44,10 @@ def is_harness_file(file: str) -> bool:
     return Path(file).is_relative_to(_PACKAGE)
 
 
+def first_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".strip().partition("\n")[0].removesuffix(":")
+
+
 def user_location() -> Location:
     """The innermost line outside the harness that is running."""
     frame = inspect.currentframe()

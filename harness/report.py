@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import re
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from harness.modes import EAGER, Mode, describe
 
 KINDS = (
+    "contract",
     "crash",
     "output",
     "mutation",
     "metadata",
     "aliasing",
     "gradient",
-    "contract",
     "expectation",
     "golden",
 )
+# The compiled code did not do what eager does.
+WRONG_KINDS = ("crash", "output", "mutation", "metadata", "aliasing", "gradient")
 # With only these kinds of failure, a cell still computed what eager did.
 KINDS_WITH_RIGHT_VALUES = ("expectation", "golden")
 
@@ -31,19 +34,35 @@ NO_COMPILER = (
 
 
 @dataclass(frozen=True)
+class Blame:
+    """Where a failure comes from. docs/blame.md lists the stages."""
+
+    stage: str
+    culprit: str = ""  # The name of the pass, or the op whose lowering is wrong.
+    looks_like: tuple[str, ...] = ()  # Names in the catalogue of torch's bugs.
+    reproducer: str = ""  # The path of a script that was seen to fail.
+
+
+@dataclass(frozen=True)
 class Failure:
     """One kind of difference in one mode. In `message`, details are indented under findings."""
 
     mode: str
     kind: str
     message: str
+    blame: Blame | None = None
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Failure:
+        """The inverse of `dataclasses.asdict`."""
+        return cls(**{**data, "blame": data["blame"] and Blame(**data["blame"])})
 
     def __str__(self) -> str:
         return f"[{self.kind}] {self.message}"
 
     @property
     def is_verdict(self) -> bool:
-        """False if the case or the machine is at fault, so that the mode was not judged."""
+        """False if the case, its op or the machine is at fault, so that no mode was judged."""
         return self.mode != EAGER and self.message != NO_COMPILER
 
     @property
@@ -79,17 +98,60 @@ class Report:
             known = len({failure.mode for failure in self.known})
             passed = f"{count(len(self.modes) - known, 'mode')} passed"
             return f"{passed}, {known} failed as known" if known else passed
+        return "\n".join(self.explanations(self.failures))
+
+    def explanations(self, failures: Iterable[Failure]) -> list[str]:
+        """One text for the failures that are alike."""
         alike: dict[tuple[str, str], list[Failure]] = {}
-        for failure in self.failures:
+        for failure in failures:
             alike.setdefault(failure.likeness, []).append(failure)
-        return "\n".join(self._explain(group) for group in alike.values())
+        return [self._explain(group) for group in alike.values()]
 
     def _explain(self, group: list[Failure]) -> str:
         first = group[0]
         if first.mode == EAGER:
             return str(first)
-        where = describe(_parse(failure.mode for failure in group), _parse(self.modes))
+        where = self._where(_parse(failure.mode for failure in group))
         return f'{first}\n  fails in: {where}\n  rerun with: modes="{first.mode}"'
+
+    def _where(self, modes: set[Mode]) -> str:
+        return describe(modes, _parse(self.modes))
+
+
+@dataclass(repr=False)
+class AuditReport(Report):
+    """What `audit` found. `failures` has the op's own faults, and torch's only if it was strict."""
+
+    torch_faults: list[Failure] = field(default_factory=list)  # Any op would meet these.
+    variants: list[str] = field(default_factory=list)  # Those that ran.
+    skipped: dict[str, str] = field(default_factory=dict)  # With the reason.
+
+    def __repr__(self) -> str:
+        lines = self.explanations(self.failures) or ["No fault was found in the op."]
+        if uses := [each for each in self.torch_faults if each not in self.failures]:
+            lines.append("torch miscompiles these uses of any op (see .torch_faults):")
+            lines += [f"  {line}" for line in self._in_brief(uses)]
+        ran = f"{count(len(self.variants), 'variant')} ran, {len(self.skipped)} skipped."
+        return "\n".join([*lines, ran])
+
+    def _in_brief(self, failures: list[Failure]) -> Iterator[str]:
+        by_program: dict[str, list[Failure]] = {}
+        for failure in failures:
+            by_program.setdefault(failure.message.partition("\n")[0], []).append(failure)
+        for heading, group in by_program.items():
+            known = dict.fromkeys(
+                name for each in group if each.blame for name in each.blame.looks_like
+            )
+            likeness = f"; looks like {', '.join(known)}" if known else ""
+            yield f"{heading} {self._where(_parse(each.mode for each in group))}{likeness}"
+
+    def _where(self, modes: set[Mode]) -> str:
+        # The programs run in different sets of modes.
+        return (
+            ", ".join(map(str, sorted(modes, key=lambda mode: mode.rank)))
+            if len(modes) < 5
+            else super()._where(modes)
+        )
 
 
 def _parse(names: Iterable[str]) -> set[Mode]:

@@ -62,7 +62,7 @@ class Project:
 
 @pytest.fixture
 def project(pytester, monkeypatch):
-    monkeypatch.setenv("PYTEST_ADDOPTS", "-p no:randomly -p no:pytest-golden")
+    monkeypatch.setenv("PYTEST_ADDOPTS", "-p no:randomly -p no:pytest-golden --harness-no-blame")
     monkeypatch.setenv("COLUMNS", "200")
     monkeypatch.delenv("EXPECTTEST_ACCEPT", raising=False)
     # A file may be edited and imported again within one second.

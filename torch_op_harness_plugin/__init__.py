@@ -23,10 +23,38 @@ _REGISTRY = "__harness_cases__"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.getgroup("torch-op-harness").addoption(
+    group = parser.getgroup("torch-op-harness")
+    group.addoption(
         "--harness-logs",
         metavar="DIR",
         help="save each cell's raw graph_code, aot_graphs and post_grad_graphs logs under DIR",
+    )
+    group.addoption(
+        "--harness-repro",
+        metavar="DIR",
+        help="write the reproducers of failures under DIR (default: in pytest's cache folder)",
+    )
+    group.addoption(
+        "--harness-no-blame",
+        action="store_true",
+        help="report failures at once, without their stage or a reproducer",
+    )
+    group.addoption(
+        "--harness-audit",
+        metavar="NAMESPACE",
+        action="append",
+        help="audit the ops in NAMESPACE, from the calls that the tests make; may be repeated",
+    )
+    group.addoption(
+        "--harness-audit-strict",
+        action="store_true",
+        help="let the uses that torch miscompiles for any op fail an audit too",
+    )
+    parser.addini("harness_audit_calls", "how many calls of each op get a whole audit", default="3")
+    parser.addini(
+        "harness_audit_unsupported",
+        "lines such as `mylib::* noncontiguous`: the variants that an audit leaves out",
+        type="linelist",
     )
 
 
@@ -47,6 +75,10 @@ def pytest_load_initial_conftests(parser: pytest.Parser, args: list[str]) -> Gen
 
 def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(_Gate(config), "torch-op-harness-gate")
+    if config.getoption("--harness-audit"):
+        from harness.plugin.audit_session import AuditSession
+
+        config.pluginmanager.register(AuditSession(config), "torch-op-harness-audit")
 
 
 class _Gate:

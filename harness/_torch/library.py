@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,9 +14,16 @@ from torch._ops import OpOverload, OpOverloadPacket
 Op = OpOverload
 
 BUILTIN_NAMESPACES = ("aten", "prim", "prims", "higher_order", "inductor", "profiler")
+# Other ops that come with torch. Their contracts are not the user's to mend.
+_TORCHS_OWN = re.compile(
+    r"_?(c10d|quantiz|mkl|onednn|dtensor|inductor_test)\w*|fsdp|symm_mem|streams|sparse|export"
+    r"|(rng|debug)prims|debug_mode_ops"
+)
 
 # A Library unregisters its ops when it is collected.
 _LIBRARIES: list[torch.library.Library] = []
+# What `register` was given.
+KERNELS: dict[OpOverload, Callable[..., Any]] = {}
 
 # A schema keeps defaults of these types as the numbers of C++ enums.
 _ENUMS: dict[str, list[object]] = {
@@ -35,12 +43,27 @@ class Argument:
     keyword_only: bool
     mutated: bool
     default: object
+    type: str
+
+
+@dataclass(frozen=True)
+class Return:
+    type: str
+    aliased: bool
 
 
 @dataclass(frozen=True)
 class Schema:
     arguments: list[Argument]
-    returns_nothing: bool
+    returns: list[Return]
+
+    @property
+    def returns_nothing(self) -> bool:
+        return all(item.type == "NoneType" for item in self.returns)
+
+    @property
+    def mutated(self) -> list[str]:
+        return [argument.name for argument in self.arguments if argument.mutated]
 
 
 def parse_schema(text: str) -> Schema:
@@ -62,11 +85,18 @@ def _read(schema: torch.FunctionSchema) -> Schema:
             argument.kwarg_only,
             bool(argument.alias_info and argument.alias_info.is_write),
             _default(argument),
+            str(argument.type),
         )
         for argument in schema.arguments
     ]
-    nothing = all(isinstance(item.type, torch.NoneType) for item in schema.returns)
-    return Schema(arguments, nothing)
+    returns = [Return(str(item.type), item.alias_info is not None) for item in schema.returns]
+    return Schema(arguments, returns)
+
+
+def signature_of(op: Op) -> str:
+    """The schema from its first bracket on, in a form that parses again."""
+    text = str(op._schema)
+    return re.sub(r"\(\$\d+! -> \)", "!", text[text.index("(") :])
 
 
 def _default(argument: Any) -> object:
@@ -89,11 +119,12 @@ def register(
     signature: str,
     kernel: Callable[..., Any],
     fake: Callable[..., Any] | None,
+    tags: Sequence[torch.Tag] = (),
 ) -> Op:
     """`name` may end in `.overload`. Raises ValueError if torch refuses."""
     library = torch.library.Library(namespace, "FRAGMENT")
     try:
-        library.define(name + signature)
+        library.define(name + signature, tags=tuple(tags))
         library.impl(name, kernel, "CompositeExplicitAutograd")
         op = find_op(f"{namespace}.{name}")
         if op is None:
@@ -103,6 +134,7 @@ def register(
     except (RuntimeError, ValueError, AttributeError) as error:
         raise ValueError(str(error).strip()) from None
     _LIBRARIES.append(library)
+    KERNELS[op] = kernel
     return op
 
 
@@ -119,6 +151,30 @@ def find_overloads(name: str) -> list[Op]:
 def find_op(name: str) -> Op | None:
     overloads = find_overloads(name if name.count(".") > 1 else f"{name}.default")
     return overloads[0] if overloads else None
+
+
+def ops_in(namespace: str) -> list[str]:
+    """The qualified names of the namespace's ops, sorted."""
+    names = torch._C._dispatch_get_all_op_names()
+    return sorted(name for name in names if name.startswith(f"{namespace}::"))
+
+
+def overloads_of(op: object) -> list[Op]:
+    """What an op, a `custom_op` or a packet stands for. Empty for anything else."""
+    if isinstance(op, CustomOpDef):
+        op = op._opoverload
+    if isinstance(op, OpOverloadPacket):
+        return [getattr(op, name) for name in op.overloads()]
+    return [op] if isinstance(op, OpOverload) else []
+
+
+def is_custom(namespace: str) -> bool:
+    return namespace not in BUILTIN_NAMESPACES and not _TORCHS_OWN.fullmatch(namespace)
+
+
+def is_composite(op: Op) -> bool:
+    """Whether the compiler traces into the op's kernel, where it would otherwise call it."""
+    return bool(op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd))
 
 
 def name_of(op: object) -> str | None:

@@ -48,16 +48,30 @@ def backend_names() -> list[str]:
     return torch.compiler.list_backends(exclude_tags=())
 
 
+def settings_as_code(
+    v2: bool, inductor: Mapping[str, object], dynamo: Mapping[str, object]
+) -> dict[str, object]:
+    """What a script assigns, by the expression that it assigns to, to compile as a cell does."""
+    return {
+        f"torch._{config}.config.{name}": value
+        for config, values in (("inductor", _for_mode(v2, inductor)), ("dynamo", dynamo))
+        for name, value in values.items()
+    }
+
+
+def _for_mode(v2: bool, inductor: Mapping[str, object]) -> dict[str, object]:
+    # fallback_random makes Inductor draw the same random numbers as eager.
+    return {V2_SETTING: v2, "fallback_random": True, **inductor}
+
+
 @contextmanager
 def configured(
     v2: bool, calls: int, inductor: Mapping[str, object], dynamo: Mapping[str, object]
 ) -> Iterator[None]:
-    # fallback_random makes Inductor draw the same random numbers as eager.
-    inductor = {V2_SETTING: v2, "fallback_random": True, **inductor}
     # Each call may recompile.
     dynamo = {"recompile_limit": max(calls, CONFIGS["dynamo"].recompile_limit), **dynamo}
     with ExitStack() as stack:
-        stack.enter_context(CONFIGS["inductor"].patch(inductor))
+        stack.enter_context(CONFIGS["inductor"].patch(_for_mode(v2, inductor)))
         stack.enter_context(CONFIGS["dynamo"].patch(dynamo))
         for config, names in _FORCED_OFF.items():
             for entry in filter(None, map(CONFIGS[config]._config.get, names)):

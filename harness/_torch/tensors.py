@@ -23,6 +23,8 @@ def is_plain(tensor: torch.Tensor) -> bool:
         and tensor.layout == torch.strided
         and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
         and not torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        and not torch._is_functional_tensor(tensor)
     )
 
 
@@ -48,6 +50,14 @@ def storage_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
+def negated_view(tensor: torch.Tensor) -> torch.Tensor:
+    return torch._neg_view(tensor)
+
+
+def version(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
 def is_marked_dynamic(tensor: torch.Tensor) -> bool:
     return any(getattr(tensor, mark, None) for mark in _MARKS)
 
@@ -68,14 +78,14 @@ class FillEmpty(TorchDispatchMode):
         if func.namespace not in BUILTIN_NAMESPACES and not types:
             # A mode is off while it handles a call, so enter it again and step below it.
             with self:
-                return func.redispatch(_kernel_keys(func, args, kwargs), *args, **kwargs)
+                return func.redispatch(kernel_keys(func, args, kwargs), *args, **kwargs)
         result = func(*args, **kwargs)
         if func.namespace == "aten" and func._opname in _ALLOCATORS and is_plain(result):
             self._fill(result)
         return result
 
 
-def _kernel_keys(op: Any, *arguments: object) -> Any:
+def kernel_keys(op: Any, *arguments: object) -> Any:
     """The dispatch keys that lead straight to the op's kernel."""
     select = torch._C.DispatchKey.BackendSelect
     keys = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)

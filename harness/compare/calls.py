@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -13,6 +14,9 @@ from harness.compare.undefined import Undefined
 from harness.compare.values import differing, has_arithmetic, list_elements, rounding_hint, widened
 from harness.report import count
 
+# Before a path, names the memory around that argument.
+STORAGE_OF = "storage of "
+
 
 @dataclass(frozen=True)
 class Difference:
@@ -20,6 +24,8 @@ class Difference:
     subject: str
     headline: str
     details: list[str] = field(default_factory=list)
+    partner: str = ""  # For aliasing, what the subject shares memory with.
+    bounds: tuple[float, float] = (0, 0)  # The (rtol, atol) that the values exceed.
 
 
 def compare_calls(
@@ -53,14 +59,14 @@ class _Comparison:
                 self._add(path, f"is {_describe(one)} in eager, {_describe(other)} compiled")
                 unlike += [f"{path}[", f"{path}."]
         self._outside_views()
-        for text in aliasing_differences(self.eager, self.compiled):
-            self.found.append(Difference("aliasing", text.split(" in eager")[0], text))
+        for path, partner, text in aliasing_differences(self.eager, self.compiled):
+            self.found.append(Difference("aliasing", path, text, partner=partner))
         return self.found
 
-    def _add(self, path: str, text: str, details: list[str] | None = None, kind: str = "") -> None:
+    def _add(self, path: str, text: str, kind: str = "", **more: Any) -> None:
         call = self.eager if path in self.eager.after.leaves else self.compiled
         kind = kind or ("output" if path in call.outputs else "mutation")
-        self.found.append(Difference(kind, path, f"{label(path, call)} {text}", details or []))
+        self.found.append(Difference(kind, path, f"{label(path, call)} {text}", **more))
 
     def _same(self, path: str, one: View | Plain, other: View | Plain) -> bool:
         for kind, dtype in ((float, torch.float64), (complex, torch.complex128)):
@@ -112,7 +118,8 @@ class _Comparison:
         if mask.any():
             text = f"differs in {int(mask.sum())} of {count(mask.numel(), 'element')}{reason}"
             details = list_elements(path, mask, eager, compiled, before)
-            self._add(path, text, details + rounding_hint(eager, compiled, rtol, atol))
+            details += rounding_hint(eager, compiled, rtol, atol)
+            self._add(path, text, details=details, bounds=(rtol, atol))
 
     def _start(self, path: str, view: View) -> View | None:
         """The argument as it was passed, if it can be compared element by element."""
@@ -166,7 +173,7 @@ class _Comparison:
         )
         text = f"its storage differs outside its view, in {count(int(mask.sum()), 'element')}"
         headline = f"{label(path, self.eager)}: {text}"
-        self.found.append(Difference("mutation", f"storage of {path}", headline, details))
+        self.found.append(Difference("mutation", STORAGE_OF + path, headline, details))
 
 
 def _unlike_writes(eager: torch.Tensor, compiled: torch.Tensor) -> str:

@@ -28,7 +28,8 @@ def _significant_strides(view: View) -> list[int]:
     return [] if view.is_empty else [stride for size, stride in pairs if size > 1]
 
 
-def aliasing_differences(eager: Call, compiled: Call) -> Iterator[str]:
+def aliasing_differences(eager: Call, compiled: Call) -> Iterator[tuple[str, str, str]]:
+    """Yields a path, the one that it shares memory with on either side, and what differs."""
     theirs = compiled.after.views
     paths = [
         path
@@ -38,13 +39,14 @@ def aliasing_differences(eager: Call, compiled: Call) -> Iterator[str]:
     expected, actual = _anchors(eager.after, paths), _anchors(compiled.after, paths)
     for path in paths:
         if expected[path] != actual[path]:
-            yield (
+            text = (
                 f"{label(path, eager)} {_relation(path, *expected[path])} in eager, "
                 f"but {_relation(path, *actual[path])} compiled"
             )
+            yield path, expected[path][0] if expected[path][0] != path else actual[path][0], text
     for path in sorted(eager.recycled ^ compiled.recycled):
         where = "only in eager" if path in eager.recycled else "compiled, but not in eager"
-        yield f"`{path}` shares memory with a result of an earlier call {where}"
+        yield path, "", f"`{path}` shares memory with a result of an earlier call {where}"
 
 
 def _anchors(snapshot: Snapshot, paths: list[str]) -> dict[str, tuple[str, int]]:

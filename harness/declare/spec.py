@@ -32,6 +32,7 @@ class Options(TypedDict, total=False):
     dynamo_config: Mapping[str, object] | None
     expect: Expectation | Sequence[Expectation] | None
     known_bug: KnownBug | Sequence[KnownBug] | None
+    blame: bool
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,10 @@ class Spec:
     dynamo_config: Mapping[str, object]
     expectations: list[tuple[Expectation, list[Mode]]]
     known_bugs: list[tuple[KnownBug, list[Mode]]]  # Only those of the running torch.
+    blame: bool
+
+    def bugs_in(self, mode: Mode) -> list[KnownBug]:
+        return [bug for bug, modes in self.known_bugs if mode in modes]
 
     def label(self, mode: Mode) -> str:
         return f"{self.params_id}-{mode}" if self.params_id else str(mode)
@@ -75,6 +80,8 @@ def parse_options(inputs: object, options: Mapping[str, Any], extra: Sequence[st
     bugs = _list_of(
         KnownBug, options.get("known_bug"), "known_bug", 'known_bug("URL", kinds="mutation")'
     )
+    if not isinstance(blame := options.get("blame", True), bool):
+        raise DeclarationError(f"blame= takes True or False; got {blame!r}.")
     bug_modes = [(bug, select(bug.modes, backends)) for bug in bugs]
     return [
         Spec(
@@ -88,6 +95,7 @@ def parse_options(inputs: object, options: Mapping[str, Any], extra: Sequence[st
             _parse_config("dynamo", options.get("dynamo_config")),
             [(each, _expectation_modes(each.modes, backends)) for each in expectations],
             [(bug, modes) for bug, modes in bug_modes if settings.torch_version() in bug.versions],
+            blame,
         )
         for params_id, params in parse_params(options.get("params")).items()
     ]

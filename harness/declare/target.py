@@ -35,7 +35,7 @@ def check_target(target: object, spec: Spec) -> None:
 def _check_class(target: type[Any], params: Mapping[str, object]) -> dict[str, object]:
     if not issubclass(target, torch.nn.Module):
         raise DeclarationError(f"A class must be an nn.Module to be a case; got {target!r}.")
-    accepted = _constructor_params(target, params)
+    accepted = constructor_params(target, params)
     try:
         _constructor(target).bind(None, **accepted)
     except TypeError as error:
@@ -50,14 +50,14 @@ def instantiate(target: Target, params: Mapping[str, object]) -> Target:
     """A class gets the params that its constructor names."""
     if not inspect.isclass(target):
         return target
-    return cast(Target, target(**_constructor_params(target, params)))
+    return cast(Target, target(**constructor_params(target, params)))
 
 
 def _constructor(target: type[Any]) -> inspect.Signature:
     return inspect.signature(target.__init__)
 
 
-def _constructor_params(target: type[Any], params: Mapping[str, object]) -> dict[str, object]:
+def constructor_params(target: type[Any], params: Mapping[str, object]) -> dict[str, object]:
     accepted = _constructor(target).parameters
     return {name: value for name, value in params.items() if name in accepted}
 

@@ -28,6 +28,12 @@ def stable_op_name(name: str) -> str:
     return re.sub(rf"^(\w+?){NAMESPACE_SUFFIX}\d+\b", r"\1", name)
 
 
+def display_op_name(name: str) -> str:
+    """`namespace::name`, from that form or from a graph's `namespace.name.default`."""
+    dotted = stable_op_name(name.replace("::", ".")).removesuffix(".default")
+    return dotted.replace(".", "::", 1)
+
+
 def canonical(
     graph: Graph,
     name: str,

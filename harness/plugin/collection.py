@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import re
 import warnings
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pytest
 
+from harness.checking import CaseRun, temporary_folder
 from harness.declare.cases import REGISTRY, Case
 from harness.declare.target import own_name
 from harness.goldens.paths import SUFFIX, file_stems, golden_folder
@@ -35,7 +38,9 @@ def collect_cases(module: pytest.Module, session: HarnessSession) -> list[pytest
             )
         for text in spec.idle_expectations():
             warnings.warn_explicit(text, UserWarning, case.location.file, case.location.line)
-        cells[name] += [CellTest(name, case, spec, mode, slot) for mode in spec.modes]
+        blame = spec.blame and not module.config.getoption("--harness-no-blame")
+        shared = CaseRun(case.target, name, replace(spec, blame=blame), _reproducer_folder(module))
+        cells[name] += [CellTest(case, shared, mode, slot) for mode in spec.modes]
     session.inventory.add_module(module.path, project, cases)
     return [item for of_case in cells.values() for item in make_items(module, of_case)]
 
@@ -68,6 +73,16 @@ def _project_of(path: Path, config: pytest.Config) -> Path:
     if folder := cases_folder(path, config):
         return folder.parent
     return config.rootpath if path.is_relative_to(config.rootpath) else path.parent
+
+
+def _reproducer_folder(module: pytest.Module) -> Callable[[], Path]:
+    config = module.config
+    names = [file_stems([name])[0] for name in module.nodeid.removesuffix(".py").split("/")]
+    if chosen := config.getoption("--harness-repro"):
+        return lambda: config.invocation_params.dir.joinpath(chosen, *names)
+    if config.pluginmanager.has_plugin("cacheprovider"):
+        return lambda: config.cache.mkdir("reproducers").joinpath(*names)
+    return temporary_folder()
 
 
 def _slot(case: Case, file: Path) -> Slot | None:

@@ -12,31 +12,29 @@ from pathlib import Path
 import pytest
 
 from harness._torch.settings import torch_version
+from harness.checking import CaseRun
 from harness.declare.cases import Case
-from harness.declare.spec import Spec
 from harness.goldens.diff import graph_changes
 from harness.goldens.store import GoldenError, Slot
 from harness.modes import Mode
 from harness.plugin.records import RECORD, CellRecord
 from harness.plugin.updating import is_update
 from harness.report import Failure
-from harness.run.cell import run_cell
 from harness.run.verdict import CellResult
 
 
 @dataclass(frozen=True, repr=False)
 class CellTest:
-    name: str
     case: Case
-    spec: Spec
+    shared: CaseRun
     mode: Mode
     slot: Slot | None
 
     def __repr__(self) -> str:
-        return self.spec.label(self.mode)
+        return self.shared.spec.label(self.mode)
 
     def run(self, item: pytest.Item) -> None:
-        result = run_cell(self.case.target, self.name, self.spec, self.mode)
+        result = self.shared.cell(self.mode)
         record = item.stash[RECORD]
         record.failures = list(result.failures)
         if item.config.getoption("--harness-logs"):
@@ -74,7 +72,9 @@ class CellTest:
         lines = [*map(str, failures), "", f"rerun:  pytest {shlex.quote(f'{file}::{item.name}')}"]
         first = failures[0]
         if first.kind == "golden" and "--update-goldens" not in first.message:
-            lines.append(f"accept: pytest --update-goldens {shlex.quote(f'{file}::{self.name}')}")
+            lines.append(
+                f"accept: pytest --update-goldens {shlex.quote(f'{file}::{self.shared.name}')}"
+            )
         return "\n".join(lines)
 
 
@@ -84,7 +84,7 @@ def marks_of(case: Case) -> list[pytest.Mark]:
 
 def make_items(module: pytest.Module, cells: Sequence[CellTest]) -> list[pytest.Function]:
     """The cells of one case as an ordinary parametrized test, so all of pytest applies to them."""
-    name, case = cells[0].name, cells[0].case
+    name, case = cells[0].shared.name, cells[0].case
 
     def test(harness_cell: CellTest, request: pytest.FixtureRequest) -> None:
         harness_cell.run(request.node)
@@ -106,6 +106,6 @@ def make_items(module: pytest.Module, cells: Sequence[CellTest]) -> list[pytest.
     for item in items:
         cell = item.callspec.params["harness_cell"]
         assert isinstance(cell, CellTest)
-        params = f"[{cell.spec.params_id}]" if cell.spec.params_id else ""
+        params = f"[{cell.shared.spec.params_id}]" if cell.shared.spec.params_id else ""
         item.stash[RECORD] = CellRecord(f"{module.nodeid}::{name}{params}", str(cell.mode))
     return items

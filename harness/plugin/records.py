@@ -32,7 +32,7 @@ class CellRecord:
     @classmethod
     def from_wire(cls, data: Mapping[str, Any]) -> CellRecord:
         record = cls(**data)
-        record.failures = [Failure(**each) for each in data["failures"]]
+        record.failures = list(map(Failure.from_dict, data["failures"]))
         record.slot = Slot(**data["slot"]) if data["slot"] else None
         record.version = data["version"][0], data["version"][1]
         return record

@@ -15,13 +15,13 @@ from harness.plugin.records import CellRecord
 from harness.report import NO_COMPILER, count
 
 _LETTERS = {
+    "contract": "T",
     "crash": "C",
     "output": "O",
     "mutation": "M",
     "metadata": "D",
     "aliasing": "A",
     "gradient": "R",
-    "contract": "T",
     "expectation": "E",
     "golden": "G",
     "error": "!",
@@ -85,7 +85,10 @@ def each_failure_once(reports: Sequence[Any], cells: Mapping[str, Cell]) -> list
         if cell and cell.lacks_compiler:
             key = NO_COMPILER
         elif cell and cell.record.failures and report.when == "call":
-            key = cell.record.case, tuple(failure.likeness for failure in cell.record.failures)
+            # However a broken contract shows in each mode, it is read once.
+            failures = cell.record.failures
+            telling = failures[:1] if failures[0].kind == "contract" else failures
+            key = cell.record.case, tuple(failure.likeness for failure in telling)
         groups.setdefault(key, []).append(report)
     return [
         group[0] if isinstance(key, int) else _stand_in(group, cells)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
@@ -26,20 +27,22 @@ from harness.run.crashes import compiled_crash
 from harness.run.differences import call_label, find_differences
 from harness.run.program import Program, UnrepeatableInputsError, plan, running, running_eager
 from harness.run.reference import CaseAtFaultError, run_eager
-from harness.run.verdict import CellResult, Finding
+from harness.run.verdict import CellResult, Evidence, Finding
 
 
-def run_cell(target: Target, name: str, spec: Spec, mode: Mode) -> CellResult:
-    """`name` is what the canonical graphs call the function."""
+def run_cell(
+    target: Target, name: str, spec: Spec, mode: Mode, broken: Sequence[Finding] = ()
+) -> CellResult:
+    """`name` is what the canonical graphs call the function. `broken` are the ops' contracts."""
     cell = _Cell(target, name, spec, mode)
     try:
         with isolated():
             cell.run()
     except CaseAtFaultError as error:
-        cell.result.failures = [Failure(EAGER, "crash", str(error))]
+        cell.result.judge(mode, broken, [])
+        cell.result.failures.append(Failure(EAGER, "crash", str(error)))
     else:
-        bugs = [bug for bug, modes in spec.known_bugs if mode in modes]
-        cell.result.judge(mode, cell.findings, bugs)
+        cell.result.judge(mode, [*broken, *cell.findings], spec.bugs_in(mode))
     cell.result.notes = list(dict.fromkeys(cell.result.notes))
     return cell.result
 
@@ -57,7 +60,6 @@ class _Cell:
     compilations: list[Compilation] = field(default_factory=list)
     deliveries: list[list[Delivery]] = field(default_factory=list)
     shapes: confirm.ShapeEvidence | None = None
-    argument_order: list[str] = field(default_factory=list)
     unrepeatable: str = ""
 
     def run(self) -> None:
@@ -66,13 +68,12 @@ class _Cell:
             crash = self._run_compiled(eager)
             if crash:
                 gc.collect()
-        self._add("crash", crash, is_verdict=crash != NO_COMPILER)
-        if crash == NO_COMPILER:
+                self.findings.append(crash)
+        if crash and not crash.is_verdict:
             return
-        for kind, text in find_differences(
+        self.findings += find_differences(
             self.target, self.spec, self.mode, eager, self.calls, self.result.notes
-        ):
-            self._add(kind, text)
+        )
         # A call that left a module's state wrong is the news, not that the next could not start.
         if self.unrepeatable and not self.findings:
             raise CaseAtFaultError(
@@ -106,8 +107,8 @@ class _Cell:
 
         return running(self.target, self.spec, self.mode, compile_whole)
 
-    def _run_compiled(self, eager: list[Call]) -> str | None:
-        """Returns the message of a crash, if there is one."""
+    def _run_compiled(self, eager: list[Call]) -> Finding | None:
+        """Returns the crash, if there is one."""
         spec, mode = self.spec, self.mode
         with capturing() as capture:
             try:
@@ -116,9 +117,14 @@ class _Cell:
             except UnrepeatableInputsError as error:
                 self.unrepeatable = str(error)
             except Exception as error:
-                return compiled_crash(error, call_label(spec, mode, len(self.calls) % len(eager)))
+                index = len(self.calls) % len(eager)
+                text = compiled_crash(error, call_label(spec, mode, index))
+                return Finding(
+                    "crash", text, text != NO_COMPILER, Evidence(index, type(error).__name__)
+                )
             finally:
                 self.result.log = capture.log
+                self.result.compilations = self.compilations or capture.compilations
         return None
 
     def _make_calls(self, eager: list[Call], capture: Capture) -> None:
@@ -126,9 +132,9 @@ class _Cell:
         with self._compiled() as program:
             for index, inputs in enumerate(planned):
                 arguments = program.arguments(inputs, index)
+                self.result.argument_order = program.argument_order
                 self.shapes = self.shapes or confirm.ShapeEvidence(arguments.values())
                 self.calls.append(program.observe(arguments, index, eager[index].before))
-        self.argument_order = program.argument_order
         self.compilations = capture.compilations
         if self._watches_kernels:
             # From the start again, since a module may have room for no more calls than eager made.
@@ -141,10 +147,11 @@ class _Cell:
             self._add("crash", missing, is_verdict=False)
             return
         assert self.shapes
-        self.result.graphs = canonical_by_stage(compilations, self.name, self.argument_order)
+        order = self.result.argument_order
+        self.result.graphs = canonical_by_stage(compilations, self.name, order)
         self.result.notes += confirm.shape_notes(compilations, mode)
         for mismatch in (
-            self.shapes.mismatch(compilations[0], mode, self.argument_order),
+            self.shapes.mismatch(compilations[0], mode, order),
             confirm.functionalization_mismatch(compilations, spec, mode),
         ):
             self._add("expectation", mismatch, is_verdict=False)

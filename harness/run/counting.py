@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from harness._torch.library import find_overloads
 from harness.declare.expectations import Calls
-from harness.graphs.canonical import NAMESPACE_SUFFIX, stable_op_name
+from harness.graphs.canonical import NAMESPACE_SUFFIX, display_op_name, stable_op_name
 from harness.graphs.compilation import Compilation
 from harness.report import count, finding
 
@@ -15,7 +15,7 @@ _SHOWN = 12
 
 
 def judge_calls(expected: Calls, compilations: Sequence[Compilation]) -> str | None:
-    title = f"calls({_display(expected.op)}, {expected.n})"
+    title = f"calls({display_op_name(expected.op)}, {expected.n})"
     renamed = expected.op.replace(".", f"{NAMESPACE_SUFFIX}2.", 1)
     if not (find_overloads(expected.op) or find_overloads(renamed)):
         return f"{title}: there is no such op"  # A typo must not pass as zero calls.
@@ -24,7 +24,7 @@ def judge_calls(expected: Calls, compilations: Sequence[Compilation]) -> str | N
         ops = [stable_op_name(op) if expected.by_name else op for op in ops if op]
         found = sum(f"{op}.".startswith(f"{expected.op}.") for op in ops)
         if found != expected.n:
-            tally = Counter(map(_display, ops)).most_common()
+            tally = Counter(map(display_op_name, ops)).most_common()
             listed = [f"{name} ({number})" for name, number in tally[:_SHOWN]]
             listed += ["..."] if len(tally) > _SHOWN else []
             return finding(
@@ -32,7 +32,3 @@ def judge_calls(expected: Calls, compilations: Sequence[Compilation]) -> str | N
                 [f"It calls: {', '.join(listed) or 'nothing'}"],
             )
     return None
-
-
-def _display(op: str) -> str:
-    return stable_op_name(op).removesuffix(".default").replace(".", "::", 1)

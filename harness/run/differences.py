@@ -13,6 +13,7 @@ from harness.modes import Mode
 from harness.report import finding
 from harness.run.program import plan
 from harness.run.reference import find_undefined
+from harness.run.verdict import Evidence, Finding
 
 _UNREPEATABLE = (
     "Eager itself gives other values here each time: the case uses randomness or state that "
@@ -33,8 +34,8 @@ def find_differences(
     eager: Sequence[Call],
     compiled: Sequence[Call],
     notes: list[str],
-) -> Iterator[tuple[str, str]]:
-    """Yields (kind, finding), each subject once. `compiled` is shorter after a crash."""
+) -> Iterator[Finding]:
+    """Each subject once. `compiled` is shorter after a crash."""
     reported = set()
     undefined: list[Undefined] = []
     for index, actual in enumerate(compiled):
@@ -49,7 +50,9 @@ def find_differences(
             if (each.kind, each.subject) not in reported:
                 unrepeatable = undefined and each.subject in undefined[index].unrepeatable
                 details = [*each.details, *([_UNREPEATABLE] if unrepeatable else [])]
-                yield each.kind, finding(each.headline + call_label(spec, mode, index), details)
+                text = finding(each.headline + call_label(spec, mode, index), details)
+                evidence = Evidence(index, each.subject, each.partner, each.bounds)
+                yield Finding(each.kind, text, evidence=evidence)
         reported |= {(each.kind, each.subject) for each in found}
 
 

@@ -26,7 +26,7 @@ from harness.run.restoring import preserved
 _Wrap = Callable[[Target], Target]
 
 # Apart, so that a `randn` in the function does not repeat one of its inputs.
-_MODULE_SEED, _INPUT_SEEDS, _CALL_SEEDS = 0, 1000, 2000
+MODULE_SEED, INPUT_SEEDS, CALL_SEEDS = 0, 1000, 2000
 
 
 class UnrepeatableInputsError(Exception):
@@ -74,8 +74,8 @@ class Program:
     _made: dict[int, object] = field(default_factory=dict)
 
     def arguments(self, inputs: Inputs, index: int) -> Arguments:
-        seed(_INPUT_SEEDS + index)
-        with FillEmpty(_fill_with_pattern):
+        seed(INPUT_SEEDS + index)
+        with FillEmpty(fill_with_pattern):
             args, kwargs = inputs.make()
         self.restore_later([args, kwargs])
         self.argument_order = argument_names(self.function, len(args))
@@ -85,7 +85,7 @@ class Program:
         return Arguments(args, kwargs, named, self.captured)
 
     def invoke(self, arguments: Arguments, index: int) -> object:
-        seed(_CALL_SEEDS + index)
+        seed(CALL_SEEDS + index)
         return self.callable(*arguments.args, **arguments.kwargs)
 
     def observe(self, arguments: Arguments, index: int, start: Snapshot | None = None) -> Call:
@@ -129,8 +129,8 @@ def address(value: object) -> int:
 
 @contextmanager
 def running(target: Target, spec: Spec, mode: Mode, wrap: _Wrap) -> Iterator[Program]:
-    seed(_MODULE_SEED)
-    with FillEmpty(_fill_with_pattern):
+    seed(MODULE_SEED)
+    with FillEmpty(fill_with_pattern):
         function = instantiate(target, spec.params)
     captured = captured_variables(function)
     with preserved(owner_of(function), captured, spec.inputs[0].factory) as cover, _grad_mode(mode):
@@ -152,7 +152,7 @@ def _grad_mode(mode: Mode) -> Iterator[None]:
         yield
 
 
-def _fill_with_pattern(tensor: torch.Tensor) -> None:
+def fill_with_pattern(tensor: torch.Tensor) -> None:
     """Varied and finite: zeros hide a misplaced read, and NaN hides a misplaced `add_`."""
     memory = storage_bytes(tensor)
     if has_arithmetic(tensor.dtype):

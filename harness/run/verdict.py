@@ -8,10 +8,20 @@ from typing import NamedTuple
 
 from harness._torch.settings import torch_version
 from harness.declare.known_bugs import KnownBug
-from harness.modes import Mode
+from harness.graphs.compilation import Compilation
+from harness.modes import EAGER, Mode
 from harness.report import KINDS, KINDS_WITH_RIGHT_VALUES, Failure, finding
 
 _FINDINGS_SHOWN = 8
+
+
+class Evidence(NamedTuple):
+    """Where a reproducer has to look."""
+
+    call: int
+    subject: str  # A path; for a crash, the exception's class.
+    partner: str = ""
+    bounds: tuple[float, float] = (0, 0)
 
 
 class Finding(NamedTuple):
@@ -19,6 +29,7 @@ class Finding(NamedTuple):
     text: str
     # False if the mode was not really tested, which no known bug can excuse.
     is_verdict: bool = True
+    evidence: Evidence | None = None
 
 
 @dataclass
@@ -29,6 +40,10 @@ class CellResult:
     notes: list[str] = field(default_factory=list)
     graphs: dict[str, str] = field(default_factory=dict)  # Canonical text, by stage.
     log: str = ""
+    # For blame:
+    unexcused: list[Finding] = field(default_factory=list)
+    compilations: list[Compilation] = field(default_factory=list)
+    argument_order: list[str] = field(default_factory=list)
 
     @property
     def values_are_right(self) -> bool:
@@ -49,6 +64,7 @@ class CellResult:
                 kinds = " or ".join(bug.kinds)
                 headline = f"The known bug does not show as {kinds} on torch {torch_version()}"
                 unknown.append(Finding("expectation", finding(headline, [bug.reason, advice])))
+        self.unexcused = unknown
         self.failures, self.known = _by_kind(mode, unknown), _by_kind(mode, known)
 
 
@@ -60,5 +76,7 @@ def _by_kind(mode: Mode, findings: Sequence[Finding]) -> list[Failure]:
         if len(texts) > _FINDINGS_SHOWN:
             texts[_FINDINGS_SHOWN:] = [f"and {len(texts) - _FINDINGS_SHOWN} more"]
         if texts:
-            failures.append(Failure(str(mode), kind, "\n".join(texts)))
+            failures.append(
+                Failure(EAGER if kind == "contract" else str(mode), kind, "\n".join(texts))
+            )
     return failures

@@ -1,0 +1,196 @@
+"""`audit`: the whole of it, for the calls that a factory makes or that tests made."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from harness._torch.forking import warm_up
+from harness._torch.interception import chosen_overload
+from harness._torch.isolation import isolated, seed
+from harness._torch.library import Op, find_overloads, is_custom, overloads_of, schema_of
+from harness._torch.tensors import FillEmpty
+from harness.auditing.compiling import ProgramRun
+from harness.auditing.programs import PLAIN, programs
+from harness.auditing.screening import Screening, results_of
+from harness.auditing.unsupported import Unsupported
+from harness.checking import add_failures, temporary_folder
+from harness.compare.tolerance import Tolerance
+from harness.contracts.calls import CannotFreezeError, OpCall
+from harness.contracts.examining import distinct
+from harness.declare.factory import Inputs
+from harness.declare.spec import Options, Spec, parse_options
+from harness.errors import DeclarationError, did_you_mean, first_line, points_at_user
+from harness.modes import EAGER, Mode
+from harness.report import AuditReport, Failure
+from harness.run.program import INPUT_SEEDS, fill_with_pattern
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+# Each two of the other words meet in one of these.
+_COVERING = [
+    Mode.parse(f"inductor-{words}")
+    for words in (
+        "static-v1-default",
+        "static-v2-inference",
+        "dynamic-v1-inference",
+        "dynamic-v2-default",
+    )
+]
+
+
+@points_at_user
+def audit(
+    op: object,
+    inputs: Callable[..., object],
+    *,
+    unsupported: str | Sequence[str] | Mapping[str, str | Sequence[str]] | None = None,
+    strict: bool = False,
+    **options: Unpack[Options],
+) -> AuditReport:
+    """Tests `op` in the programs and layouts that it should survive, from one valid call.
+
+    `inputs` makes that call's arguments. Only the op's own faults fail the report, unless `strict`
+    is set. See docs/audit.md.
+    """
+    overloads = _overloads(op)
+    for name in ("expect", "known_bug"):
+        if name in options:
+            raise DeclarationError(f"audit writes its own programs, so it takes no {name}=.")
+    specs = parse_options(inputs, options, extra=("inputs", "unsupported", "strict"))
+    for name in specs[0].params.keys() - specs[0].inputs[0].kwargs.keys():
+        raise DeclarationError(f"params= has {name!r}, which the inputs factory does not take.")
+    arguments = [argument.name for each in overloads for argument in schema_of(each).arguments]
+    auditor = Auditor(
+        Unsupported.parse(unsupported, arguments),
+        bool(strict),
+        uses_every_mode=options.get("modes") is not None or specs[0].backend is not None,
+    )
+    for spec in specs:
+        for factory in spec.inputs:
+            labels = [spec.params_id and f"params {spec.params_id}", factory.label]
+            auditor.audit(_freeze(overloads, factory), spec, ", ".join(filter(None, labels)))
+    return auditor.finish()
+
+
+def _overloads(op: object) -> list[Op]:
+    found = find_overloads(op.replace("::", ".")) if isinstance(op, str) else overloads_of(op)
+    if not found:
+        raise DeclarationError(
+            f'audit takes an op or "namespace::name"; got {op!r}. For a function that calls ops, '
+            "use `check`, or pytest --harness-audit."
+        )
+    if not is_custom(found[0].namespace):
+        raise DeclarationError(f"{found[0].name()} is one of torch's own ops. Use `check` for it.")
+    return found
+
+
+def _freeze(overloads: list[Op], factory: Inputs) -> OpCall:
+    with isolated(), FillEmpty(fill_with_pattern):
+        seed(INPUT_SEEDS)
+        try:
+            args, kwargs = factory.make()
+        except Exception as error:
+            raise DeclarationError(f"The inputs factory raised {first_line(error)}") from None
+    op: Op | None = overloads[0]
+    if len(overloads) > 1:
+        op = chosen_overload(overloads[0].overloadpacket, args, kwargs)
+    names = [argument.name for argument in schema_of(op).arguments] if op else []
+    if op is None or len(args) > len(names) or kwargs.keys() - names[len(args) :]:
+        raise DeclarationError(f"The factory's arguments do not fit {overloads[0].name()}.")
+    try:
+        return OpCall.of(op, args, kwargs)
+    except CannotFreezeError as error:
+        raise DeclarationError(f"audit needs tensors that it can copy, but {error}.") from None
+
+
+@dataclass
+class Auditor:
+    """Audits calls of one op into one report."""
+
+    unsupported: Unsupported
+    strict: bool
+    uses_every_mode: bool = False
+    report: AuditReport = field(default_factory=AuditReport)
+    _screenings: list[Screening] = field(default_factory=list)
+    _folder: Callable[[], Path] = field(default_factory=temporary_folder)
+
+    def screen(self, call: OpCall, spec: Spec, label: str = "") -> Screening | None:
+        """Checks the call as it was given, in eager. None if that does not run."""
+        warm_up("aot_eager")
+        screening = Screening(call, self.unsupported, spec.tolerance)
+        if problem := screening.plain():
+            message = f"The call is not valid in eager, so nothing was audited: {problem}\n  {call}"
+            add_failures(self.report.failures, [Failure(EAGER, "crash", message)], _prefix(label))
+            return None
+        self._screenings.append(screening)
+        return screening
+
+    def audit(self, call: OpCall, spec: Spec, label: str = "") -> None:
+        if not (screening := self.screen(call, spec, label)):
+            return
+        is_sound = not screening.breaches
+        # A kernel that writes out of bounds in the given call would do so in every variant.
+        if not any(each.writes_out_of_bounds for each in screening.breaches):
+            screening.variants()
+        prefix, report = _prefix(label), self.report
+        report.variants += [prefix + title for title in screening.ran]
+        report.skipped |= {prefix + title: why for title, why in screening.skipped.items()}
+        if is_sound:
+            self._compile(screening, spec, prefix)
+        else:
+            report.skipped[prefix + "the compiled programs"] = "the op breaks its contract"
+
+    def _compile(self, screening: Screening, spec: Spec, prefix: str) -> None:
+        call, report = screening.call, self.report
+        if not screening.is_repeatable:
+            report.skipped[prefix + "comparing values"] = "the op gives other values each time"
+        spec = replace(spec, tolerance=_by_dtype(spec.tolerance, call))
+        for program in programs(screening):
+            modes = spec.modes
+            if not self.uses_every_mode and program.title != PLAIN:
+                modes = [mode for mode in _COVERING if mode.v2 or call.mutated]
+            modes = [mode for mode in modes if mode.dynamic or len(program.calls) == 1]
+            if any(mode.backend != "aot_eager" for mode in modes):
+                warm_up("inductor")
+            own = replace(spec, inputs=program.inputs, modes=modes, params={}, params_id="")
+            reproducers = self._folder if self.strict else None
+            verdicts = ProgramRun(program, call, own, screening.is_repeatable, reproducers).run()
+            if verdicts.refusal:
+                report.skipped[prefix + program.title] = verdicts.refusal
+            elif modes:
+                report.variants.append(prefix + program.title)
+                report.modes = list(dict.fromkeys([*report.modes, *map(str, modes)]))
+            add_failures(report.failures, verdicts.ops_faults, prefix)
+            add_failures(report.torch_faults, verdicts.torchs_faults, prefix)
+
+    def finish(self) -> AuditReport:
+        breaches = distinct(each for screening in self._screenings for each in screening.faults())
+        self.report.failures[:0] = [Failure(EAGER, "contract", str(each)) for each in breaches]
+        if self.strict:
+            self.report.failures += self.report.torch_faults
+        return self.report
+
+
+def _prefix(label: str) -> str:
+    return f"With {label}: " if label else ""
+
+
+def _by_dtype(tolerance: Tolerance, call: OpCall) -> Tolerance:
+    """The programs give a result other names than the op does, so a named bound takes its dtype."""
+    if not tolerance.by_name:
+        return tolerance
+    with isolated():
+        results = results_of(call)[0]
+    for name in tolerance.unused_names(results):
+        raise DeclarationError(
+            f"tolerance= names {name!r}, which the op neither writes nor returns."
+            + did_you_mean(name, results)
+        )
+    named = {
+        each.dtype: bounds for path, each in results.items() if (bounds := tolerance.named(path))
+    }
+    return Tolerance(tolerance.overall, {**tolerance.by_dtype, **named})

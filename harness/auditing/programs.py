@@ -1,0 +1,140 @@
+"""The programs of an audit, as source, so that a message can show them and a script hold them."""
+
+from __future__ import annotations
+
+import hashlib
+import keyword
+import linecache
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from harness._torch.library import Op
+from harness.auditing.layouts import PIECES, in_buffer, movable, relaid
+from harness.auditing.screening import Screening
+from harness.auditing.shapes import RANKS, SIZES
+from harness.contracts.calls import OpCall, Slot
+from harness.declare.factory import Inputs
+from harness.declare.target import Target
+from harness.reproducing.literals import literal
+
+PLAIN = "the plain call"
+
+
+@dataclass
+class Program:
+    title: str
+    calls: list[OpCall]  # Their tensors are the program's inputs; more than one are its sizes.
+    # The statements, in which `{call}` stands for the op's call.
+    body: Sequence[str] = ("return {call}",)
+    constants: dict[str, object] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return re.sub(r"\W+", "_", self.title).strip("_")
+
+    @property
+    def inputs(self) -> list[Inputs]:
+        return [
+            Inputs(lambda call=call: list(call.tensors().values()), (), {}, str(call) * many)
+            for many in [len(self.calls) > 1]
+            for call in self.calls
+        ]
+
+    @property
+    def source(self) -> str:
+        call = self.calls[0]
+        names = variable_names(call)
+        args, kwargs = call.arrange(
+            {key: self._text(each, names) for key, each in call.values.items()}
+        )
+        listed = [
+            *args,
+            *(
+                f"**{{{key!r}: {text}}}" if keyword.iskeyword(key) else f"{key}={text}"
+                for key, text in kwargs.items()
+            ),
+        ]
+        lines = [line.replace("{call}", f"op({', '.join(listed)})") for line in self.body]
+        return "\n    ".join([f"def {self.name}({', '.join(names.values())}):", *lines]) + "\n"
+
+    def function(self, op: Op) -> Target:
+        source = self.source
+        file = f"audit_{hashlib.sha256(source.encode()).hexdigest()[:12]}.py"
+        linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
+        scope: dict[str, Any] = {"__name__": "audit_program", "op": op, **self.constants}
+        exec(compile(source, file, "exec"), scope)
+        function: Target = scope[self.name]
+        return function
+
+    def _text(self, value: object, names: dict[str, str]) -> str:
+        if isinstance(value, Slot):
+            return names[value.path]
+        if isinstance(value, list):
+            return f"[{', '.join(self._text(item, names) for item in value)}]"
+        if (text := literal(value)) is not None and "torch." not in text:
+            return text
+        known = (name for name, constant in self.constants.items() if constant is value)
+        name = next(known, f"CONSTANT_{len(self.constants)}")
+        self.constants[name] = value
+        return name
+
+
+def variable_names(call: OpCall) -> dict[str, str]:
+    names: dict[str, str] = {}
+    for path in call.views:
+        name = re.sub(r"\W+", "_", path).rstrip("_") or "tensor"
+        while keyword.iskeyword(name) or _RESERVED.fullmatch(name) or name in names.values():
+            name += "_"
+        names[path] = name
+    return names
+
+
+_RESERVED = re.compile(r"op|self|float|output|result|first|before|after|whole_\d+|CONSTANT_\d+")
+
+
+def programs(screening: Screening) -> Iterator[Program]:
+    """Those made of variants that the op took in eager."""
+    call = screening.call
+    yield Program(PLAIN, [call])
+    if call.views:
+        yield from _uses(call, screening.layouts.get("offset", []))
+    for word, paths in screening.layouts.items():
+        if variant := relaid(call, word, paths):
+            yield Program("pieces of one buffer" if word == PIECES else f"{word} inputs", [variant])
+    # A guess that is not surely valid may read memory that differs from run to run.
+    valid = [guess for guess in screening.shapes if guess.is_surely_valid]
+    sizes = [each.call for each in valid if each.word == SIZES and each.call.values == call.values]
+    if sizes:
+        yield Program("other leading sizes", [call, *sizes[:3]])
+    for guess in [each for each in valid if each.word == RANKS][:2]:
+        yield Program(guess.title.partition(" for ")[0], [guess.call])
+
+
+def _uses(call: OpCall, take_offsets: list[str]) -> Iterator[Program]:
+    names = variable_names(call)
+    # An op that mutates nothing is tried with its read-only arguments in these places.
+    subjects = [path for path in movable(call) if path in call.mutated or not call.mutated]
+    written = [names[path] for path in call.mutated]
+    yield Program("called twice", [call], ["first = {call}", "return first, {call}"])
+    if written:
+        copies = f"[{', '.join(f'{name}.clone()' for name in written)}]"
+        body = [f"before = {copies}", "result = {call}", f"after = {copies}"]
+        yield Program("read before and after", [call], [*body, "return result, before, after"])
+    if subjects:
+        cloned = [names[path] for path in subjects]
+        body = [*(f"{name} = {name}.clone()" for name in cloned), "result = {call}"]
+        returned = ", ".join(["result", *(cloned if written else [])])
+        yield Program("temporaries", [call], [*body, f"return {returned}"])
+    if viewed := [path for path in subjects if path in take_offsets]:
+        tensors = call.tensors()
+        wide = call.with_tensors({**tensors, **{path: in_buffer(tensors[path]) for path in viewed}})
+        body = [f"{names[path]} = {names[path]}[1]" for path in viewed]
+        yield Program("views of inputs", [wide], [*body, "return {call}"])
+        if written:
+            wholes = {f"whole_{index}": names[path] for index, path in enumerate(viewed)}
+            body = [f"{whole} = {name}.clone()" for whole, name in wholes.items()]
+            body += [f"{name} = {whole}[1]" for whole, name in wholes.items()]
+            returned = ", ".join(["{call}", *wholes])
+            yield Program("views of temporaries", [wide], [*body, f"return {returned}"])

@@ -1,0 +1,152 @@
+"""Keeps a bounded number of distinct calls that a project's tests make, and audits them."""
+
+from __future__ import annotations
+
+import fnmatch
+import hashlib
+import os
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from harness._torch.interception import Args, Kwargs, intercepting, unobserved
+from harness._torch.library import Op, find_op, ops_in, schema_of
+from harness._torch.tensors import is_plain
+from harness.auditing.auditing import Auditor
+from harness.auditing.unsupported import Unsupported
+from harness.contracts.calls import CannotFreezeError, OpCall, by_name, leaves
+from harness.declare.spec import parse_options
+from harness.report import AuditReport
+
+# Calls beyond those that get a whole audit still have their contract checked, which is quick.
+_MOST_CHECKED = 20
+_MOST_BYTES = 256 << 20
+
+
+@dataclass
+class Calls:
+    to_audit: list[tuple[OpCall, str]] = field(default_factory=list)  # With the test that made it.
+    to_check: list[tuple[OpCall, str]] = field(default_factory=list)
+    left_out: str = ""  # Why some calls could not be kept.
+
+
+@dataclass
+class Recorder:
+    namespaces: Collection[str]
+    most_audited: int
+    # Processes that share this folder share the bounds, and keep no call twice.
+    claims: Path
+    test: str = ""
+    calls: dict[str, Calls] = field(default_factory=dict)
+    _seen: set[tuple[str, str]] = field(default_factory=set)
+    _full: set[tuple[str, str]] = field(default_factory=set)
+    _process: int = field(default_factory=os.getpid)
+
+    def recording(self) -> AbstractContextManager[None]:
+        return intercepting(self.namespaces.__contains__, self._around)
+
+    def _around(self, op: Op, args: Args, kwargs: Kwargs, proceed: Callable[[], Any]) -> Any:
+        with unobserved():
+            kept = self._freeze(op, args, kwargs) if os.getpid() == self._process else None
+        result = proceed()  # A call that raises is no valid call.
+        if kept:
+            self._keep(*kept)
+        return result
+
+    def _freeze(self, op: Op, args: Args, kwargs: Kwargs) -> tuple[OpCall, str, str] | None:
+        name, values = (
+            op.name(),
+            [each for _, each in leaves([*by_name(op, args, kwargs).values()], "")],
+        )
+        tensors = [value for value in values if isinstance(value, torch.Tensor)]
+        try:
+            sort, exact = (str([_mark(each, fine) for each in values]) for fine in (False, True))
+            wanted = {(name, "audit"), (name, "check")} - self._full
+            is_news = (name, "check") in wanted or (name, sort) not in self._seen
+            if not wanted or not is_news or (name, exact) in self._seen:
+                return None
+            if (
+                sum(each.untyped_storage().nbytes() for each in tensors if is_plain(each))
+                > _MOST_BYTES
+            ):
+                raise CannotFreezeError(f"its arguments take over {_MOST_BYTES >> 20} MB")
+            if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+                raise CannotFreezeError("it was made during a CUDA graph capture")
+            return OpCall.of(op, args, kwargs), sort, exact
+        except CannotFreezeError as error:
+            self.calls.setdefault(name, Calls()).left_out = str(error)
+            return None
+
+    def _keep(self, call: OpCall, sort: str, exact: str) -> None:
+        name = call.op.name()
+        self._seen |= {(name, sort), (name, exact)}
+        calls = self.calls.setdefault(name, Calls())
+        if not self._claim(name, f"exact {exact}"):
+            return
+        if self._claim(name, f"sort {sort}") and self._take_place(name, "audit", self.most_audited):
+            calls.to_audit.append((call, self.test))
+        elif self._take_place(name, "check", _MOST_CHECKED):
+            calls.to_check.append((call, self.test))
+
+    def _take_place(self, name: str, pool: str, places: int) -> bool:
+        if any(self._claim(name, f"{pool} {index}") for index in range(places)):
+            return True
+        self._full.add((name, pool))
+        return False
+
+    def _claim(self, name: str, key: str) -> bool:
+        digest = hashlib.sha256(f"{name} {key}".encode(errors="replace")).hexdigest()
+        try:
+            (self.claims / digest).touch(exist_ok=False)
+        except FileExistsError:
+            return False
+        return True
+
+    def ops(self) -> list[str]:
+        return sorted({*self.calls, *(name for each in self.namespaces for name in ops_in(each))})
+
+    def audits(self, unsupported: Sequence[str], strict: bool) -> Iterator[tuple[str, AuditReport]]:
+        (spec,) = parse_options(lambda: (), {}, extra=())
+        for name, calls in sorted(self.calls.items()):
+            kept = calls.to_audit + calls.to_check
+            if not kept:
+                continue
+            op = kept[0][0].op
+            if name not in ops_in(op.namespace) or find_op(name.replace("::", ".")) is not op:
+                self.calls[name] = Calls(left_out="the op was unregistered before the audit")
+                continue
+            auditor = Auditor(declared_unsupported(op, unsupported), strict)
+            for call, test in calls.to_audit:
+                auditor.audit(call, spec, f"the call from {test}")
+            for call, test in calls.to_check:
+                auditor.screen(call, spec, f"the call from {test}")
+            yield name, auditor.finish()
+
+
+def declared_unsupported(op: Op, lines: Sequence[str]) -> Unsupported:
+    """Each line is a pattern of op names, then words, each with or without `argument:` before it."""
+    arguments = [argument.name for argument in schema_of(op).arguments]
+    by_argument: dict[str, list[str]] = {}
+    for pattern, *words in map(str.split, lines):
+        if fnmatch.fnmatchcase(op.name(), pattern):
+            for argument, _, word in (each.rpartition(":") for each in words):
+                # A pattern may also cover ops that have no such argument.
+                if not argument or argument in arguments:
+                    by_argument.setdefault(argument, []).append(word)
+    return Unsupported.parse(by_argument, arguments)
+
+
+def _mark(value: object, fine: bool) -> object:
+    """Calls are of one sort if they differ only in sizes and in numbers other than zero."""
+    if isinstance(value, torch.Tensor):
+        if not is_plain(value):
+            return type(value).__name__
+        detail = (tuple(value.shape), value.stride(), value.storage_offset()) if fine else ()
+        return value.dtype, value.device.type, value.dim(), value.is_contiguous(), detail
+    if type(value) in (int, float):
+        return value if fine else value == 0
+    return value if isinstance(value, str | bool | torch.dtype | None) else type(value).__name__

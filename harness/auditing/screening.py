@@ -1,0 +1,206 @@
+"""The eager half of an audit: each variant of the call against the op's contract."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from harness._torch.forking import Died, apart
+from harness._torch.isolation import isolated, seed
+from harness._torch.tensors import FillEmpty, storage_bytes
+from harness.auditing.layouts import LAYOUTS, PIECES, movable, relaid
+from harness.auditing.shapes import Guess, guesses
+from harness.auditing.unsupported import Unsupported
+from harness.compare.tolerance import Tolerance
+from harness.compare.values import differing, has_arithmetic, rounding_hint
+from harness.contracts.breach import Breach, Rule
+from harness.contracts.calls import OpCall, Tensors, argument_of
+from harness.contracts.effects import Outcome, breach
+from harness.contracts.examining import RefusedError, distinct, examine
+from harness.errors import first_line
+from harness.report import count
+
+_DECLARED = "declared unsupported"
+_MOST_PER_LIST = 2
+
+
+@dataclass
+class Screening:
+    call: OpCall
+    unsupported: Unsupported
+    tolerance: Tolerance
+    breaches: list[Breach] = field(default_factory=list)  # In the call as it was given.
+    ran: list[str] = field(default_factory=list)
+    skipped: dict[str, str] = field(default_factory=dict)
+    # What the op took without a fault:
+    layouts: dict[str, list[str]] = field(default_factory=dict)  # By word, the tensors' paths.
+    shapes: list[Guess] = field(default_factory=list)
+    is_repeatable: bool = True
+    _in_variants: list[tuple[Breach, str, str]] = field(default_factory=list)  # Title and word.
+
+    def plain(self) -> str:
+        """Examines the call as it was given. Returns why it is no valid call, if it is not."""
+        found = apart(lambda: _examined(self.call))
+        if isinstance(found, Died):
+            return f"its process {found.how}"
+        if isinstance(found, str):
+            return f"it raised {found}"
+        self.breaches += found
+        self.ran.append("the call as given")
+        return ""
+
+    def variants(self) -> None:
+        self.is_repeatable = apart(lambda: _is_repeatable(self.call, self.tolerance)) is True
+        paths = _sample(movable(self.call))
+        # One tensor at a time, so that one which is refused does not hide the others.
+        for word, chosen in [
+            *((word, [path]) for word in LAYOUTS for path in paths),
+            (PIECES, [path for path in paths if not self.unsupported.covers(PIECES, [path])]),
+        ]:
+            title = "pieces of one buffer" if word == PIECES else f"{word} `{chosen[0]}`"
+            if (variant := relaid(self.call, word, chosen)) is None:
+                continue
+            if self.unsupported.covers(word, chosen):
+                self.skipped[title] = _DECLARED
+            elif self._passes(title, word, variant):
+                self.layouts.setdefault(word, []).extend(chosen)
+        for guess in guesses(self.call):
+            changed = [
+                p for p, view in guess.call.views.items() if view.shape != self.call.views[p].shape
+            ]
+            if self.unsupported.covers(guess.word, changed):
+                self.skipped[guess.title] = _DECLARED
+            elif self._passes(guess.title, guess.word, guess.call, guess):
+                self.shapes.append(guess)
+
+    def _passes(self, title: str, word: str, variant: OpCall, guess: Guess | None = None) -> bool:
+        def trial() -> list[Breach] | str:
+            found = _examined(variant)
+            if guess or not self.is_repeatable or isinstance(found, str):
+                return found
+            try:
+                return found + list(_other_values(self.call, variant, title, self.tolerance))
+            except Exception as error:
+                return found or first_line(error)
+
+        answer = apart(trial)
+        found = [_death(variant, answer)] if isinstance(answer, Died) else answer
+        if not isinstance(found, str):
+            found = _excuse(found, guess) or found
+        if isinstance(found, str):
+            self.skipped[title] = found
+            return False
+        self.ran.append(title)
+        found = [each for each in found if each.rule is not Rule.FAKE_REFUSES]
+        self._in_variants += [(each, title, word) for each in found]
+        return not found
+
+    def faults(self) -> Iterator[Breach]:
+        """Each once, with all the variants that show it."""
+        yield from self.breaches
+        for first in distinct(each for each, _, _ in self._in_variants):
+            alike = [entry for entry in self._in_variants if entry[0].identity == first.identity]
+            titles = "; ".join(title for _, title, _ in alike)
+            words = list(dict.fromkeys(word for _, _, word in alike))
+            hint = f" If the op is not meant to take these, declare them: unsupported={words}."
+            details = (f"seen with: {titles}", *first.details)
+            yield replace(first, details=details, remedy=first.remedy + hint)
+
+
+def _sample(paths: list[str]) -> list[str]:
+    """A list's first tensors stand for the rest."""
+    taken: dict[str, list[str]] = {}
+    for path in paths:
+        taken.setdefault(argument_of(path), []).append(path)
+    return [path for each in taken.values() for path in each[:_MOST_PER_LIST]]
+
+
+def _examined(call: OpCall) -> list[Breach] | str:
+    try:
+        with isolated():
+            return examine(call)
+    except RefusedError as error:
+        return str(error)
+
+
+def _excuse(found: list[Breach], guess: Guess | None) -> str:
+    """Why these breaches are no fault of the op, if so."""
+    rules = {each.rule for each in found}
+    if Rule.FAKE_REFUSES in rules and (guess or len(rules) == 1):
+        return next(f"it {each.headline}" for each in found if each.rule is Rule.FAKE_REFUSES)
+    if guess and not guess.is_surely_valid and rules & {Rule.DEATH, Rule.STRAY_WRITE, Rule.RESHAPE}:
+        return f"the arguments may not fit together: it {found[0].headline}"
+    return ""
+
+
+def _death(variant: OpCall, died: Died) -> Breach:
+    remedy = "Check the arguments, and raise for those that the kernel cannot handle."
+    return breach(variant, Rule.DEATH, "", f"takes its process down: it {died.how}", remedy)
+
+
+def results_of(call: OpCall) -> tuple[Tensors, bool]:
+    """What the call writes and returns, and whether it drew random numbers."""
+
+    def zero(tensor: torch.Tensor) -> None:
+        storage_bytes(tensor).zero_()
+
+    with isolated():
+        seed(0)
+        states = _random_states()
+        with FillEmpty(zero):
+            outcome = Outcome.of(call)
+        drew = not all(map(torch.equal, states, _random_states()))
+    results = outcome.returned
+    for path in call.mutated:
+        results[f"{path} (the argument)" if path in results else path] = outcome.tensors[path]
+    return {path: _comparable(tensor) for path, tensor in results.items()}, drew
+
+
+def _random_states() -> list[torch.Tensor]:
+    gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    return [torch.get_rng_state(), *gpus]
+
+
+def _comparable(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = tensor.detach().cpu()
+    return tensor if has_arithmetic(tensor.dtype) else tensor.contiguous().view(torch.uint8)
+
+
+def _is_repeatable(call: OpCall, tolerance: Tolerance) -> bool:
+    try:
+        return not any(_differences(results_of(call)[0], results_of(call)[0], tolerance))
+    except Exception:
+        return False
+
+
+def _differences(expected: Tensors, actual: Tensors, tolerance: Tolerance) -> Iterator[str]:
+    for path, one in expected.items():
+        other = actual.get(path)
+        if other is None or (one.shape, one.dtype) != (other.shape, other.dtype):
+            yield f"`{path}` has another shape or dtype"
+            continue
+        bounds = tolerance.bounds(path, one)
+        mask = differing(one, other, *bounds)
+        # Another layout may well mean another order of summation.
+        if mask.any() and not rounding_hint(one, other, *bounds):
+            yield f"`{path}` differs in {int(mask.sum())} of {count(mask.numel(), 'element')}"
+
+
+def _other_values(
+    call: OpCall, variant: OpCall, title: str, tolerance: Tolerance
+) -> Iterator[Breach]:
+    (expected, drew), (actual, _) = results_of(call), results_of(variant)
+    # Random numbers are dealt out in the order of memory.
+    if not drew and (differences := list(_differences(expected, actual, tolerance))):
+        subject = title.partition(" ")[2] if "`" in title else "each argument"
+        yield breach(
+            variant,
+            Rule.LAYOUT,
+            subject,
+            f"silently gives other results when {subject} has the same values in another layout",
+            "Follow the strides and the offset, call .contiguous() on what is only read, or "
+            "refuse such arguments, as with TORCH_CHECK(x.is_contiguous()).",
+            f"In eager, {'; '.join(differences[:3])}.",
+        )

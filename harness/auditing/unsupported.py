@@ -1,0 +1,45 @@
+"""The variants that an op is declared not to take."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+
+from harness.auditing.layouts import LAYOUTS, PIECES
+from harness.auditing.shapes import RANKS, SIZES
+from harness.contracts.calls import argument_of
+from harness.errors import DeclarationError, did_you_mean
+
+_GROUPS = {"noncontiguous": ("transposed", "strided", "padded")}
+_WORDS = [*LAYOUTS, PIECES, SIZES, RANKS, *_GROUPS]
+_ANY = ""
+
+
+@dataclass(frozen=True)
+class Unsupported:
+    pairs: frozenset[tuple[str, str]] = frozenset()  # (argument, word)
+
+    @classmethod
+    def parse(cls, value: object, arguments: Collection[str]) -> Unsupported:
+        by_argument = value if isinstance(value, Mapping) else {_ANY: value or ()}
+        pairs = set()
+        for argument, words in by_argument.items():
+            if argument != _ANY and argument not in arguments:
+                raise DeclarationError(
+                    f"unsupported= names {argument!r}, which is no argument of the op."
+                    + did_you_mean(argument, arguments)
+                )
+            for word in words if isinstance(words, list | tuple | set) else [words]:
+                if word not in _WORDS:
+                    raise DeclarationError(
+                        f"{word!r} cannot be declared unsupported.{did_you_mean(word, _WORDS)} "
+                        f"The words are {', '.join(_WORDS)}."
+                    )
+                pairs |= {(argument, each) for each in _GROUPS.get(word, (word,))}
+        return cls(frozenset(pairs))
+
+    def covers(self, word: str, paths: Iterable[str]) -> bool:
+        # A piece of a buffer has an offset.
+        words = (word, "offset") if word == PIECES else (word,)
+        names = [_ANY, *map(argument_of, paths)]
+        return any((name, each) in self.pairs for name in names for each in words)

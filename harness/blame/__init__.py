@@ -1,0 +1,1 @@
+"""Says where a failure comes from, and whether it is known."""

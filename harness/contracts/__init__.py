@@ -1,0 +1,1 @@
+"""Checks one call of a custom op against what the op declares."""
