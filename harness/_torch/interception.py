@@ -14,7 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from harness._torch.library import Op, is_composite
 
-Args, Kwargs = tuple[Any, ...], dict[str, Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 # Gets the op, its arguments and a function that makes the call, and returns the call's result.
 Around = Callable[[Op, Args, Kwargs, Callable[[], Any]], Any]
 

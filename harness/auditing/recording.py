@@ -128,7 +128,7 @@ class Recorder:
 
 
 def declared_unsupported(op: Op, lines: Sequence[str]) -> Unsupported:
-    """Each line is a pattern of op names, then words, each with or without `argument:` before it."""
+    """Each line is a pattern of op names, then words such as `strided` or `out:strided`."""
     arguments = [argument.name for argument in schema_of(op).arguments]
     by_argument: dict[str, list[str]] = {}
     for pattern, *words in map(str.split, lines):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -99,7 +99,7 @@ class Explainer:
 def _append(
     result: CellResult,
     findings: list[Finding],
-    texts: list[str | Entry] | list[Entry],
+    texts: Sequence[object],
     blame: Blame | None,
 ) -> None:
     """The text stands once, after the last of the failures that it explains."""

@@ -43,12 +43,12 @@ def obstacles(schema: Schema) -> Iterator[tuple[str, str, str]]:
             yield (
                 name,
                 f"its return `{name}` is a view of an argument",
-                "Return a copy and drop the alias mark, or take the view in Python, outside the op.",
+                "Return a copy and drop the alias mark, or take the view outside the op.",
             )
         elif schema.mutated and item.type != "Tensor":
             yield (
                 name,
                 f"it mutates, and its return `{name}` is {item.type}, not Tensor",
-                "An op that mutates can return only tensors, each by itself: `-> (Tensor, Tensor)`. "
+                "An op that mutates can return only single tensors: `-> (Tensor, Tensor)`. "
                 "Or pass the results in as mutated arguments, or split the op in two.",
             )

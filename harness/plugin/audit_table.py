@@ -81,7 +81,7 @@ class AuditResults:
             if not own:
                 yield f"Nothing was audited in {namespace!r}: the tests registered no such op."
             elif not any(each.was_tested for each in own):
-                yield f"Nothing was audited in {namespace!r}: no test made a call that could be kept."
+                yield f"Nothing was audited in {namespace!r}: no test made a usable call."
 
     def sections(self, verbose: bool) -> Iterator[tuple[str, str]]:
         ops = dict(sorted(self.ops.items()))
