@@ -1,4 +1,4 @@
-"""`./nox -s cases`, `./nox -s tests` and `./nox -s lint`. Arguments after `--` go to pytest."""
+"""The sessions of `./nox -s NAME`. Arguments after `--` go to pytest."""
 
 import nox
 
@@ -21,6 +21,13 @@ def tests(session: nox.Session) -> None:
     """Run the harness's own tests, and the bundled cases."""
     session.install(TORCH, "-e", ".[test]")
     session.run("pytest", "-n", "auto", *session.posargs)
+
+
+@nox.session
+def catalogue(session: nox.Session) -> None:
+    """Generate the catalogue's page and data from cases/known_bugs."""
+    session.install(TORCH, "-e", ".")
+    session.run("python", "tools/catalogue.py")
 
 
 @nox.session

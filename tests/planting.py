@@ -2,7 +2,8 @@
 
 import torch
 
-from harness import check, op
+import harness
+from harness import op
 
 ONE = "static-v2-default"
 SHARED = torch.zeros(4)
@@ -42,6 +43,11 @@ def planted(fault):
 
 def loses_writes(graph, examples):
     return lambda *args: graph(*[arg.clone() if torch.is_tensor(arg) else arg for arg in args])
+
+
+def check(*args, **options):
+    """Blame takes seconds for each failure, and has tests of its own."""
+    return harness.check(*args, **{"blame": False, **options})
 
 
 def check_planted(function, fault, inputs=vector, modes=ONE, **options):

@@ -12,6 +12,7 @@ from planting import (
     ONE,
     bump,
     bumped,
+    check,
     check_planted,
     copy_into,
     loses_writes,
@@ -20,8 +21,6 @@ from planting import (
     vector,
     whole_storage,
 )
-
-from harness import check
 
 
 def doubled(x):

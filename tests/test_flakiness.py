@@ -9,6 +9,7 @@ from planting import (
     ONE,
     bump,
     bumped,
+    check,
     check_planted,
     copy_into,
     only_failure,
@@ -16,7 +17,7 @@ from planting import (
     whole_storage,
 )
 
-from harness import check, op
+from harness import op
 
 
 @op("(Tensor(a!) x) -> ()")

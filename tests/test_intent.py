@@ -6,6 +6,7 @@ from planting import (
     ONE,
     bump,
     bumped,
+    check,
     check_planted,
     copy_into,
     failing_modes,
@@ -14,7 +15,7 @@ from planting import (
     vector,
 )
 
-from harness import calls, check, known_bug, no_copies, op
+from harness import calls, known_bug, no_copies, op
 
 INDUCTOR = f"inductor-{ONE}"
 

@@ -7,9 +7,7 @@ import random
 import numpy
 import pytest
 import torch
-from planting import ONE, bump, bumped, vector
-
-from harness import check
+from planting import ONE, bump, bumped, check, vector
 
 INDUCTOR = f"inductor-{ONE}"
 

@@ -5,9 +5,9 @@ import types
 
 import pytest
 import torch
-from planting import ONE, bump, bumped, check_planted, failing_modes, only_failure, vector
+from planting import ONE, bump, bumped, check, check_planted, failing_modes, only_failure, vector
 
-from harness import check, op
+from harness import op
 from harness._torch.settings import torch_version
 
 SEEN = []

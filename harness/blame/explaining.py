@@ -55,6 +55,8 @@ class Explainer:
         known = []
         if located.is_torchs:
             known = self._look_up(mode, located.culprit or located.stage, wrong, result)
+        elif broken := [each for each in result.unexcused if each.kind == "contract"]:
+            known = self._look_up(mode, "", broken, result)
         details, culprit, reproducer = list(located.details), located.culprit, Reproducer("", "")
         if self.folder and located.stage != stages.UNKNOWN:
             if located.stage == stages.CODEGEN:

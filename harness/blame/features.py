@@ -121,6 +121,12 @@ FEATURES: dict[str, Callable[[Trace], bool]] = {
     "an op writes a later part of an input": lambda trace: any(
         view.data_ptr() > whole.data_ptr() for view, whole in trace.views_written_by_ops()
     ),
+    "an op writes a later plane": lambda trace: any(
+        tensor.dim() > 1
+        and tensor.storage_offset() > 0
+        and not any(each.is_set_to(tensor) for each in trace.inputs)
+        for tensor in trace.op_writes
+    ),
     "an op writes a view of an offset input": lambda trace: any(
         whole.storage_offset() > 0 for _, whole in trace.views_written_by_ops()
     ),
@@ -140,6 +146,17 @@ FEATURES: dict[str, Callable[[Trace], bool]] = {
         for step in trace.steps
         if not step.name
         for tensor, written in itertools.product(step.read, step.written)
+        for source in trace.original(tensor)
+    ),
+    "an op reads what an earlier one wrote": lambda trace: any(
+        overlap(tensor, written)
+        for earlier, later in itertools.combinations(trace.steps, 2)
+        if not (earlier.name or later.name)
+        for tensor, written in itertools.product(later.read, earlier.written)
+    ),
+    "a clone of what an op wrote is returned": lambda trace: any(
+        overlap(source, written) and bool(trace.holders(source))
+        for tensor, written in itertools.product(trace.outputs, trace.op_writes)
         for source in trace.original(tensor)
     ),
     "written inputs share a storage": lambda trace: any(

@@ -1,0 +1,36 @@
+"""Overlapping inputs of two dtypes do not compile.
+
+Two inputs are views of one pool with different dtypes, they overlap, and one is written. torch
+cannot merge them into one base.
+"""
+
+import torch
+from simple_ops import add_100
+
+from harness import case, known_bug
+
+URL = "https://github.com/pytorch/pytorch/issues/194747"
+BUGS = [known_bug(URL, kinds="crash")]
+MARKS = {
+    "stages": ["functionalization"],
+    "features": ["written inputs overlap"],
+    "message": "different dtypes",
+}
+
+
+def inputs():
+    pool = torch.arange(1, 9, dtype=torch.int32)
+    return pool[:4].view(torch.float32), pool[2:]
+
+
+@case(inputs=inputs, known_bug=BUGS, golden=False)
+def bug(as_float, as_int):
+    add_100(as_float)
+    return as_int + 1
+
+
+@case(inputs=lambda: torch.arange(1, 9, dtype=torch.int32), golden=False)
+def workaround(pool):
+    """Pass the pool once, and take both views inside the function."""
+    add_100(pool.view(torch.float32)[:4])
+    return pool[2:] + 1

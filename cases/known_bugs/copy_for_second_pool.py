@@ -1,0 +1,35 @@
+"""The second of two written inputs in one buffer is copied whole.
+
+Two planes of one allocation are separate inputs, and one op writes both. Only the first is written
+where it lies.
+"""
+
+import torch
+from simple_ops import add_100_and_triple
+
+from harness import case, known_bug, no_copies
+
+URL = "https://github.com/vllm-project/vllm-omni/pull/6463"
+BUGS = [known_bug(URL, kinds="expectation", modes="inductor", match="no_copies")]
+MARKS = {"stages": [], "features": ["written inputs share a storage"], "message": "no_copies()"}
+
+
+def inputs():
+    pool = torch.zeros(2, 5)
+    return pool[0], pool[1]
+
+
+@case(inputs=inputs, known_bug=BUGS, golden=False, expect=no_copies())
+def bug(keys, values):
+    add_100_and_triple(keys, values)
+
+
+@case(
+    inputs=lambda: [plane.clone() for plane in inputs()],
+    modes="inductor",
+    golden=False,
+    expect=no_copies(),
+)
+def workaround(keys, values):
+    """Allocate the tensors separately."""
+    add_100_and_triple(keys, values)

@@ -1,0 +1,44 @@
+"""A scatter after a write through a dtype view returns the wrong tensor.
+
+An op writes through a dtype view of an input, then a scatter of that input is copied back and
+returned.
+"""
+
+import torch
+from simple_ops import add_100
+
+from harness import case, known_bug
+
+URL = "https://github.com/pytorch/pytorch/issues/197408"
+BUGS = [
+    known_bug(URL, kinds="crash", modes="inductor", torch="<2.11"),
+    known_bug(URL, kinds=["output", "mutation", "aliasing"], modes="inductor", torch=">=2.11"),
+]
+MARKS = {
+    "stages": ["reinplace_inplaceable_ops", "codegen"],
+    "features": [
+        "an op writes through a dtype view",
+        "a result is copied into an input and returned",
+    ],
+}
+
+
+def inputs():
+    return torch.randn(2, 2).view(torch.int32).clone(), torch.tensor([7, 9], dtype=torch.int32)
+
+
+@case(inputs=inputs, known_bug=BUGS, golden=False)
+def bug(bits, diagonal):
+    add_100(bits.view(torch.float32))
+    patched = torch.diagonal_scatter(bits, diagonal)
+    bits.copy_(patched)
+    return patched
+
+
+@case(inputs=inputs, modes="inductor-v2", golden=False)
+def workaround(bits, diagonal):
+    """Use v2, write the elements in place, and let the caller clone the input if it needs a
+    copy.
+    """
+    add_100(bits.view(torch.float32))
+    bits.diagonal().copy_(diagonal)

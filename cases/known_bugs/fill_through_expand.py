@@ -1,0 +1,27 @@
+"""A write through an expanded view is multiplied.
+
+An input is filled through a view that repeats it. Undoing the expand adds up the repeats.
+"""
+
+import torch
+
+from harness import case, known_bug
+
+URL = "https://github.com/pytorch/pytorch/issues/197448"
+BUGS = [known_bug(URL, kinds="mutation")]
+MARKS = {"stages": ["functionalization"], "features": ["a write goes through an expanded view"]}
+
+
+def inputs():
+    return torch.arange(3.0)
+
+
+@case(inputs=inputs, known_bug=BUGS, golden=False)
+def bug(row):
+    row.expand(2, 3).fill_(7)
+
+
+@case(inputs=inputs, golden=False)
+def workaround(row):
+    """Write to the tensor itself, and expand it afterwards."""
+    row.fill_(7)

@@ -1,0 +1,31 @@
+"""index_add on an expanded temporary is done in place.
+
+The rows of the expanded tensor are one row in memory, so the writes meant for different rows add up
+there.
+"""
+
+import torch
+
+from harness import case, known_bug
+
+URL = "https://github.com/pytorch/pytorch/issues/183986"
+BUGS = [known_bug(URL, kinds=["output", "metadata"], modes="inductor", torch="<2.16")]
+MARKS = {
+    "stages": ["reinplace_inplaceable_ops"],
+    "features": ["an expanded tensor is updated by index"],
+}
+
+
+def inputs():
+    return torch.randn(2, 2), torch.tensor([2, 0])
+
+
+@case(inputs=inputs, known_bug=BUGS, golden=False)
+def bug(rows, index):
+    return torch.ones(1, 2).expand(3, 2).index_add(0, index, rows)
+
+
+@case(inputs=inputs, modes="inductor", golden=False)
+def workaround(rows, index):
+    """Use `repeat` in place of `expand`."""
+    return torch.ones(1, 2).repeat(3, 1).index_add(0, index, rows)

@@ -1,0 +1,34 @@
+"""With symbolic sizes, a write to one plane of an input lands in the first.
+
+An op writes a view whose offset is a product of symbolic sizes, such as the values in a KV cache of
+two planes. Inductor takes that offset for zero, under v2 too. The report describes the same loss
+for AOTInductor.
+"""
+
+import torch
+from simple_ops import add_100
+
+from harness import case, known_bug
+
+URL = "https://github.com/pytorch/pytorch/issues/198068"
+BUGS = [known_bug(URL, kinds="mutation", modes="inductor-dynamic")]
+MARKS = {"stages": ["codegen"], "features": ["an op writes a later plane"]}
+
+
+def inputs():
+    return torch.randn(2, 3, 4)
+
+
+@case(inputs=inputs, known_bug=BUGS, golden=False)
+def bug(cache):
+    add_100(cache[1])
+
+
+@case(inputs=inputs, modes="inductor-dynamic", golden=False)
+def workaround(cache):
+    """Mark the tensor static with `torch._dynamo.mark_static`, at least after its first
+    dimension.
+    """
+    torch._dynamo.mark_static(cache, 1)
+    torch._dynamo.mark_static(cache, 2)
+    add_100(cache[1])

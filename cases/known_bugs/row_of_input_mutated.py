@@ -1,0 +1,29 @@
+"""With symbolic sizes, v1 copies a written row from the wrong place.
+
+An op writes a view that starts inside an input. The report is about the copy of that view; with
+symbolic sizes the copy also loses its offset.
+"""
+
+import torch
+from simple_ops import add_100
+
+from harness import case, known_bug
+
+URL = "https://github.com/pytorch/pytorch/issues/131192"
+BUGS = [known_bug(URL, kinds="mutation", modes="inductor-dynamic-v1")]
+MARKS = {"stages": ["codegen"], "features": ["an op writes a later part of an input"]}
+
+
+def inputs():
+    return torch.randn(3, 3)
+
+
+@case(inputs=inputs, known_bug=BUGS, golden=False)
+def bug(cache):
+    add_100(cache[1])
+
+
+@case(inputs=lambda: inputs()[1], modes="inductor-dynamic", golden=False)
+def workaround(row):
+    """Take the row outside the compiled function, and pass it in."""
+    add_100(row)

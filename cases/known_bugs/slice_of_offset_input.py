@@ -1,0 +1,31 @@
+"""A write to a slice of an offset input lands too far on.
+
+An input starts inside its storage, and an op writes a slice of it. The input's offset is counted
+twice.
+"""
+
+import torch
+from simple_ops import add_100
+
+from harness import case, known_bug
+
+BUGS = [known_bug(__doc__.splitlines()[0], kinds="mutation", modes=["v2", "inductor-dynamic"])]
+MARKS = {
+    "stages": ["functionalization", "codegen"],
+    "features": ["an op writes a view of an offset input"],
+}
+
+
+def inputs():
+    return torch.arange(8.0)[2:]
+
+
+@case(inputs=inputs, known_bug=BUGS, golden=False)
+def bug(x):
+    add_100(x[1:3])
+
+
+@case(inputs=lambda: inputs()[1:3], golden=False)
+def workaround(part):
+    """Take the slice outside the compiled function, and pass it in."""
+    add_100(part)

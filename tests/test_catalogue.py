@@ -1,0 +1,27 @@
+"""The catalogue of torch's bugs, against the cases that it is made from."""
+
+import dataclasses
+
+import catalogue
+import pytest
+
+from harness.checking import CaseRun
+from harness.declare.cases import REGISTRY
+
+
+def test_the_page_and_the_data_are_not_stale():
+    for path, text in catalogue.generated().items():
+        assert path.read_text(encoding="utf-8") == text, "Run ./nox -s catalogue"
+
+
+@pytest.mark.parametrize("module", catalogue.modules(), ids=lambda module: module.__name__)
+def test_without_its_mark_a_bug_still_fails_and_looks_like_itself(module):
+    (spec,) = next(case.specs for case in vars(module)[REGISTRY] if case.target is module.bug)
+    if not spec.known_bugs:
+        pytest.skip("This torch does not have the bug.")
+    mode = spec.known_bugs[0][1][-1]
+    run = CaseRun(module.bug, "bug", dataclasses.replace(spec, known_bugs=[]), None)
+    result = run.cell(mode)
+    text = "\n".join(map(str, result.failures))
+    assert f"This looks like a known torch bug, {module.__name__}:" in text, (text, result.notes)
+    assert text.count("This looks like") <= 2, text
