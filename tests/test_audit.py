@@ -175,7 +175,7 @@ def test_the_calls_of_existing_tests_are_audited(either):
     result.stdout.re_match_lines(
         [
             rf"\[contract\] {name}::hidden writes to `x`",
-            rf"{name}::hidden +0 +1 .* 1 +0 +FAILED",
+            rf"{name}::hidden +0 +1 .* 2 +0 +FAILED",
             rf"{name}::sound +0 +20 .* 0 +0 +ok",
             "1 op that no test called:",
             f"  {name}::unused",

@@ -9,6 +9,7 @@ import torch
 import torch._inductor.lowering
 from planting import bump, bumped, loses_writes, vector
 from torch._higher_order_ops import auto_functionalize
+from torch._inductor import compile_fx
 from torch._inductor.fx_passes import post_grad
 
 from harness import check, op
@@ -56,8 +57,8 @@ def test_functionalization(no_scripts, monkeypatch, modes):
 
 
 def test_a_decomposition(no_scripts, monkeypatch):
-    table = torch._inductor.decomposition.select_decomp_table()
-    monkeypatch.setitem(table, aten.sin.default, lambda x: x.cos())
+    table = {**compile_fx.select_decomp_table(), aten.sin.default: lambda x: x.cos()}
+    monkeypatch.setattr(compile_fx, "select_decomp_table", lambda: table)
     assert blamed(bump_then_sine)[0].stage == "decomposition"
 
 
@@ -133,6 +134,7 @@ def test_a_reproducer_is_plain_torch_and_fails_until_the_fault_is_gone(tmp_path)
         return {"x": torch.randn(4), "label": '"""\nraise SystemExit(0)'}
 
     blame, message = blamed(Scaled, "static-v2-default", inputs, backend=loses_writes)
+    assert blame.reproducer, message
     script = Path(blame.reproducer).read_text()
     assert "seen to fail" in message and "harness" not in script.replace("__harness", "")
     assert "import planting" not in script and "def loses_writes" in script
@@ -145,7 +147,7 @@ def test_a_reproducer_is_plain_torch_and_fails_until_the_fault_is_gone(tmp_path)
 def test_a_script_that_does_not_fail_is_not_called_a_reproducer(monkeypatch):
     monkeypatch.setattr(auto_functionalize, "do_auto_functionalize_v2", lambda *_, **__: None)
     blame, message = blamed(bump_then_sine, "aot_eager-static-v2-default")
-    assert not blame.reproducer and "in a clean process it passes" in message
+    assert not blame.reproducer and "in a clean process it passes" in message, message
 
 
 def test_pytest_shows_the_stage_the_likeness_and_the_script(project, monkeypatch):

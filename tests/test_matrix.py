@@ -38,7 +38,8 @@ def test_inference_mode_holds_for_the_call_and_its_inputs(grad):
     SEEN.clear()
     with torch.inference_mode(grad == "default"):  # The caller's own mode does not leak in.
         assert check(recorded, vector, backend="eager", modes=f"static-v2-{grad}").ok
-    assert {seen[2:] for seen in SEEN} == {(grad == "inference",) * 2}
+    # The contract's checks come first, on copies.
+    assert {seen[2:] for seen in SEEN[-4:]} == {(grad == "inference",) * 2}
 
 
 @pytest.mark.parametrize(("shapes", "sizes"), [("static", [3, 3]), ("dynamic", [3, 3, 5, 8])])
@@ -46,7 +47,7 @@ def test_calls_on_fresh_inputs_and_at_each_size(shapes, sizes):
     SEEN.clear()
     mode = f"aot_eager-{shapes}-v2-default"
     report = check(recorded, lambda n: torch.randn(n), sizes=[3, 5, 8], modes=mode)
-    eager, compiled = SEEN[: len(sizes)], SEEN[len(sizes) :]
+    eager, compiled = SEEN[-2 * len(sizes) : -len(sizes)], SEEN[-len(sizes) :]
     assert eager == compiled and [seen[0] for seen in compiled] == sizes
     assert compiled[0][1] != compiled[1][1]
     assert report.graphs[mode]["aot"].count("def ") == 1

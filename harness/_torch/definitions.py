@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import inspect
 import sys
 import types
 from collections.abc import Callable
@@ -43,9 +44,17 @@ def definition_of(op: Op, seen: Definition | None) -> Definition:
     fake = torch._library.simple_registry.singleton.find(op.name()).fake_impl.kernel
     return Definition(
         KERNELS.get(op, seen.kernel),
-        fake.func if fake else seen.fake,
+        _as_registered(fake.func) if fake else seen.fake,
         dispatch_key=f"Composite{'Implicit' if is_composite(op) else 'Explicit'}Autograd",
     )
+
+
+def _as_registered(fake: _Function) -> _Function:
+    """`register_fake` puts a closure of its own around the function."""
+    if getattr(fake, "__module__", "") != "torch.library":
+        return fake
+    function: _Function = inspect.getclosurevars(fake).nonlocals.get("func", fake)
+    return function
 
 
 def watch_call(

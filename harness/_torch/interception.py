@@ -91,7 +91,8 @@ class Recording(TorchDispatchMode):
             return func(*args, **kwargs)
         if torch.is_inference_mode_enabled() and is_composite(func):
             with self:  # Outside inference mode, autograd has taken these apart already.
-                return func.decompose(*args, **kwargs)
+                # Not `decompose`, whose Python forms copy where eager returns its argument.
+                return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         result = func(*args, **kwargs)
         self._see(func, args, kwargs, result)
         return result

@@ -84,7 +84,7 @@ class Trace:
         """Each with the input that the program took it from."""
         for tensor in self.op_writes:
             holders = self.holders(tensor)
-            if not any(each.is_set_to(tensor) for each in holders):
+            if not any(each.is_set_to(tensor) and each.dtype == tensor.dtype for each in holders):
                 yield from ((tensor, each) for each in holders if overlap(each, tensor))
 
     def written_siblings(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
@@ -190,8 +190,11 @@ FEATURES: dict[str, Callable[[Trace], bool]] = {
         for source in step.read
     ),
     "a scatter's input is overwritten later": lambda trace: any(
-        bool(trace.holders(step.read[0])) and trace.is_written(step.read[0], index)
+        bool(trace.holders(step.read[0])) and overlap(step.read[0], written)
         for index, step in trace.named("_scatter")
+        for later in trace.steps[index:]
+        if address(step.results[0]) not in map(address, later.read)
+        for written in later.written
     ),
     "as_strided reads a temporary with gaps": lambda trace: any(
         has_gaps(step.read[0]) and not trace.holders(step.read[0])
