@@ -30,3 +30,12 @@ def test_the_examples_of_cases(project):
     project.write("cases/examples.py", "\n".join(blocks("docs/cases.md", "python")), prelude="")
     result = project.run("--update-goldens", "-k", "static and default")
     result.assert_outcomes(passed=11, xfailed=1)
+
+
+def test_the_example_of_an_audit(project):
+    example = blocks("docs/audit.md", "python")[0]
+    quick = example.replace(
+        "torch.randn(3, 4)))", 'torch.randn(3, 4)), modes="aot_eager-static-v2")'
+    )
+    project.write("test_audit_example.py", quick, prelude="")
+    project.run().assert_outcomes(passed=1)
