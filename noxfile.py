@@ -12,7 +12,7 @@ nox.options.default_venv_backend = "virtualenv"
 @nox.session
 def cases(session: nox.Session) -> None:
     """Run the bundled cases against their goldens."""
-    session.install(TORCH, "-e", ".")
+    session.install(TORCH, "ninja", "-e", ".")
     session.run("pytest", "-n", "auto", "-o", "testpaths=cases", *session.posargs)
 
 

@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from harness.auditing.auditing import audit
     from harness.checking import check
     from harness.declare.cases import case
-    from harness.declare.expectations import calls, no_copies
+    from harness.declare.expectations import calls, compiles, counter, matches, no_copies, pieces
     from harness.declare.known_bugs import known_bug
     from harness.declare.ops import op
     from harness.errors import DeclarationError
@@ -23,9 +23,13 @@ __all__ = [
     "calls",
     "case",
     "check",
+    "compiles",
+    "counter",
     "known_bug",
+    "matches",
     "no_copies",
     "op",
+    "pieces",
 ]
 
 # Names load on first use, so that importing this package does not import torch.
@@ -39,9 +43,13 @@ _HOMES = {
     "calls": "declare.expectations",
     "case": "declare.cases",
     "check": "checking",
+    "compiles": "declare.expectations",
+    "counter": "declare.expectations",
     "known_bug": "declare.known_bugs",
+    "matches": "declare.expectations",
     "no_copies": "declare.expectations",
     "op": "declare.ops",
+    "pieces": "declare.expectations",
 }
 
 if not TYPE_CHECKING:  # A visible __getattr__ would hide users' typos from their type checker.

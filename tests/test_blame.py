@@ -66,9 +66,9 @@ def test_a_decomposition(no_scripts, monkeypatch):
 def test_one_of_torchs_passes(no_scripts, monkeypatch, name):
     right = getattr(post_grad, name)
 
-    def wrong(*args):
+    def wrong(*args, **kwargs):
         sine_to_cosine(args[-1])
-        right(*args)
+        right(*args, **kwargs)
 
     monkeypatch.setattr(post_grad, name, wrong)
     blame, message = blamed(bump_then_sine)

@@ -190,7 +190,8 @@ def test_sound_ops_that_look_suspicious_pass():
         idle(x, x)
         return positives(x), fp8(x), noisy(x)
 
-    report = check(program, inputs=vector, modes=ONE, blame=False)
+    config = {"capture_dynamic_output_shape_ops": True}
+    report = check(program, inputs=vector, modes=ONE, dynamo_config=config, blame=False)
     assert report.ok, report
 
 

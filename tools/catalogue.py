@@ -98,7 +98,7 @@ def _code(function: Callable[..., object]) -> str:
     assert isinstance(syntax, ast.FunctionDef)
     first = syntax.body[1 if ast.get_docstring(syntax) else 0]
     lines = source.splitlines()
-    return "\n".join([lines[syntax.lineno - 1], *lines[first.lineno - 1 :]])
+    return "\n".join([lines[syntax.lineno - 1], *lines[first.lineno - 1 :]]).rstrip()
 
 
 def _body(function: Callable[..., object]) -> str:

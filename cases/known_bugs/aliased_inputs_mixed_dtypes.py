@@ -29,8 +29,10 @@ def bug(as_float, as_int):
     return as_int + 1
 
 
-@case(inputs=lambda: torch.arange(1, 9, dtype=torch.int32), golden=False)
+@case(inputs=lambda: torch.arange(1, 9, dtype=torch.int32).view(torch.float32), golden=False)
 def workaround(pool):
-    """Pass the pool once, and take both views inside the function."""
-    add_100(pool.view(torch.float32)[:4])
-    return pool[2:] + 1
+    """Pass the pool once, in the dtype that is written, and take both views inside the
+    function.
+    """
+    add_100(pool[:4])
+    return pool.view(torch.int32)[2:] + 1

@@ -12,7 +12,7 @@ from harness import case, known_bug
 URL = "https://github.com/pytorch/pytorch/pull/183334"
 BUGS = [known_bug(URL, kinds="output", modes="inductor", torch=">=2.13")]
 MARKS = {
-    "stages": ["decompose_auto_functionalized"],
+    "stages": ["decompose_auto_functionalized", "remove_noop_ops"],
     "features": ["an op writes a clone of an offset input"],
 }
 

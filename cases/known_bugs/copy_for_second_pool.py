@@ -1,10 +1,11 @@
 """The second of two written inputs in one buffer is copied whole.
 
 Two planes of one allocation are separate inputs, and one op writes both. Only the first is written
-where it lies.
+where it lies. In some modes the copy is also wrong: see two_halves_as_inputs.
 """
 
 import torch
+import two_halves_as_inputs
 from simple_ops import add_100_and_triple
 
 from harness import case, known_bug, no_copies
@@ -15,11 +16,11 @@ MARKS = {"stages": [], "features": ["written inputs share a storage"], "message"
 
 
 def inputs():
-    pool = torch.zeros(2, 5)
+    pool = torch.randn(2, 5)
     return pool[0], pool[1]
 
 
-@case(inputs=inputs, known_bug=BUGS, golden=False, expect=no_copies())
+@case(inputs=inputs, known_bug=BUGS + two_halves_as_inputs.BUGS, golden=False, expect=no_copies())
 def bug(keys, values):
     add_100_and_triple(keys, values)
 

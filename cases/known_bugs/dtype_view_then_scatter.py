@@ -10,10 +10,7 @@ from simple_ops import add_100
 from harness import case, known_bug
 
 URL = "https://github.com/pytorch/pytorch/issues/197408"
-BUGS = [
-    known_bug(URL, kinds="crash", modes="inductor", torch="<2.11"),
-    known_bug(URL, kinds=["output", "mutation", "aliasing"], modes="inductor", torch=">=2.11"),
-]
+BUGS = [known_bug(URL, kinds=["output", "mutation", "aliasing"], modes="inductor")]
 MARKS = {
     "stages": ["reinplace_inplaceable_ops", "codegen"],
     "features": [
@@ -35,10 +32,10 @@ def bug(bits, diagonal):
     return patched
 
 
-@case(inputs=inputs, modes="inductor-v2", golden=False)
-def workaround(bits, diagonal):
-    """Use v2, write the elements in place, and let the caller clone the input if it needs a
-    copy.
-    """
-    add_100(bits.view(torch.float32))
-    bits.diagonal().copy_(diagonal)
+@case(
+    inputs=lambda: [each.view(torch.float32) for each in inputs()], modes="inductor", golden=False
+)
+def workaround(floats, diagonal):
+    """Take the dtype views outside the compiled function, and write the elements in place."""
+    add_100(floats)
+    floats.diagonal().copy_(diagonal)

@@ -1,4 +1,4 @@
-"""With symbolic sizes, a write to one plane of an input lands in the first.
+"""With symbolic sizes, a write to one plane of a tensor lands in the first.
 
 An op writes a view whose offset is a product of symbolic sizes, such as the values in a KV cache of
 two planes. Inductor takes that offset for zero, under v2 too. The report describes the same loss

@@ -9,7 +9,10 @@ from simple_ops import add_100
 
 from harness import case, known_bug
 
-BUGS = [known_bug(__doc__.splitlines()[0], kinds="mutation", modes=["v2", "inductor-dynamic"])]
+BUGS = [
+    known_bug(__doc__.splitlines()[0], kinds="mutation", modes=["v2", "inductor-dynamic"]),
+    known_bug(__doc__.splitlines()[0], kinds="mutation", modes="inductor-static-v1", torch="<2.13"),
+]
 MARKS = {
     "stages": ["functionalization", "codegen"],
     "features": ["an op writes a view of an offset input"],

@@ -1,8 +1,10 @@
-"""Captures torch's graph logs without changing what the user's own logging shows."""
+"""Captures what torch logs and counts as it compiles, and leaves the user's own logging alone."""
 
 from __future__ import annotations
 
+import functools
 import logging
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -12,7 +14,11 @@ import torch
 from torch._guards import CompileContext, TracingContext
 from torch._logging._internal import log_registry
 
-from harness.graphs.compilation import Compilation
+from harness._torch.backends import watching_backend
+from harness._torch.counters import inductor_counters
+from harness._torch.pass_hooks import Pass, intercepting_passes
+from harness._torch.printing import graph_text
+from harness.graphs.compilation import Compilation, PassRun
 from harness.graphs.parse import strip_colour
 
 # Artifact name: the stage that it logs, and at which level.
@@ -21,15 +27,21 @@ _ARTIFACTS = {
     "aot_graphs": ("aot", logging.INFO),
     "post_grad_graphs": ("post_grad", logging.DEBUG),
 }
+_BREAK = re.compile(r"Graph break.* in user code at (.+)\n(?:Graph Break Reason: )?(.*)")
 
 
 class Capture:
-    """The forward graphs of the compiled function, by compile, and the raw log."""
+    """The graphs of the compiled function, by compile, and the raw log."""
 
-    def __init__(self) -> None:
+    def __init__(self, allows_breaks: bool) -> None:
+        self.call = 0  # Which call of the function is running.
+        self.breaks: dict[str, str] = {}  # The reason, by file and line.
+        self._allows_breaks = allows_breaks
         self._by_id: dict[Any, Compilation] = {}
         self._records: list[str] = []
-        self.in_backward = False
+        self._reasons: list[str] = []
+        self._in_backward = False
+        self._counted = inductor_counters()
 
     @property
     def compilations(self) -> list[Compilation]:
@@ -39,20 +51,77 @@ class Capture:
     def log(self) -> str:
         return "\n".join(self._records)
 
-    def add(self, stage: str, message: str) -> None:
-        text = strip_colour(message)
-        if not text.startswith("TRACED GRAPH"):
-            return  # aot_graphs also logs metadata.
+    def current(self) -> Compilation | None:
+        """A backward graph, or a piece, may be compiled long after Dynamo has finished."""
         compile_id = CompileContext.current_compile_id()
-        first_id = next(iter(self._by_id), compile_id)
-        if compile_id and first_id and compile_id.frame_id != first_id.frame_id:
-            return  # A kernel that uses torch.compile itself.
+        if self._is_foreign(compile_id) or not self._by_id:
+            return None
+        return self._by_id.get(compile_id) or self.compilations[-1]
+
+    def _is_foreign(self, compile_id: Any) -> bool:
+        """Whether a kernel uses torch.compile itself."""
+        first = next(iter(self._by_id), compile_id)
+        is_other = compile_id and first and compile_id.frame_id != first.frame_id
+        return bool(is_other) and not self._allows_breaks
+
+    def add(self, stage: str, message: str) -> None:
+        text, compile_id = strip_colour(message), CompileContext.current_compile_id()
+        # aot_graphs also logs metadata.
+        if not text.startswith("TRACED GRAPH") or self._is_foreign(compile_id):
+            return
         self._records.append(text)
         if stage == "dynamo":
+            self.count()
             # When Dynamo restarts a compile, this replaces the abandoned attempt.
-            self._by_id[compile_id] = Compilation({stage: [text]}, _made_symbols())
-        elif self._by_id and not self.in_backward and "= Backward graph" not in text:
-            self.compilations[-1].logs.setdefault(stage, []).append(text)
+            self._by_id[compile_id] = Compilation(
+                {stage: [text]}, _made_symbols(), self.call, self._reasons
+            )
+        elif compilation := self.current():
+            is_backward = self._in_backward or "= Backward graph" in text
+            compilation.logs.setdefault(stage + "_backward" * is_backward, []).append(text)
+
+    def add_break(self, message: str) -> None:
+        # A break inside a helper is met again for each of its callers.
+        if found := _BREAK.match(message):
+            self.breaks.setdefault(found[1], found[2])
+
+    def count(self) -> None:
+        """Gives the last compile what was counted since, unless that was for a backward graph."""
+        earlier, self._counted = self._counted, inductor_counters()
+        if self._by_id and not self._in_backward:
+            self.compilations[-1].counters.update(self._counted - earlier)
+
+    def around_pass(self, step: Pass, graph: torch.fx.Graph, run: Callable[[], Any]) -> Any:
+        from harness._torch import patterns
+
+        compilation, module = self.current(), graph.owning_module
+        if not (step.users and compilation and module) or self._in_backward:
+            return run()
+        before, counted = graph_text(module), inductor_counters()
+        with patterns.noting_matchers() as matchers:
+            result = run()
+        matches = (inductor_counters() - counted)["pattern_matcher_count"]
+        reasons = patterns.misses(matchers, graph)
+        compilation.add_pass(PassRun(step.name, before, graph_text(module), matches, reasons))
+        return result
+
+    def around_inductor(self, compile_graph: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+        # The post-grad log does not say whether a graph is the backward one.
+        self.count()
+        self._in_backward = bool(kwargs.get("is_backward"))
+        try:
+            if torch._dynamo.utils.count_calls(module.graph) == 0:
+                # Inductor logs nothing for an empty graph, which must not look like a lost log.
+                heading = "TRACED GRAPH\n ===== AFTER POST GRAD =====\n "
+                self.add("post_grad", heading + graph_text(module))
+            return compile_graph(module, *args, **kwargs)
+        finally:
+            self.count()
+            self._in_backward = False
+
+    def around_recompile(self, find_reasons: Any, *args: Any, **kwargs: Any) -> Any:
+        self._reasons = find_reasons(*args, **kwargs)
+        return self._reasons
 
 
 def _made_symbols() -> bool:
@@ -62,31 +131,45 @@ def _made_symbols() -> bool:
 
 
 @contextmanager
-def capturing() -> Iterator[Capture]:
+def capturing(allows_breaks: bool = False, has_own_backend: bool = False) -> Iterator[Capture]:
     # A logger exists once its module is imported. That takes seconds, so collection does not.
     import torch._dynamo.output_graph
     import torch._functorch.aot_autograd
     import torch._inductor.compile_fx
 
-    capture = Capture()
+    capture = Capture(allows_breaks)
+    listeners: dict[str, tuple[int, Callable[[str], None]]] = {
+        name: (level, functools.partial(capture.add, stage))
+        for name, (stage, level) in _ARTIFACTS.items()
+    }
+    if allows_breaks:
+        listeners["graph_breaks"] = logging.DEBUG, capture.add_break
     with ExitStack() as stack:
         # Loggers are found by artifact, since their modules move between versions.
         for name in log_registry.get_artifact_log_qnames():
-            if artifact := _ARTIFACTS.get(name.rpartition(".__")[2]):
-                stack.enter_context(_tapped(logging.getLogger(name), *artifact, capture))
-        inductor = torch._inductor.compile_fx
-        watched = _watching_inductor(inductor._compile_fx_inner, capture)
-        stack.enter_context(mock.patch.object(inductor, "_compile_fx_inner", watched))
+            if listener := listeners.get(name.rpartition(".__")[2]):
+                stack.enter_context(_tapped(logging.getLogger(name), *listener))
+        frames = torch._dynamo.convert_frame
+        for owner, name, around in (
+            (torch._inductor.compile_fx, "_compile_fx_inner", capture.around_inductor),
+            (frames, "get_and_maybe_log_recompilation_reasons", capture.around_recompile),
+        ):
+            wrapped = functools.partial(around, getattr(owner, name))
+            stack.enter_context(mock.patch.object(owner, name, wrapped))
+        stack.enter_context(intercepting_passes(capture.around_pass))
+        if has_own_backend:
+            stack.enter_context(watching_backend(capture.current))
         yield capture
+        capture.count()
 
 
 @contextmanager
-def _tapped(logger: logging.Logger, stage: str, level: int, capture: Capture) -> Iterator[None]:
+def _tapped(logger: logging.Logger, level: int, listen: Callable[[str], None]) -> Iterator[None]:
     # Unlike a handler, this works under logging.disable and dictConfig, and keeps TORCH_LOGS as is.
     user_wants, pass_on = logger.isEnabledFor, logger.handle
 
     def handle(record: logging.LogRecord) -> None:
-        capture.add(stage, record.getMessage())
+        listen(record.getMessage())
         if user_wants(record.levelno):
             pass_on(record)
 
@@ -95,19 +178,3 @@ def _tapped(logger: logging.Logger, stage: str, level: int, capture: Capture) ->
 
     with mock.patch.multiple(logger, isEnabledFor=is_enabled, handle=handle):
         yield
-
-
-def _watching_inductor(compile_graph: Callable[..., Any], capture: Capture) -> Callable[..., Any]:
-    def watched(module: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-        # The post-grad log does not say whether a graph is the backward one.
-        capture.in_backward = bool(kwargs.get("is_backward"))
-        try:
-            if torch._dynamo.utils.count_calls(module.graph) == 0:
-                # Inductor logs nothing for an empty graph, which must not look like a lost log.
-                text = module.print_readable(False, include_stride=True, include_device=True)
-                capture.add("post_grad", f"TRACED GRAPH\n ===== AFTER POST GRAD =====\n {text}")
-            return compile_graph(module, *args, **kwargs)
-        finally:
-            capture.in_backward = False
-
-    return watched

@@ -20,6 +20,7 @@ from harness._torch.trials import has_own_fake, run_fake
 from harness.errors import is_harness_file
 
 _TORCH = Path(torch.__file__).parent
+_AUTOGRAD = "torch._library.autograd"
 _Function = Callable[..., Any]
 
 
@@ -45,8 +46,19 @@ def definition_of(op: Op, seen: Definition | None) -> Definition:
     return Definition(
         KERNELS.get(op, seen.kernel),
         _as_registered(fake.func) if fake else seen.fake,
+        *_registered_backward(op),
         dispatch_key=f"Composite{'Implicit' if is_composite(op) else 'Explicit'}Autograd",
     )
+
+
+def _registered_backward(op: Op) -> tuple[_Function | None, _Function | None]:
+    """What `register_autograd` was given, which only the closures that it made still hold."""
+    for function in gc.get_objects():
+        if type(function) is types.FunctionType and function.__module__ == _AUTOGRAD:
+            held = inspect.getclosurevars(function).nonlocals
+            if held.get("op") is op and "info" in held:
+                return held["info"]._backward_fn, held["info"]._setup_context_fn
+    return None, None
 
 
 def _as_registered(fake: _Function) -> _Function:

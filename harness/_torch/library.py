@@ -125,7 +125,8 @@ def register(
     library = torch.library.Library(namespace, "FRAGMENT")
     try:
         library.define(name + signature, tags=tuple(tags))
-        library.impl(name, kernel, "CompositeExplicitAutograd")
+        # Like a real kernel's, its work is hidden from autograd. Compiled code never sees it.
+        library.impl(name, torch.no_grad()(kernel), "CompositeExplicitAutograd")
         op = find_op(f"{namespace}.{name}")
         if op is None:
             raise ValueError(f"torch.ops keeps the name {name!r} for itself")

@@ -58,8 +58,8 @@ def version(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
-def is_marked_dynamic(tensor: torch.Tensor) -> bool:
-    return any(getattr(tensor, mark, None) for mark in _MARKS)
+def is_marked_dynamic(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and any(getattr(value, mark, None) for mark in _MARKS)
 
 
 class FillEmpty(TorchDispatchMode):

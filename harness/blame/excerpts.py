@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import difflib
+import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,9 +14,17 @@ from harness.graphs.canonical import canonical, stable_op_name
 from harness.graphs.compilation import Compilation
 from harness.graphs.inputs import name_inputs
 from harness.graphs.parse import Graph, UnreadableGraphError, parse_graph
+from harness.stages import BACKWARD_STAGES
 
 _SHOWN = 14
-_TITLES = {"dynamo": "The traced graph", "aot": "The AOT graph", "post_grad": "The final graph"}
+_TITLES = {
+    "dynamo": "The traced graph",
+    "rewritten": "What the backend made of it",
+    "aot": "The AOT graph",
+    "post_grad": "The final graph",
+    "aot_backward": "The AOT backward graph",
+    "post_grad_backward": "The final backward graph",
+}
 # Writes, and the views that depend on where a tensor lies.
 _TELLING = re.compile(r"auto_functionalized|_scatter\b|as_strided|\w_(\.\w+)?\(|^def |return ")
 
@@ -24,27 +33,34 @@ _TELLING = re.compile(r"auto_functionalized|_scatter\b|as_strided|\w_(\.\w+)?\(|
 class Excerpts:
     compilations: Sequence[Compilation]
     argument_order: Sequence[str]
+    with_backward: bool
 
     def of_stage(self, stage: str) -> list[str]:
+        backward = self._lines(f"{stage}_backward") if self.with_backward else []
+        return self._lines(stage) + backward
+
+    def _lines(self, stage: str) -> list[str]:
         """From the last compile, which is the one that failed or the one that the last call ran."""
         try:
             graphs = self.compilations[-1].graphs(stage) if self.compilations else []
             if not graphs:
                 return []
-            text = canonical(graphs[-1], "graph", self._dynamo, self.argument_order)
+            dynamo = None if stage in BACKWARD_STAGES else self._dynamo
+            text = canonical(graphs[-1], "graph", dynamo, self.argument_order)
         except UnreadableGraphError:
             return []
         return [f"{_TITLES[stage]}:", *_indented(_telling(text.splitlines()))]
 
     def of_change(self, before: Sequence[str], after: Sequence[str]) -> list[str]:
         try:
-            old, new = (
-                [line for text in texts[-1:] for line in self._statements(parse_graph(text))]
-                for texts in (before, after)
+            olds, news = (
+                [self._statements(parse_graph(text)) for text in texts] for texts in (before, after)
             )
         except UnreadableGraphError:
             return []
-        if not new:  # The pass raised.
+        pairs = itertools.zip_longest(olds, news, fillvalue=list[str]())
+        old, new = next((pair for pair in pairs if pair[0] != pair[1]), ([], []))
+        if old and not new:  # The pass raised.
             return ["The graph without it:", *_indented(_telling(old))]
         changes = list(difflib.unified_diff(old, new, n=1, lineterm=""))[3:]
         lines = ["  ..." if line.startswith("@@") else f"{line[0]} {line[1:]}" for line in changes]

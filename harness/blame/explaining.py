@@ -39,11 +39,12 @@ class Explainer:
     def explain(self, mode: Mode, result: CellResult, op_is_broken: bool) -> None:
         judged = [each for each in result.unexcused if each.is_verdict]
         wrong = [each for each in judged if each.kind in WRONG_KINDS]
+        others = [each for each in judged if each not in wrong]
         try:
             if wrong:
                 self._explain_wrong(mode, result, wrong, op_is_broken)
-            elif known := self._look_up(mode, "", judged, result):
-                _append(result, judged, known, None)
+            if known := self._look_up(mode, "", others, result):
+                _append(result, others, known, None)
         except Exception as error:  # The failure itself must still be reported.
             result.notes.append(f"The failure could not be traced further: {first_line(error)}")
 
@@ -55,8 +56,6 @@ class Explainer:
         known = []
         if located.is_torchs:
             known = self._look_up(mode, located.culprit or located.stage, wrong, result)
-        elif broken := [each for each in result.unexcused if each.kind == "contract"]:
-            known = self._look_up(mode, "", broken, result)
         details, culprit, reproducer = list(located.details), located.culprit, Reproducer("", "")
         if self.folder and located.stage != stages.UNKNOWN:
             if located.stage == stages.CODEGEN:

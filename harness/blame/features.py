@@ -166,6 +166,14 @@ FEATURES: dict[str, Callable[[Trace], bool]] = {
         overlap(*pair) for pair in trace.written_siblings()
     ),
     "an input is written": lambda trace: any(map(trace.is_written, trace.inputs)),
+    "a gradient needs an input that is written later": lambda trace: (
+        any(each.requires_grad for each in trace.inputs)
+        and any(
+            bool(trace.holders(tensor)) and trace.is_written(tensor, index + 1)
+            for index, step in enumerate(trace.steps)
+            for tensor in step.read
+        )
+    ),
     "a write goes through an expanded view": lambda trace: any(map(repeats, trace.writes())),
     "an expanded tensor is updated by index": lambda trace: any(
         repeats(step.read[0])

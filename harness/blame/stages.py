@@ -6,10 +6,10 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 from harness._torch.forking import Died, apart, can_fork
+from harness._torch.pass_hooks import Pass
 from harness._torch.passes import (
     NO_OP_REMOVAL,
     REINPLACING,
-    Pass,
     Replay,
     bisect_lowerings,
     replaying,
@@ -70,7 +70,8 @@ class Locator:
 
     @property
     def _excerpts(self) -> Excerpts:
-        return Excerpts(self.failed.compilations, self.failed.argument_order)
+        is_gradient = any(each.kind == "gradient" for each in self.failed.unexcused)
+        return Excerpts(self.failed.compilations, self.failed.argument_order, is_gradient)
 
     def _is_wrong(self, backend: Backend | None = None) -> bool:
         spec = replace(
@@ -112,6 +113,7 @@ class Locator:
             lines = [why, *self._excerpts.of_stage("aot")]
             return Located(DECOMPOSITION, "the decompositions or the partitioner", lines)
         lines = ["torch's own backends get this right.", *self._excerpts.of_stage("dynamo")]
+        lines += self._excerpts.of_stage("rewritten")
         return Located(BACKEND, f"your backend, {self.mode.backend}", lines, is_torchs=False)
 
     def _pass(self, ladder: list[Pass], before: Replay, after: Replay) -> Located:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -35,6 +35,26 @@ def compare_calls(
     undefined: Undefined | None = None,
 ) -> list[Difference]:
     return _Comparison(eager, compiled, tolerance, undefined or Undefined()).run()
+
+
+def compare_backward(
+    eager: Call, compiled: Call, tolerance: Tolerance, forward: list[Difference]
+) -> list[Difference]:
+    """The gradients, and what only the backward pass made different."""
+    if not (eager.backward and compiled.backward):
+        return []
+    gradients, old = eager.backward.outputs, {each.subject for each in forward}
+    return [
+        replace(
+            each,
+            kind="gradient",
+            headline=each.headline
+            if each.subject in gradients
+            else f"After the backward pass, {each.headline.removeprefix('argument ')}",
+        )
+        for each in compare_calls(eager.backward, compiled.backward, tolerance)
+        if each.kind != "aliasing" and each.subject not in old
+    ]
 
 
 @dataclass

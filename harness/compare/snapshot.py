@@ -14,6 +14,7 @@ Plain = int | float | complex | str
 
 # Added to the path of an argument that a call has rebound, to name the memory it had before.
 AS_PASSED = " (as passed)"
+GRADIENT = ".grad"
 
 
 @dataclass(frozen=True)
@@ -122,3 +123,8 @@ class Call:
     outputs: set[str]
     in_place: set[str]  # The arguments that lie in storage which the caller provided.
     recycled: set[str]  # The outputs that lie in memory which an earlier call returned.
+    is_marked_dynamic: bool = False  # Whether an argument has a dimension marked dynamic.
+    # What the backward pass left. Its outputs are the gradients.
+    backward: Call | None = None
+    roots: list[str] = field(default_factory=list)  # The paths that it started from.
+    remark: str = ""  # Why there was no backward pass, though something requires grad.

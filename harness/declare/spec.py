@@ -10,11 +10,12 @@ from typing import Any, TypedDict, TypeVar
 
 from harness._torch import settings
 from harness.compare.tolerance import Tolerance
-from harness.declare.expectations import Expectation
+from harness.declare.expectations import Calls, Expectation, Matches, Pieces
 from harness.declare.factory import Inputs, Params, bind_inputs, parse_params
 from harness.declare.known_bugs import KnownBug
 from harness.errors import DeclarationError, did_you_mean
 from harness.modes import AXIS_WORDS, BACKENDS, Mode, Selector, parse_selector, select
+from harness.stages import BACKWARD_STAGES
 
 _T = TypeVar("_T")
 Backend = str | Callable[..., Any]
@@ -33,6 +34,7 @@ class Options(TypedDict, total=False):
     expect: Expectation | Sequence[Expectation] | None
     known_bug: KnownBug | Sequence[KnownBug] | None
     blame: bool
+    graph_breaks: int
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,15 @@ class Spec:
     expectations: list[tuple[Expectation, list[Mode]]]
     known_bugs: list[tuple[KnownBug, list[Mode]]]  # Only those of the running torch.
     blame: bool
+    graph_breaks: int
+
+    def expected_in(self, mode: Mode) -> list[Expectation]:
+        return [each for each, modes in self.expectations if mode in modes]
+
+    def counts_calls_in(self, mode: Mode) -> bool:
+        """Whether the case itself says what its pass or backend is to do."""
+        counting = Calls | Matches | Pieces
+        return any(isinstance(each, counting) for each in self.expected_in(mode))
 
     def bugs_in(self, mode: Mode) -> list[KnownBug]:
         return [bug for bug, modes in self.known_bugs if mode in modes]
@@ -82,6 +93,8 @@ def parse_options(inputs: object, options: Mapping[str, Any], extra: Sequence[st
     )
     if not isinstance(blame := options.get("blame", True), bool):
         raise DeclarationError(f"blame= takes True or False; got {blame!r}.")
+    if type(breaks := options.get("graph_breaks", 0)) is not int or breaks < 0:
+        raise DeclarationError(f"graph_breaks= takes their number, 0 or more; got {breaks!r}.")
     bug_modes = [(bug, select(bug.modes, backends)) for bug in bugs]
     return [
         Spec(
@@ -93,9 +106,10 @@ def parse_options(inputs: object, options: Mapping[str, Any], extra: Sequence[st
             Tolerance.parse(options.get("tolerance")),
             _parse_config("inductor", options.get("inductor_config")),
             _parse_config("dynamo", options.get("dynamo_config")),
-            [(each, _expectation_modes(each.modes, backends)) for each in expectations],
+            [(each, _expectation_modes(each, backends)) for each in expectations],
             [(bug, modes) for bug, modes in bug_modes if settings.torch_version() in bug.versions],
             blame,
+            breaks,
         )
         for params_id, params in parse_params(options.get("params")).items()
     ]
@@ -113,7 +127,13 @@ def _list_of(kind: type[_T], value: object, option: str, example: str) -> list[_
     return items
 
 
-def _expectation_modes(selector: Selector | None, backends: Sequence[str]) -> list[Mode]:
+def _expectation_modes(expectation: Expectation, backends: Sequence[str]) -> list[Mode]:
+    modes = _named_modes(expectation.modes, backends)
+    is_backward = isinstance(expectation, Calls) and expectation.at in BACKWARD_STAGES
+    return [mode for mode in modes if not (is_backward and mode.inference)]
+
+
+def _named_modes(selector: Selector | None, backends: Sequence[str]) -> list[Mode]:
     if len(backends) == 1:
         return select(selector, backends)
     alternatives = [()] if selector is None else parse_selector(selector, backends)

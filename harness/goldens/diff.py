@@ -6,9 +6,10 @@ import difflib
 from collections.abc import Mapping
 
 from harness.goldens.store import Slot
-from harness.goldens.table import STAGES, Golden, Version, format_version
+from harness.goldens.table import Golden, Version, format_version
 from harness.modes import Mode
 from harness.report import finding
+from harness.stages import STAGES
 
 
 def graph_changes(
@@ -40,3 +41,21 @@ def graph_changes(
             f"It was recorded with torch {recorded}; this is {format_version(version)}."
         )
     return "\n".join(findings)
+
+
+def lost_edit(slot: Slot, expected: Mapping[str, str], graphs: Mapping[str, str]) -> str | None:
+    """A pass or a backend that no longer does anything is no change to accept unread."""
+
+    def editors(texts: Mapping[str, str]) -> set[str]:
+        passed = texts.get("before_pass") != texts.get("after_pass")
+        return {"pass"} if passed else {"backend"} if "rewritten" in texts else set()
+
+    for editor in editors(expected) - editors(graphs):
+        return finding(
+            f"In the golden {slot} your {editor} changes the graph, and now it does not",
+            [
+                "--update-goldens does not accept that by itself. If it is intended, say so with "
+                "an expectation such as calls(fused_op, 0), or delete the golden."
+            ],
+        )
+    return None

@@ -6,8 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from harness.modes import Mode
-
-STAGES = ("dynamo", "aot", "post_grad")
+from harness.stages import STAGES
 
 Version = tuple[int, int]
 ALWAYS: Version = (0, 0)

@@ -6,8 +6,9 @@ import functools
 import re
 import textwrap
 
-from harness.goldens.table import ALWAYS, STAGES, Golden, Version, format_version
+from harness.goldens.table import ALWAYS, Golden, Version, format_version
 from harness.modes import AXIS_WORDS, BACKENDS, Mode, Words, cover, matrix
+from harness.stages import INDUCTOR_STAGES, STAGES
 
 FORMAT = 1
 MAGIC = "# torch-op-harness golden"
@@ -51,7 +52,7 @@ def format_golden(golden: Golden) -> str:
 def _expand(stage: str, words: Words) -> set[Mode]:
     """Words that name no backend stand for the built-in backends that have the stage."""
     named = [word for word in words if word not in AXIS_WORDS]
-    backends = named or (["inductor"] if stage == "post_grad" else BACKENDS)
+    backends = named or (["inductor"] if stage in INDUCTOR_STAGES else BACKENDS)
     return {mode for mode in matrix(backends) if mode.has(words)}
 
 

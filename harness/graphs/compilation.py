@@ -1,48 +1,114 @@
-"""The graphs that one compile of a function logged."""
+"""What one compile of a function logged and counted."""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from harness.graphs.canonical import canonical
 from harness.graphs.parse import Graph, parse_graph
+from harness.stages import BACKWARD_STAGES, PASS_STAGES, STAGES
+
+
+@dataclass(frozen=True)
+class PassRun:
+    """One of the user's passes, on one forward graph."""
+
+    setting: str
+    before: str
+    after: str
+    matches: int
+    misses: list[str]  # Why its patterns match nothing more.
 
 
 @dataclass
 class Compilation:
-    # By stage ("dynamo", "aot", "post_grad"). A backend that partitions logs several per stage.
+    # By stage. A backend that partitions logs several graphs per stage.
     logs: dict[str, list[str]] = field(default_factory=dict)
     # Whether Dynamo made size symbols. The graph shows none that the program then fixed.
     made_symbols: bool = False
+    call: int = 0  # The call that caused it. With graph breaks, one call causes several.
+    recompile_reasons: list[str] = field(default_factory=list)
+    counters: Counter[str] = field(default_factory=Counter)
+    passes: list[PassRun] = field(default_factory=list)
+    # None unless the rewritten graph itself runs. Then its submodules that were not compiled.
+    pieces_run_as_they_are: list[str] | None = None
     _parsed: dict[str, list[Graph]] = field(default_factory=dict, repr=False)
+
+    def add_pass(self, run: PassRun) -> None:
+        last = self.passes[-1] if self.passes else None
+        if last and (last.setting, last.after) == (run.setting, run.before):
+            # A setting may hold a list of passes, which count as one.
+            self.passes.pop()
+            matches, misses = last.matches + run.matches, last.misses + run.misses
+            run = PassRun(run.setting, last.before, run.after, matches, misses)
+        self.passes.append(run)
+        self.logs["before_pass"] = [each.before for each in self.passes]
+        self.logs["after_pass"] = [each.after for each in self.passes]
 
     def graphs(self, stage: str) -> list[Graph]:
         if stage not in self._parsed:
-            self._parsed[stage] = [parse_graph(log) for log in self.logs.get(stage, [])]
+            graphs = [parse_graph(log) for log in self.logs.get(stage, [])]
+            if stage in PASS_STAGES:  # A pass runs on each nested graph by itself.
+                graphs = [replace(graph, subgraphs={}) for graph in graphs]
+            self._parsed[stage] = graphs
         return self._parsed[stage]
 
     @property
     def stages(self) -> list[str]:
-        """The stages worth keeping. Dynamo's graph counts only if the backend logged no other."""
-        return [stage for stage in ("aot", "post_grad") if stage in self.logs] or ["dynamo"]
+        """Those worth keeping. Dynamo's counts if the backend changed it, or logged no other."""
+        later = [stage for stage in STAGES[1:] if stage in self.logs]
+        return ["dynamo", *later] if "rewritten" in later or not later else later
+
+    @property
+    def final_stage(self) -> str:
+        return next(
+            each for each in ("post_grad", "aot", "rewritten", "dynamo") if each in self.logs
+        )
 
     @property
     def final_graphs(self) -> list[Graph]:
-        return self.graphs(self.stages[-1])
+        """All that runs in the forward pass: also what a backend left outside its pieces."""
+        graphs = self.graphs(self.final_stage)
+        if self.pieces_run_as_they_are is None or self.final_stage == "rewritten":
+            return graphs
+        (outer,) = self.graphs("rewritten")
+        kept = {
+            name: graph
+            for name, graph in outer.subgraphs.items()
+            if name in self.pieces_run_as_they_are
+        }
+        return [replace(outer, subgraphs=kept), *graphs]
+
+    def counted_graphs(self, stage: str | None) -> list[Graph]:
+        """Of several passes, the first gives the before and the last the after."""
+        if stage is None:
+            return self.final_graphs
+        if stage == "rewritten" and stage not in self.logs:
+            return self.graphs("dynamo")
+        if stage not in PASS_STAGES or not self.passes:
+            return self.graphs(stage)
+        setting = self.passes[0 if stage == "before_pass" else -1].setting
+        pairs = zip(self.passes, self.graphs(stage), strict=True)
+        return [graph for run, graph in pairs if run.setting == setting]
 
 
 def canonical_by_stage(
     compilations: Sequence[Compilation], name: str, argument_order: Sequence[str]
 ) -> dict[str, str]:
-    """One text per stage, with the graphs of recompiles after the first."""
+    """One text per stage, with the graphs of later compiles after the first."""
     texts: dict[str, list[str]] = {}
     for compilation in compilations:
         dynamo = compilation.graphs("dynamo")[0]
+        is_split = (
+            len(compilation.logs.get("aot", [])) > 1
+            or compilation.pieces_run_as_they_are is not None
+        )
         for stage in compilation.stages:
-            graphs = compilation.graphs(stage)
-            source = dynamo if len(graphs) == 1 else None
-            texts.setdefault(stage, []).extend(
-                canonical(graph, name, source, argument_order) for graph in graphs
-            )
+            is_whole = stage in STAGES[:2] or not (is_split or stage in BACKWARD_STAGES)
+            for index, graph in enumerate(compilation.graphs(stage)):
+                title = compilation.passes[index].setting if stage in PASS_STAGES else name
+                text = canonical(graph, title, dynamo if is_whole else None, argument_order)
+                texts.setdefault(stage, []).append(text)
     return {stage: "\n\n".join(parts) for stage, parts in texts.items()}

@@ -11,6 +11,12 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _CLASS = re.compile(r"class (\S+)\(torch\.nn\.Module\):")
 _OBJECT_REPR = re.compile(r"<(?:function |class )?([\w.]+)[^<>\n]* at 0x[0-9a-fA-F]+>")
 _OP_WRAPPERS = ("auto_functionalized", "auto_functionalized_v2", "with_effects")
+_OPERATORS = {
+    **{"Add": "add", "Sub": "sub", "Mult": "mul", "Div": "truediv", "FloorDiv": "floordiv"},
+    **{"Mod": "mod", "Pow": "pow", "MatMult": "matmul", "USub": "neg", "Invert": "invert"},
+    **{"BitAnd": "and_", "BitOr": "or_", "BitXor": "xor", "LShift": "lshift", "RShift": "rshift"},
+    **{"Lt": "lt", "LtE": "le", "Gt": "gt", "GtE": "ge", "Eq": "eq", "NotEq": "ne"},
+}
 
 
 class UnreadableGraphError(ValueError):
@@ -48,6 +54,25 @@ class Node:
     def op(self) -> str:
         """The op that runs, whether it is called directly or through a wrapper."""
         return next(filter(None, map(op_name, self.args)), "") if self.wrapper else self.target
+
+    @property
+    def function(self) -> str:
+        """The bare name of the op, function, method or operator; empty if there is none."""
+        if self.op:
+            return self.op.split(".")[1]
+        match self.value:
+            case ast.Call(func=ast.Attribute(attr=name) | ast.Name(id=name)):
+                return name
+            case ast.BinOp(op=sign) | ast.UnaryOp(op=sign) | ast.Compare(ops=[sign]):
+                return _OPERATORS.get(type(sign).__name__, "")
+        return ""
+
+    @property
+    def submodule(self) -> str:
+        match self.value:
+            case ast.Call(func=ast.Attribute(value=ast.Name(id="self"), attr=name)):
+                return name
+        return ""
 
 
 @dataclass
@@ -124,6 +149,9 @@ def _read_class(module: ast.ClassDef) -> Graph:
             case ast.Assign(targets=[ast.Subscript(value=base, slice=index)], value=value):
                 setitem = ast.Call(ast.Name("setitem"), [base, index, value], [])
                 graph.nodes.append(Node("", "", setitem))
+            case ast.AugAssign(target=ast.Name(id=name), op=sign, value=value):
+                in_place = ast.Name(f"i{_OPERATORS.get(type(sign).__name__, '').rstrip('_')}")
+                graph.nodes.append(Node("", "", ast.Call(in_place, [ast.Name(name), value], [])))
             case ast.Expr(value=value):
                 graph.nodes.append(Node("", "", value))
             case ast.Return(value=result):

@@ -14,7 +14,7 @@ import pytest
 from harness._torch.settings import torch_version
 from harness.checking import CaseRun
 from harness.declare.cases import Case
-from harness.goldens.diff import graph_changes
+from harness.goldens.diff import graph_changes, lost_edit
 from harness.goldens.store import GoldenError, Slot
 from harness.modes import Mode
 from harness.plugin.records import RECORD, CellRecord
@@ -63,6 +63,10 @@ class CellTest:
             record.failures.append(Failure(record.mode, "golden", str(error)))
             return
         if updating:
+            expected = golden.graphs(self.mode, record.version)
+            is_stated = self.shared.spec.counts_calls_in(self.mode)
+            if not is_stated and (lost := lost_edit(slot, expected, result.graphs)):
+                record.failures.append(Failure(record.mode, "golden", lost))
             record.graphs = {} if record.failures else result.graphs
         elif changes := graph_changes(slot, golden, self.mode, record.version, result.graphs):
             record.failures.append(Failure(record.mode, "golden", changes))

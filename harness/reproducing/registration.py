@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from harness._torch.definitions import Definition, definition_of, loaded_libraries
-from harness._torch.library import Op, schema_of, signature_of
+from harness._torch.library import KERNELS, Op, schema_of, signature_of
 from harness.reproducing.sources import is_installed, is_test_tool, package_of
 
 if TYPE_CHECKING:
@@ -25,6 +25,8 @@ def registration(op: Op, source: Source) -> list[str]:
         return list(_imports(op, found, source))
     name, signature = op.name(), signature_of(op)
     kernel = _function(op, found.kernel, "kernel", source)
+    if op in KERNELS:
+        kernel = f"torch.no_grad()({kernel})"
     tags = [f"torch.Tag.{tag.name}" for tag in op.tags if tag.name != "pt2_compliant_tag"]
     tagged = f", tags=({', '.join(tags)},)" if tags else ""
     if found.dispatch_key:

@@ -17,7 +17,7 @@ from harness._torch.isolation import isolated
 from harness._torch.library import Op, is_custom
 from harness._torch.settings import settings_as_code
 from harness.compare.calls import STORAGE_OF
-from harness.compare.snapshot import Call
+from harness.compare.snapshot import GRADIENT, Call, Snapshot
 from harness.compare.values import has_arithmetic
 from harness.declare.factory import Inputs
 from harness.declare.spec import Spec
@@ -25,8 +25,17 @@ from harness.declare.target import Target, constructor_params, own_name
 from harness.modes import Mode
 from harness.reproducing.source import Source
 from harness.reproducing.sources import UnportableError
+from harness.run.backward import cotangent_seed
 from harness.run.captured import captured_variables
-from harness.run.program import CALL_SEEDS, INPUT_SEEDS, MODULE_SEED, Arguments, plan, running_eager
+from harness.run.program import (
+    CALL_SEEDS,
+    INPUT_SEEDS,
+    MODULE_SEED,
+    Arguments,
+    compile_options,
+    plan,
+    running_eager,
+)
 from harness.run.verdict import Evidence, Finding
 
 # The script prints this once eager has run, twice, with one result.
@@ -35,7 +44,14 @@ EAGER_IS_FINE = "eager:"
 _OWN_NAMES = (
     *("run", "wrap", "function", "module", "args", "kwargs", "output", "earlier", "found"),
     *("expected", "actual", "same", "compiled", "memory", "start", "STARTS", "one", "other"),
+    *("roots", "cotangents", "cotangent"),
 )
+_COTANGENT = """\
+def cotangent(root, seed):
+    generator = torch.Generator().manual_seed(seed)
+    dtype = torch.cfloat if root.is_complex() else torch.float32
+    noise = torch.rand(root.shape, generator=generator, dtype=dtype)
+    return torch.empty_like(root).copy_(noise + 0.5)"""
 
 
 @dataclass
@@ -57,14 +73,14 @@ class Script:
         eager, order = self._watch_eager()
         source = Source(_OWN_NAMES, self._seen)
         with isolated():
-            run = [*self._calls(source), f"return {self._observation(source, eager, order)}"]
+            run = [*self._calls(source), *self._backward(source, eager, order)]
+            run.append(f"return {self._observation(source, eager, order)}")
         for op in self._seen:
             source.op(op)
         spec, mode = self.spec, self.mode
         settings = settings_as_code(mode.v2, spec.inductor_config, spec.dynamo_config)
         assignments = [f"{name} = {source.expression(value)}" for name, value in settings.items()]
-        options = {"backend": spec.backend or mode.backend, "dynamic": mode.dynamic}
-        compile_it = source.call("torch.compile", [], {**options, "fullgraph": True})
+        compile_it = source.call("torch.compile", [], compile_options(spec, mode, eager))
         if source.tensors:
             starts = f"[(memory, memory.clone()) for memory in [{', '.join(source.tensors)}]]"
             source.body.append(f"STARTS = {starts}")
@@ -141,13 +157,27 @@ class Script:
         with running_eager(self.target, self.spec, default) as program:
             return program.arguments(inputs, index)
 
+    def _backward(self, source: Source, eager: Call, order: list[str]) -> Iterator[str]:
+        if not eager.backward or self.finding.kind not in ("gradient", "crash"):
+            return
+        source.body.append(_COTANGENT)
+        if (subject := self._evidence.subject) in eager.backward.outputs:
+            leaf = self._path(source, subject.removesuffix(GRADIENT), order)
+            yield f"{leaf}.grad = torch.zeros_like({leaf})"
+        pairs = (
+            f"({self._path(source, each, order)}, {cotangent_seed(each)})" for each in eager.roots
+        )
+        yield f"roots = [(root, seed) for root, seed in [{', '.join(pairs)}] if root.requires_grad]"
+        yield "cotangents = [cotangent(root, seed) for root, seed in roots]"
+        yield "torch.autograd.backward([root for root, _ in roots], cotangents)"
+
     def _observation(self, source: Source, eager: Call, order: list[str]) -> str:
         """An expression for just what differs."""
         kind, subject = self.finding.kind, self._evidence.subject
         if kind == "crash":
             return "'no error'"
         path = subject.removeprefix(STORAGE_OF)
-        value, view = self._path(source, path, order), eager.after.view(path)
+        value, view = self._path(source, path, order), self._left_by(eager).view(path)
         if kind == "aliasing":
             partner = self._evidence.partner
             other = self._path(source, partner, order) if partner else f"earlier{path[6:]}"
@@ -165,6 +195,13 @@ class Script:
         # assert_close takes no tolerance for fp8.
         is_fp8 = view.dtype.is_floating_point and view.dtype.itemsize == 1
         return f"{value}.float()" if is_fp8 else f"{value}.detach().clone()"
+
+    def _left_by(self, eager: Call) -> Snapshot:
+        return (
+            eager.backward.after
+            if eager.backward and self.finding.kind == "gradient"
+            else eager.after
+        )
 
     def _path(self, source: Source, path: str, order: list[str]) -> str:
         """A path, as messages write it, as an expression in the script."""
@@ -188,7 +225,9 @@ class Script:
         rtol, atol = self._evidence.bounds
         path = self._evidence.subject.removeprefix(STORAGE_OF)
         same = "assert one == other"
-        if self.finding.kind in ("output", "mutation") and eager.after.view(path):
+        if self.finding.kind in ("output", "mutation", "gradient") and self._left_by(eager).view(
+            path
+        ):
             same = (
                 f"torch.testing.assert_close(one, other, {rtol=:.2g}, {atol=:.2g}, equal_nan=True)"
             )

@@ -45,7 +45,7 @@ def function_syntax(function: types.FunctionType) -> ast.FunctionDef | ast.Lambd
     found: list[ast.FunctionDef | ast.Lambda] = []
     for node in _nodes(code.co_filename, function.__globals__):
         if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-            first = min(each.lineno for each in (node, *node.decorator_list))
+            first = min([node.lineno, *(each.lineno for each in node.decorator_list)])
             found += [node] if first == code.co_firstlineno else []
         elif isinstance(node, ast.Lambda) and code.co_name == "<lambda>":
             found += [node] if node.lineno == code.co_firstlineno else []

@@ -13,7 +13,7 @@ from harness._torch.capture import Capture, capturing
 from harness._torch.isolation import dispatch_state_restored, isolated
 from harness._torch.settings import configured
 from harness.compare.snapshot import Call
-from harness.declare.expectations import Calls, Expectation, NoCopies
+from harness.declare.expectations import NoCopies
 from harness.declare.spec import Spec
 from harness.declare.target import Target
 from harness.graphs.compilation import Compilation, canonical_by_stage
@@ -21,11 +21,19 @@ from harness.graphs.parse import UnreadableGraphError
 from harness.modes import EAGER, Mode
 from harness.report import NO_COMPILER, Failure
 from harness.run import confirm
+from harness.run.compiling import judge_breaks
 from harness.run.copies import Delivery, custom_ops, judge_copies, watch_calls
-from harness.run.counting import judge_calls
 from harness.run.crashes import compiled_crash
 from harness.run.differences import call_label, find_differences
-from harness.run.program import Program, UnrepeatableInputsError, plan, running, running_eager
+from harness.run.expecting import judge
+from harness.run.program import (
+    Program,
+    UnrepeatableInputsError,
+    compile_options,
+    plan,
+    running,
+    running_eager,
+)
 from harness.run.reference import CaseAtFaultError, run_eager
 from harness.run.verdict import CellResult, Evidence, Finding
 
@@ -59,11 +67,14 @@ class _Cell:
     calls: list[Call] = field(default_factory=list)
     compilations: list[Compilation] = field(default_factory=list)
     deliveries: list[list[Delivery]] = field(default_factory=list)
+    program: Program | None = None
+    breaks: dict[str, str] = field(default_factory=dict)
     shapes: confirm.ShapeEvidence | None = None
     unrepeatable: str = ""
 
     def run(self) -> None:
         eager = run_eager(self.target, self.spec, self.mode)
+        self.result.notes += [call.remark for call in eager if call.remark]
         with dispatch_state_restored():
             crash = self._run_compiled(eager)
             if crash:
@@ -92,25 +103,22 @@ class _Cell:
             self.findings.append(Finding(kind, text, is_verdict))
 
     @property
-    def _expectations(self) -> list[Expectation]:
-        return [each for each, modes in self.spec.expectations if self.mode in modes]
-
-    @property
     def _watches_kernels(self) -> bool:
-        return any(isinstance(each, NoCopies) for each in self._expectations)
+        return any(isinstance(each, NoCopies) for each in self.spec.expected_in(self.mode))
 
-    def _compiled(self) -> AbstractContextManager[Program]:
-        backend, dynamic = self.spec.backend or self.mode.backend, self.mode.dynamic
+    def _compiled(self, eager: list[Call]) -> AbstractContextManager[Program]:
+        options = compile_options(self.spec, self.mode, eager[0])
 
-        def compile_whole(function: Target) -> Target:
-            return torch.compile(function, backend=backend, dynamic=dynamic, fullgraph=True)
+        def compile_it(function: Target) -> Target:
+            compiled: Target = torch.compile(function, **options)
+            return compiled
 
-        return running(self.target, self.spec, self.mode, compile_whole)
+        return running(self.target, self.spec, self.mode, compile_it)
 
     def _run_compiled(self, eager: list[Call]) -> Finding | None:
         """Returns the crash, if there is one."""
         spec, mode = self.spec, self.mode
-        with capturing() as capture:
+        with capturing(bool(spec.graph_breaks), has_own_backend=bool(spec.backend)) as capture:
             try:
                 with configured(mode.v2, 2 * len(eager), spec.inductor_config, spec.dynamo_config):
                     self._make_calls(eager, capture)
@@ -118,7 +126,8 @@ class _Cell:
                 self.unrepeatable = str(error)
             except Exception as error:
                 index = len(self.calls) % len(eager)
-                text = compiled_crash(error, call_label(spec, mode, index))
+                where = " in its backward pass" if self.program and self.program.in_backward else ""
+                text = compiled_crash(error, where + call_label(spec, mode, index))
                 return Finding(
                     "crash", text, text != NO_COMPILER, Evidence(index, type(error).__name__)
                 )
@@ -129,16 +138,18 @@ class _Cell:
 
     def _make_calls(self, eager: list[Call], capture: Capture) -> None:
         planned = plan(self.spec, self.mode)
-        with self._compiled() as program:
+        with self._compiled(eager) as program:
+            self.program = program
             for index, inputs in enumerate(planned):
+                capture.call = index
                 arguments = program.arguments(inputs, index)
                 self.result.argument_order = program.argument_order
                 self.shapes = self.shapes or confirm.ShapeEvidence(arguments.values())
-                self.calls.append(program.observe(arguments, index, eager[index].before))
-        self.compilations = capture.compilations
+                self.calls.append(program.observe(arguments, index, eager[index]))
+        self.compilations, self.breaks = capture.compilations, capture.breaks
         if self._watches_kernels:
             # From the start again, since a module may have room for no more calls than eager made.
-            with self._compiled() as program:
+            with self._compiled(eager) as program:
                 self.deliveries = watch_calls(program, planned, custom_ops(self.compilations))
 
     def _judge_graphs(self) -> None:
@@ -149,15 +160,16 @@ class _Cell:
         assert self.shapes
         order = self.result.argument_order
         self.result.graphs = canonical_by_stage(compilations, self.name, order)
-        self.result.notes += confirm.shape_notes(compilations, mode)
+        self.result.notes += self.shapes.notes(compilations, mode)
         for mismatch in (
             self.shapes.mismatch(compilations[0], mode, order),
             confirm.functionalization_mismatch(compilations, spec, mode),
         ):
             self._add("expectation", mismatch, is_verdict=False)
-        for expectation in self._expectations:
-            if isinstance(expectation, Calls):
-                self._add("expectation", judge_calls(expectation, compilations))
+        if spec.graph_breaks:
+            self._add("expectation", judge_breaks(spec.graph_breaks, self.breaks))
+        for expectation in spec.expected_in(mode):
+            self._add("expectation", judge(expectation, compilations, spec, mode))
         if self._watches_kernels:
             with running_eager(self.target, spec, mode) as program:
                 eager = watch_calls(program, plan(spec, mode), custom_ops(compilations))

@@ -98,13 +98,14 @@ class ShapeEvidence:
             )
         return None
 
-
-def shape_notes(compilations: Sequence[Compilation], mode: Mode) -> Iterator[str]:
-    if len(compilations) > 1:
-        yield f"The case was compiled {len(compilations)} times; TORCH_LOGS=recompiles says why."
-    inputs = compilations[0].graphs("dynamo")[0].inputs
-    if mode.dynamic and not any(has_symbols(item.type) for item in inputs):
-        yield "No size is symbolic in this graph: the program fixes them all, or they are 0 or 1."
+    def notes(self, compilations: Sequence[Compilation], mode: Mode) -> Iterator[str]:
+        if (times := len({each.call for each in compilations})) > 1:
+            yield f"The case was compiled {times} times; `compiles(1)` would say why."
+        if mode.dynamic and self._marked:
+            yield "An input is marked dynamic, so only the marked dimensions start out symbolic."
+        inputs = compilations[0].graphs("dynamo")[0].inputs
+        if mode.dynamic and not any(has_symbols(item.type) for item in inputs):
+            yield "No size is symbolic here: the program fixes them all, or they are 0 or 1."
 
 
 def _letters(path: str) -> str:

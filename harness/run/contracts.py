@@ -42,7 +42,7 @@ def check_contracts(target: Target, spec: Spec) -> Contracts:
         for index, inputs in enumerate(plan(spec, mode)):
             arguments = program.arguments(inputs, index)
             with intercepting(is_custom, examiner.around):
-                program.invoke(arguments, index)
+                program.observe(arguments, index)
     if examiner.error:
         raise examiner.error
     return Contracts(distinct(examiner.breaches), list(dict.fromkeys(examiner.notes)))

@@ -16,6 +16,7 @@ from harness.graphs.flow import copies_written_back, memory_owners
 from harness.graphs.parse import Graph, Node, names_in
 from harness.report import finding
 from harness.run.program import Program, address
+from harness.stages import BACKWARD_STAGES
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ def custom_ops(compilations: Sequence[Compilation]) -> list[Op]:
         node.op
         for compilation in compilations
         for stage in compilation.logs  # Dynamo's graph has the ops that a backend replaces.
+        if stage not in BACKWARD_STAGES
         for graph in compilation.graphs(stage)
         for node in graph.all_nodes()
         if node.op and node.op.partition(".")[0] not in BUILTIN_NAMESPACES

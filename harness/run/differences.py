@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from harness.compare.calls import Difference, compare_calls
+from harness.compare.calls import Difference, compare_backward, compare_calls
 from harness.compare.snapshot import Call
 from harness.compare.undefined import Undefined
 from harness.declare.spec import Spec
@@ -40,12 +40,14 @@ def find_differences(
     undefined: list[Undefined] = []
     for index, actual in enumerate(compiled):
         found = compare_calls(eager[index], actual, spec.tolerance)
+        in_backward = compare_backward(eager[index], actual, spec.tolerance, found)
         if any(each.kind in ("output", "mutation") for each in found):
             # Only now, so that a passing cell does not pay for the reruns.
             undefined = undefined or _try_to_find_undefined(target, spec, mode, eager, notes)
             left = compare_calls(eager[index], actual, spec.tolerance, undefined[index])
             notes += _excuses(found, left)
             found = left
+        found += in_backward
         for each in found:
             if (each.kind, each.subject) not in reported:
                 unrepeatable = undefined and each.subject in undefined[index].unrepeatable

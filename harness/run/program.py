@@ -12,7 +12,7 @@ import numpy
 import torch
 
 from harness._torch.isolation import seed
-from harness._torch.tensors import FillEmpty, storage_bytes
+from harness._torch.tensors import FillEmpty, is_marked_dynamic, storage_bytes
 from harness.compare.leaves import as_tensor, walk
 from harness.compare.snapshot import AS_PASSED, Call, Snapshot, whole_elements
 from harness.compare.values import has_arithmetic
@@ -20,6 +20,7 @@ from harness.declare.factory import Inputs
 from harness.declare.spec import Spec
 from harness.declare.target import Target, argument_names, instantiate
 from harness.modes import Mode
+from harness.run.backward import Backward, ForwardOnlyError
 from harness.run.captured import Variable, captured_variables, owner_of
 from harness.run.restoring import preserved
 
@@ -36,6 +37,13 @@ class UnrepeatableInputsError(Exception):
 def plan(spec: Spec, mode: Mode) -> list[Inputs]:
     """The calls of one cell. Some bugs show only on a second call, or at a new size."""
     return [spec.inputs[0], *(spec.inputs if mode.dynamic else spec.inputs[:1])]
+
+
+def compile_options(spec: Spec, mode: Mode, first: Call) -> dict[str, Any]:
+    # `dynamic=True` would make every size symbolic, and so drown the one that is marked.
+    dynamic = None if mode.dynamic and first.is_marked_dynamic else mode.dynamic
+    backend = spec.backend or mode.backend
+    return {"backend": backend, "dynamic": dynamic, "fullgraph": not spec.graph_breaks}
 
 
 @dataclass
@@ -70,6 +78,7 @@ class Program:
     captured: list[Variable]
     restore_later: Callable[[object], None]
     argument_order: list[str] = field(default_factory=list)
+    in_backward: bool = False  # Stays set if the backward pass raises.
     # What earlier calls allocated and left behind, by address. Holding it keeps addresses apart.
     _made: dict[int, object] = field(default_factory=dict)
 
@@ -88,9 +97,11 @@ class Program:
         seed(CALL_SEEDS + index)
         return self.callable(*arguments.args, **arguments.kwargs)
 
-    def observe(self, arguments: Arguments, index: int, start: Snapshot | None = None) -> Call:
-        """Makes one call. Given eager's `start`, it begins from the very same bytes."""
-        values = arguments.values()
+    def observe(self, arguments: Arguments, index: int, eager: Call | None = None) -> Call:
+        """Makes one call and its backward pass. Given `eager`, it begins from the same bytes."""
+        values, start = arguments.values(), eager.before if eager else None
+        is_marked = any(map(is_marked_dynamic, values.values()))
+        backward = Backward(values)
         # State that an earlier call allocated is each side's own result, laid out as it likes.
         given = {path: value for path, value in values.items() if address(value) not in self._made}
         if start is not None:
@@ -116,7 +127,31 @@ class Program:
         for value in (*outputs.values(), *state.values()):
             if address(value) and address(value) not in callers:
                 self._made[address(value)] = value
-        return Call(before, after, set(outputs), in_place, recycled)
+        call = Call(before, after, set(outputs), in_place, recycled, is_marked)
+        if backward.leaves and torch.is_inference_mode_enabled():
+            call.remark = "Under inference mode only the forward pass is checked."
+        elif backward.leaves and (eager is None or eager.backward):
+            try:
+                self._go_backward(call, backward, outputs, state)
+            except ForwardOnlyError as error:
+                if eager:
+                    raise error.__cause__ or error from None
+                call.remark = f"No gradient was compared, since eager has none: {error}"
+            self.in_backward = False
+        return call
+
+    def _go_backward(
+        self, call: Call, backward: Backward, outputs: dict[str, object], state: dict[str, object]
+    ) -> None:
+        self.in_backward = True
+        roots = backward.roots(outputs, state)
+        gradients = {
+            inner: item
+            for path, gradient in backward.run(roots).items()
+            for inner, item in walk(gradient, path)
+        }
+        after = Snapshot.of({**state, **outputs, **gradients}.items())
+        call.backward, call.roots = Call(Snapshot(), after, set(gradients), set(), set()), [*roots]
 
 
 def address(value: object) -> int:

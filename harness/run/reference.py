@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from harness._torch.tensors import FillEmpty, storage_bytes
-from harness.compare.snapshot import Call, Snapshot
+from harness.compare.snapshot import GRADIENT, Call, Snapshot
 from harness.compare.undefined import Masks, Undefined, unstable_bytes
 from harness.declare.spec import Spec
 from harness.declare.target import Target
@@ -26,7 +26,7 @@ class CaseAtFaultError(Exception):
 
 def run_eager(target: Target, spec: Spec, mode: Mode) -> list[Call]:
     calls = []
-    where = "building the module"
+    where, program = "building the module", None
     try:
         with running_eager(target, spec, mode) as program:
             for index, inputs in enumerate(plan(spec, mode)):
@@ -37,8 +37,11 @@ def run_eager(target: Target, spec: Spec, mode: Mode) -> list[Call]:
                 where = f"run in eager{context}, it"
                 calls.append(program.observe(arguments, index))
     except Exception as error:
+        if program and program.in_backward:
+            where = f"{where}s backward pass"
         raise CaseAtFaultError(eager_crash(error, where)) from None
     paths = {path for call in calls for path in call.after.leaves}
+    paths |= {path + GRADIENT for path in paths}
     for name in spec.tolerance.unused_names(paths):
         raise CaseAtFaultError(
             f"tolerance= names {name!r}, which is no output or argument of the case."
@@ -93,6 +96,6 @@ def _probe(target: Target, spec: Spec, mode: Mode, eager: Sequence[Call], byte: 
 
     with running_eager(target, spec, mode, with_garbage) as program:
         return [
-            program.observe(program.arguments(inputs, index), index, eager[index].before)
+            program.observe(program.arguments(inputs, index), index, eager[index])
             for index, inputs in enumerate(plan(spec, mode))
         ]

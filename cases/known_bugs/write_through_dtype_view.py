@@ -1,0 +1,30 @@
+"""An op that writes a dtype view is handed the original dtype.
+
+An op writes an integer input through a float view. Inductor gives the kernel the integer tensor.
+"""
+
+import torch
+from simple_ops import add_100
+
+from harness import case, known_bug
+
+BUGS = [known_bug(__doc__.splitlines()[0], kinds="mutation", modes="inductor", torch="<2.13")]
+MARKS = {
+    "stages": ["decompose_auto_functionalized", "codegen", "reinplace_inplaceable_ops"],
+    "features": ["an op writes through a dtype view"],
+}
+
+
+def inputs():
+    return torch.randn(4).view(torch.int32).clone()
+
+
+@case(inputs=inputs, known_bug=BUGS, golden=False)
+def bug(bits):
+    add_100(bits.view(torch.float32))
+
+
+@case(inputs=lambda: inputs().view(torch.float32), modes="inductor", golden=False)
+def workaround(floats):
+    """Take the view outside the compiled function, and pass it in."""
+    add_100(floats)
