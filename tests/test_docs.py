@@ -39,3 +39,13 @@ def test_the_example_of_an_audit(project):
     )
     project.write("test_audit_example.py", quick, prelude="")
     project.run().assert_outcomes(passed=1)
+
+
+def test_the_page_for_pass_authors(project):
+    project.write("cases/fuse.py", "\n".join(blocks("docs/passes.md", "python")), prelude="")
+    project.run("--update-goldens").assert_outcomes(passed=10)
+    project.edit("cases/fuse.py", 'modes="inductor-v2"', 'modes="inductor"')
+    result = project.run("-k", "add_then_relu and static and v1 and default")
+    result.assert_outcomes(failed=1)
+    page = (ROOT / "docs/passes.md").read_text(encoding="utf-8")
+    assert re.search(r"(?m)^\[expectation\].*\n.*", page)[0] in result.stdout.str()
