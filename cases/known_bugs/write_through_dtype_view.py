@@ -8,7 +8,7 @@ from simple_ops import add_100
 
 from harness import case, known_bug
 
-BUGS = [known_bug(__doc__.splitlines()[0], kinds="mutation", modes="inductor", torch="<2.13")]
+BUGS = [known_bug(__doc__.splitlines()[0], kinds="mutation", modes="inductor", torch="<2.11")]
 MARKS = {
     "stages": ["decompose_auto_functionalized", "codegen", "reinplace_inplaceable_ops"],
     "features": ["an op writes through a dtype view"],

@@ -183,8 +183,10 @@ FEATURES: dict[str, Callable[[Trace], bool]] = {
         step.name.startswith("_foreach") and bool(step.written) for step in trace.steps
     ),
     "a dtype view of an input is read before a write": lambda trace: any(
-        step.read[0].dtype != step.results[0].dtype and trace.is_written(step.read[0], index)
-        for index, step in trace.named("view")
+        tensor.dtype != whole.dtype and trace.is_written(whole, index + 1)
+        for index, step in enumerate(trace.steps)
+        for tensor in step.read
+        for whole in trace.holders(tensor)
     ),
     "an input is copied into another and then written": lambda trace: any(
         bool(trace.holders(step.written[0]) and trace.holders(source))
