@@ -5,6 +5,7 @@ import functools
 import torch
 from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
 from torch._dynamo.backends.common import aot_autograd
+from torch._guards import TracingContext
 from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
 from torch.fx.passes.operator_support import create_op_support
 
@@ -48,7 +49,9 @@ def partitioning(graph, examples, single_nodes, unsupported=UNSUPPORTED, backwar
     ).partition_and_fuse()
     for node in split.graph.find_nodes(op="call_module"):
         if node.target.startswith("fused_"):
-            fakes = [argument.meta["example_value"] for argument in node.args]
+            # Older versions give the backend another fake mode than Dynamo traced with.
+            fake = TracingContext.get().fake_mode.from_tensor
+            fakes = [fake(argument.meta["example_value"]) for argument in node.args]
             setattr(split, node.target, compile_piece(getattr(split, node.target), fakes, backward))
     return split
 
