@@ -24,6 +24,13 @@ def tests(session: nox.Session) -> None:
 
 
 @nox.session
+def fuzz(session: nox.Session) -> None:
+    """Fuzz for ten minutes. A later --harness-fuzz sets another time."""
+    session.install(TORCH, "-e", ".")
+    session.run("pytest", "-n", "auto", "--harness-fuzz=600", "cases/fuzzed.py", *session.posargs)
+
+
+@nox.session
 def catalogue(session: nox.Session) -> None:
     """Generate the catalogue's page and data from cases/known_bugs."""
     session.install(TORCH, "-e", ".")

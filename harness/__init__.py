@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from harness.declare.known_bugs import known_bug
     from harness.declare.ops import op
     from harness.errors import DeclarationError
+    from harness.fuzzing.target import fuzz
     from harness.report import AuditReport, Blame, Failure, Report
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "check",
     "compiles",
     "counter",
+    "fuzz",
     "known_bug",
     "matches",
     "no_copies",
@@ -45,6 +47,7 @@ _HOMES = {
     "check": "checking",
     "compiles": "declare.expectations",
     "counter": "declare.expectations",
+    "fuzz": "fuzzing.target",
     "known_bug": "declare.known_bugs",
     "matches": "declare.expectations",
     "no_copies": "declare.expectations",

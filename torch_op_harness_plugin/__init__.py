@@ -50,6 +50,26 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         action="store_true",
         help="let the uses that torch miscompiles for any op fail an audit too",
     )
+    group.addoption(
+        "--harness-fuzz",
+        metavar="SECONDS",
+        type=float,
+        help="fuzz schemas and programs for this long, in place of running the tests",
+    )
+    group.addoption(
+        "--harness-fuzz-out",
+        metavar="DIR",
+        default="fuzz-findings",
+        help="write each finding's case.py and repro.py under DIR (default: fuzz-findings)",
+    )
+    group.addoption(
+        "--harness-fuzz-known",
+        action="store_true",
+        help="do not steer round the bugs in the catalogue",
+    )
+    group.addoption(
+        "--harness-fuzz-seed", metavar="N", type=int, help="generate the programs of that run again"
+    )
     parser.addini("harness_audit_calls", "how many calls of each op get a whole audit", default="3")
     parser.addini(
         "harness_audit_unsupported",
@@ -79,6 +99,10 @@ def pytest_configure(config: pytest.Config) -> None:
         from harness.plugin.audit_session import AuditSession
 
         config.pluginmanager.register(AuditSession(config), "torch-op-harness-audit")
+    if config.getoption("--harness-fuzz") is not None:
+        from harness.plugin.fuzz_session import FuzzSession
+
+        config.pluginmanager.register(FuzzSession(config), "torch-op-harness-fuzz")
 
 
 class _Gate:
@@ -127,6 +151,10 @@ class _Gate:
             items = collect_cases(collector, self._start())
             self._imported.add(collector.path)
             return items
+        if "__harness_fuzz__" in vars(type(obj)):
+            from harness.plugin.fuzz_items import ShortFuzz
+
+            return [ShortFuzz.from_parent(collector, name=name, target=obj)]
         # A case named test_... is not an ordinary test as well.
         cases = vars(collector.obj).get(_REGISTRY, ())
         return [] if any(obj is case.target for case in cases) else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import faulthandler
 import functools
+import gc
 import multiprocessing
 import os
 import signal
@@ -23,7 +24,6 @@ from harness._torch.isolation import isolated
 from harness._torch.settings import CONFIGS, configured
 
 _T = TypeVar("_T")
-_PATIENCE = 600  # Seconds.
 _is_copy = False
 
 
@@ -37,7 +37,7 @@ def can_fork() -> bool:
     return sys.platform == "linux" and not torch.accelerator.is_available()
 
 
-def apart(task: Callable[[], _T]) -> _T | Died:
+def apart(task: Callable[[], _T], patience: int = 600) -> _T | Died:
     """The task's result, which must pickle. Where `can_fork` is false, it runs in this process."""
     if not can_fork():
         return task()
@@ -51,8 +51,8 @@ def apart(task: Callable[[], _T]) -> _T | Died:
         _serve(task, sender)
     sender.close()
     try:
-        if not receiver.poll(_PATIENCE):
-            return Died(f"did not finish in {_PATIENCE} seconds")
+        if not receiver.poll(patience):
+            return Died(f"did not finish in {patience} seconds")
         with suppress(EOFError, OSError):
             raised, value = loads(receiver.recv_bytes())
             if raised:
@@ -76,6 +76,7 @@ def _serve(task: Callable[[], object], sender: Connection) -> NoReturn:
     try:
         _is_copy = True
         faulthandler.disable()
+        gc.freeze()  # A collection would touch, and so copy, every page of the heap.
         # OpenMP's and Inductor's pools have lost their threads.
         torch.set_num_threads(1)
         CONFIGS["inductor"].compile_threads = 1

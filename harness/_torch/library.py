@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
 
 Op = OpOverload
+FOREACH = "torch._foreach_"  # How generated source starts the name of a list op.
 
 BUILTIN_NAMESPACES = ("aten", "prim", "prims", "higher_order", "inductor", "profiler")
 # Other ops that come with torch. Their contracts are not the user's to mend.
@@ -42,14 +43,19 @@ class Argument:
     name: str
     keyword_only: bool
     mutated: bool
-    default: object
+    default: object = field(hash=False)
     type: str
+    real_type: str  # Tells SymInt and ScalarType from int.
+    has_default: bool
+    length: int | None  # Of a list such as `int[2]`.
+    aliases: frozenset[str]
 
 
 @dataclass(frozen=True)
 class Return:
     type: str
     aliased: bool
+    aliases: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -86,11 +92,22 @@ def _read(schema: torch.FunctionSchema) -> Schema:
             bool(argument.alias_info and argument.alias_info.is_write),
             _default(argument),
             str(argument.type),
+            str(argument.real_type),
+            argument.has_default_value(),
+            argument.N,  # type: ignore[attr-defined]
+            _aliases(argument),
         )
         for argument in schema.arguments
     ]
-    returns = [Return(str(item.type), item.alias_info is not None) for item in schema.returns]
+    returns = [
+        Return(str(item.type), item.alias_info is not None, _aliases(item))
+        for item in schema.returns
+    ]
     return Schema(arguments, returns)
+
+
+def _aliases(item: Any) -> frozenset[str]:
+    return frozenset(item.alias_info.before_set if item.alias_info else ())
 
 
 def signature_of(op: Op) -> str:

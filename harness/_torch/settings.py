@@ -77,5 +77,10 @@ def configured(
             for entry in filter(None, map(CONFIGS[config]._config.get, names)):
                 # A patch would lose to TORCHINDUCTOR_FX_GRAPH_CACHE=1 and to a backend's own.
                 stack.enter_context(mock.patch.object(entry, "env_value_force", False))
+        # It only measures the guards for a log, and flushes the CPU's cache to do so.
+        unprofiled = mock.patch(
+            "torch._dynamo.guards.profile_guard_manager", lambda *_: 0.0, create=True
+        )
+        stack.enter_context(unprofiled)
         torch.compiler.reset()
         yield

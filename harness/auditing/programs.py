@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import hashlib
 import keyword
-import linecache
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from harness._torch.library import Op
 from harness.auditing.layouts import PIECES, in_buffer, movable, relaid
@@ -16,6 +13,7 @@ from harness.auditing.screening import Screening
 from harness.auditing.shapes import RANKS, SIZES
 from harness.contracts.calls import OpCall, Slot
 from harness.declare.factory import Inputs
+from harness.declare.sources import run_source
 from harness.declare.target import Target
 from harness.reproducing.literals import literal
 
@@ -60,11 +58,7 @@ class Program:
         return "\n    ".join([f"def {self.name}({', '.join(names.values())}):", *lines]) + "\n"
 
     def function(self, op: Op) -> Target:
-        source = self.source
-        file = f"audit_{hashlib.sha256(source.encode()).hexdigest()[:12]}.py"
-        linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
-        scope: dict[str, Any] = {"__name__": "audit_program", "op": op, **self.constants}
-        exec(compile(source, file, "exec"), scope)
+        scope = run_source(self.source, "audit", {"op": op, **self.constants})
         function: Target = scope[self.name]
         return function
 

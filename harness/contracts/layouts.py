@@ -39,3 +39,8 @@ def overlap(one: torch.Tensor, other: torch.Tensor) -> bool:
 
     bytes_of(one).fill_(True)
     return bool(bytes_of(other).any())
+
+
+def overlaps_itself(tensor: torch.Tensor) -> bool:
+    places = torch.arange(span(tensor), device="cpu").as_strided(tensor.shape, tensor.stride())
+    return len(places.unique()) < tensor.numel()

@@ -1,0 +1,5 @@
+"""A short fuzz with a fixed seed. `./nox -s fuzz` runs it for longer, with a new one."""
+
+from harness import fuzz
+
+any_schema = fuzz(programs=20)

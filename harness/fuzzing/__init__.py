@@ -1,0 +1,1 @@
+"""Generates ops and programs, and turns those that go wrong into findings."""

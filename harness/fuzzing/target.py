@@ -1,0 +1,57 @@
+"""`fuzz`: what to fuzz."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from hypothesis.strategies import SearchStrategy
+
+from harness.declare.spec import Options, Spec, parse_options
+from harness.errors import DeclarationError, points_at_user
+from harness.fuzzing import drawing_programs
+from harness.fuzzing.syntax import Program
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_ALLOWED = ("modes", "backend", "inductor_config", "dynamo_config")
+
+
+@dataclass(frozen=True)
+class FuzzTarget:
+    __harness_fuzz__ = True  # How the pytest entry point knows it.
+
+    strategy: SearchStrategy[Program]
+    options: Mapping[str, Any]  # For `case` and `check`.
+    programs: int
+    seed: int
+    home: str = ""  # `module.name`, by which a finding's case gets the options.
+
+    def spec(self, program: Program) -> Spec:
+        return parse_options(program.inputs, self.options, extra=())[0]
+
+
+@points_at_user
+def fuzz(
+    schemas: drawing_programs.Schemas = None,
+    *,
+    programs: int = 25,
+    seed: int = 0,
+    **options: Unpack[Options],
+) -> FuzzTarget:
+    """Assigned to a variable in a case file, this is a test of `programs` generated programs.
+
+    Under --harness-fuzz it is fuzzed for that long instead. See docs/fuzzing.md.
+    """
+    parse_options(
+        lambda: (), {"sizes": None} | dict(options), extra=("schemas", "programs", "seed")
+    )
+    for name in options.keys() - set(_ALLOWED):
+        raise DeclarationError(f"fuzz takes no {name}=. Its options are {', '.join(_ALLOWED)}.")
+    if type(programs) is not int or programs < 1 or type(seed) is not int:
+        raise DeclarationError(
+            f"programs= takes 1 or more, and seed= a whole number; got {programs!r} and {seed!r}."
+        )
+    return FuzzTarget(drawing_programs.programs(schemas), dict(options), programs, seed)

@@ -1,0 +1,55 @@
+"""The progress and the result of a fuzzing run, as text."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from harness.errors import display_path
+from harness.fuzzing.board import Board, Found
+from harness.report import count
+
+
+def progress(board: Board, seconds: float) -> str:
+    ran = board.tally()["ran"]
+    rate = 60 * ran / max(seconds, 1)
+    return (
+        f"{seconds:.0f} s: {count(ran, 'program')} ({rate:.0f} a minute), "
+        f"{count(len(board.findings()), 'finding')}"
+    )
+
+
+def summary(board: Board, seconds: float, out: Path) -> list[str]:
+    tally = board.tally()
+    lines = [line for found in board.findings() for line in _lines_for(found)]
+    lines.append(progress(board, seconds))
+    lines.append(
+        f"{tally['generated code']} of them went through code generation. {tally['failed']} "
+        f"failed, of which {tally['repeats']} repeat a finding."
+    )
+    if tally["unconfirmed"]:
+        lines.append(f"{tally['unconfirmed']} did not fail again under the real torch.compile.")
+    if tally["unshrunk"]:
+        lines.append(
+            f"{count(tally['unshrunk'], 'failure')} could not be shrunk before the run ended: see "
+            f"{display_path(out / 'unshrunk')}."
+        )
+    if steered := tally["excluded"] + tally["moved"]:
+        bugs = [(key[4:], number) for key, number in tally.most_common() if key.startswith("bug ")]
+        lines.append(
+            f"Known bugs stood in the way of {steered} of the {tally['generated']} programs that "
+            f"were generated: {tally['excluded']} ({tally['excluded'] / tally['generated']:.0%}) "
+            f"were excluded, and {tally['moved']} ran in another mode."
+        )
+        lines.append("  " + ", ".join(f"{name} ({number})" for name, number in bugs))
+    return lines
+
+
+def _lines_for(found: Found) -> list[str]:
+    lines = [
+        f"{display_path(Path(found.folder))}: {found.symptom}",
+        f"  stage: {found.place}; modes: {found.where}; {count(found.statements, 'statement')}; "
+        f"found after {found.seconds:.0f} s",
+    ]
+    lines += [f"  has: {', '.join(found.traits)}"] if found.traits else []
+    lines += [f"  looks like: {', '.join(found.looks_like)}"] if found.looks_like else []
+    return lines + ([f"  {found.remark}"] if found.remark else [])
