@@ -164,6 +164,7 @@ def test_a_missing_fake_kernel_and_one_without_the_default():
         ("(Tensor(a!) x) -> Tensor(a!)", lambda x: x.mul_(2), "`output` aliases an argument"),
         ("(Tensor(a!) x) -> Tensor[]", lambda x: [x.mul_(2) + 1], "is List[Tensor], not Tensor"),
         ("(Tensor(a!) x, int!? n=None) -> ()", lambda x, n: None, "Remove the `!` from `n`"),
+        ("(Tensor(a) x) -> Tensor", lambda x: x + 1, "`x` has an alias mark"),
     ],
 )
 def test_a_schema_that_cannot_be_functionalized(schema, kernel, text):

@@ -179,3 +179,14 @@ def test_reading_an_element_is_not_moved_past_a_write():
         printed("x", f"{one}\n{other}\nreturn n") for one, other in [(read, write), (write, read)]
     }
     assert len(texts) == 2
+
+
+def test_an_argument_named_by_a_keyword_and_an_augmented_assignment():
+    graph = parse_graph(
+        """class G(torch.nn.Module):
+    def forward(self, x: "f32[4]"):
+        x += 1
+        y = torch.ops.ns.shift.default(x, from = 0.5)
+        return (y,)"""
+    )
+    assert [node.function for node in graph.nodes] == ["iadd", "shift"]

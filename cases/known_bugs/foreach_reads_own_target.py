@@ -10,7 +10,10 @@ from harness import case, known_bug
 
 URL = "https://github.com/pytorch/pytorch/issues/198033"
 BUGS = [known_bug(URL, kinds="mutation", modes="inductor", torch="<2.16")]
-MARKS = {"stages": ["reinplace_inplaceable_ops"], "features": ["a foreach op writes"]}
+MARKS = {
+    "stages": ["reinplace_inplaceable_ops"],
+    "features": ["a foreach op reads a value computed from its target"],
+}
 
 
 def inputs():

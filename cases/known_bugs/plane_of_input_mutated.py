@@ -1,8 +1,8 @@
 """With symbolic sizes, a write to one plane of a tensor lands in the first.
 
-An op writes a view whose offset is a product of symbolic sizes, such as the values in a KV cache of
-two planes. Inductor takes that offset for zero, under v2 too. The report describes the same loss
-for AOTInductor.
+An op writes a view whose offset is computed from symbolic sizes, such as `x[-1]` or the values in a
+KV cache of two planes. Inductor takes that offset for zero, under v2 too. The report describes the
+same loss for AOTInductor.
 """
 
 import torch
@@ -12,7 +12,7 @@ from harness import case, known_bug
 
 URL = "https://github.com/pytorch/pytorch/issues/198068"
 BUGS = [known_bug(URL, kinds="mutation", modes="inductor-dynamic")]
-MARKS = {"stages": ["codegen"], "features": ["an op writes a later plane"]}
+MARKS = {"stages": ["codegen"], "features": ["an op writes at an offset computed from sizes"]}
 
 
 def inputs():

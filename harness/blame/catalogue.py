@@ -11,7 +11,8 @@ from pathlib import Path
 from packaging.specifiers import SpecifierSet
 
 from harness._torch.settings import torch_version
-from harness.blame.features import FEATURES, Trace
+from harness.blame.features import FEATURES
+from harness.blame.tracing import Trace
 from harness.modes import BACKENDS, Mode, select
 from harness.report import finding
 from harness.run.verdict import Finding
@@ -61,13 +62,13 @@ def entries() -> list[Entry]:
 def look_up(
     mode: Mode, stage: str, findings: Sequence[Finding], log: str, trace: Callable[[], Trace]
 ) -> list[Entry]:
-    """`stage` is empty for a failure that has none, such as a needless copy."""
+    """`stage` is empty for a failure that has none, such as a needless copy or a contract's."""
     kinds = {_family(each.kind) for each in findings}
     text = "\n".join(each.text for each in findings)
     return [
         entry
         for entry in entries()
-        if (stage in entry.stages if stage else not entry.stages)
+        if stage in (entry.stages or [""])
         and any(
             each.holds_in(mode) and kinds & set(map(_family, each.kinds))
             for each in entry.occurrences

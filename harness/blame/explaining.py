@@ -9,8 +9,8 @@ from pathlib import Path
 
 from harness.blame import stages
 from harness.blame.catalogue import Entry, look_up
-from harness.blame.features import Trace
 from harness.blame.stages import Located, Locator
+from harness.blame.tracing import Trace
 from harness.declare.spec import Spec
 from harness.declare.target import Target
 from harness.errors import first_line

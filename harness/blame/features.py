@@ -1,111 +1,36 @@
-"""What a program does with memory, in the terms by which the catalogue knows torch's bugs."""
+"""What a program does, in the terms by which the catalogue knows torch's bugs."""
 
 from __future__ import annotations
 
 import itertools
+import keyword
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
-from harness._torch.interception import Args, Kwargs, Recording
-from harness._torch.isolation import isolated
-from harness._torch.library import Op, is_custom, schema_of
-from harness._torch.tensors import is_plain
-from harness.contracts.calls import by_name, leaves
+from harness._torch.library import schema_of
+from harness.blame.tracing import Trace
 from harness.contracts.layouts import has_gaps, overlap, repeats
-from harness.declare.spec import Spec
-from harness.declare.target import Target
-from harness.modes import Mode
-from harness.run.program import address, running_eager
-
-_Tensors = list[torch.Tensor]
-
-
-@dataclass(frozen=True)
-class Step:
-    name: str  # Of a built-in op; empty for a custom one.
-    written: _Tensors
-    read: _Tensors
-    results: _Tensors
-
-
-@dataclass
-class Trace:
-    """One eager call. It holds every tensor, so that no address is used twice."""
-
-    inputs: _Tensors
-    steps: list[Step] = field(default_factory=list)
-    outputs: _Tensors = field(default_factory=list)
-
-    @classmethod
-    def of(cls, target: Target, spec: Spec, mode: Mode) -> Trace:
-        with isolated(), running_eager(target, spec, mode) as program:
-            arguments = program.arguments(spec.inputs[0], 0)
-            trace = cls(_tensors(list(arguments.values().values())))
-            with Recording(trace.record):
-                trace.outputs = _tensors(program.invoke(arguments, 0))
-        return trace
-
-    def record(self, op: Op, args: Args, kwargs: Kwargs, result: Any) -> None:
-        named, mutated = by_name(op, args, kwargs), schema_of(op).mutated
-        written = _tensors([value for name, value in named.items() if name in mutated])
-        read = _tensors([value for name, value in named.items() if name not in mutated])
-        name = "" if is_custom(op.namespace) else op.name().partition("::")[2].partition(".")[0]
-        self.steps.append(Step(name, written, read, _tensors(result)))
-
-    def holders(self, tensor: torch.Tensor) -> _Tensors:
-        return [each for each in self.inputs if address(each) == address(tensor)]
-
-    def writes(self, start: int = 0) -> _Tensors:
-        return [tensor for step in self.steps[start:] for tensor in step.written]
-
-    def is_written(self, tensor: torch.Tensor, start: int = 0) -> bool:
-        return any(overlap(tensor, each) for each in self.writes(start))
-
-    @property
-    def op_writes(self) -> _Tensors:
-        return [tensor for step in self.steps if not step.name for tensor in step.written]
-
-    def named(self, *endings: str) -> Iterator[tuple[int, Step]]:
-        return (
-            (index, step)
-            for index, step in enumerate(self.steps)
-            if step.name.endswith(endings) and step.read + step.written
-        )
-
-    def original(self, copy: torch.Tensor) -> _Tensors:
-        """What the tensor's memory was cloned from, if it was."""
-        clones = (step for _, step in self.named("clone"))
-        return [step.read[0] for step in clones if address(step.results[0]) == address(copy)]
-
-    def views_written_by_ops(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """Each with the input that the program took it from."""
-        for tensor in self.op_writes:
-            holders = self.holders(tensor)
-            if not any(each.is_set_to(tensor) and each.dtype == tensor.dtype for each in holders):
-                yield from ((tensor, each) for each in holders if overlap(each, tensor))
-
-    def written_siblings(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """Pairs of inputs in one storage, of which at least one is written."""
-        for one, other in itertools.combinations(self.inputs, 2):
-            shared = address(one) == address(other) and one is not other
-            if shared and (self.is_written(one) or self.is_written(other)):
-                yield one, other
-
-
-def _tensors(value: object) -> _Tensors:
-    found = (
-        item for _, item in leaves(list(value.values()) if isinstance(value, dict) else value, "")
-    )
-    return [
-        item for item in found if isinstance(item, torch.Tensor) and is_plain(item) and item.numel()
-    ]
+from harness.run.program import address
 
 
 def _is_part(tensor: torch.Tensor) -> bool:
     return tensor.nbytes < tensor.untyped_storage().nbytes()
+
+
+def _names(trace: Trace) -> Iterator[set[str]]:
+    return ({each.name for each in schema_of(step.op).arguments} for step in trace.calls)
+
+
+def _has_computed_offset(trace: Trace, tensor: torch.Tensor) -> bool:
+    """Whether with symbolic sizes its offset is more than a constant or one symbol."""
+    if not tensor.storage_offset() or any(each.is_set_to(tensor) for each in trace.inputs):
+        return False
+    views = [
+        step for step in trace.steps if step.is_view and address(step.read[0]) == address(tensor)
+    ]
+    from_the_end = any(step.arguments.get("index", 0) < 0 or "split" in step.name for step in views)
+    return from_the_end or len(views) > 1 or any(step.read[0].dim() > 2 for step in views)
 
 
 FEATURES: dict[str, Callable[[Trace], bool]] = {
@@ -121,11 +46,8 @@ FEATURES: dict[str, Callable[[Trace], bool]] = {
     "an op writes a later part of an input": lambda trace: any(
         view.data_ptr() > whole.data_ptr() for view, whole in trace.views_written_by_ops()
     ),
-    "an op writes a later plane": lambda trace: any(
-        tensor.dim() > 1
-        and tensor.storage_offset() > 0
-        and not any(each.is_set_to(tensor) for each in trace.inputs)
-        for tensor in trace.op_writes
+    "an op writes at an offset computed from sizes": lambda trace: any(
+        _has_computed_offset(trace, tensor) for tensor in trace.op_writes
     ),
     "an op writes a view of an offset input": lambda trace: any(
         whole.storage_offset() > 0 for _, whole in trace.views_written_by_ops()
@@ -133,8 +55,17 @@ FEATURES: dict[str, Callable[[Trace], bool]] = {
     "an op writes through a dtype view": lambda trace: any(
         view.dtype != whole.dtype for view, whole in trace.views_written_by_ops()
     ),
+    # After a write, an input's new value is a temporary too.
     "an op writes part of a temporary": lambda trace: any(
-        _is_part(tensor) and not trace.holders(tensor) for tensor in trace.op_writes
+        _is_part(tensor)
+        and not any(each.is_set_to(tensor) for each in trace.inputs)
+        and (
+            not trace.holders(tensor)
+            or any(address(tensor) in map(address, each.written) for each in trace.steps[:index])
+        )
+        for index, step in enumerate(trace.steps)
+        if not step.name
+        for tensor in step.written
     ),
     "an op writes a clone of an offset input": lambda trace: any(
         source.storage_offset() > 0 and bool(trace.holders(source))
@@ -154,10 +85,80 @@ FEATURES: dict[str, Callable[[Trace], bool]] = {
         if not (earlier.name or later.name)
         for tensor, written in itertools.product(later.read, earlier.written)
     ),
-    "a clone of what an op wrote is returned": lambda trace: any(
-        overlap(source, written) and bool(trace.holders(source))
-        for tensor, written in itertools.product(trace.outputs, trace.op_writes)
-        for source in trace.original(tensor)
+    "a copy of what an op wrote is returned": lambda trace: any(
+        trace.is_returned(copy)
+        and bool(trace.holders(source))
+        and address(source) == address(written)
+        for index, copy, source in trace.idle_copies()
+        for step in trace.steps[:index]
+        if not step.name or step.name.startswith(("index_", "_foreach"))
+        for written in step.written
+    ),
+    "two results are copies of one value": lambda trace: any(
+        address(one) != address(other)
+        and any(
+            not trace.holders(source) or trace.is_written(source)
+            for source in [one, *trace.original(one)]
+            if address(source) in map(address, [other, *trace.original(other)])
+        )
+        for one, other in itertools.combinations(trace.outputs, 2)
+    ),
+    "an input plus zero is returned": lambda trace: any(
+        trace.steps[index].name in ("add", "mul")
+        and bool(trace.holders(source))
+        and trace.is_returned(copy)
+        for index, copy, source in trace.idle_copies()
+    ),
+    "an input plus zero is kept while the input is written": lambda trace: any(
+        trace.steps[index].name in ("add", "mul")
+        and bool(trace.holders(source))
+        and trace.is_written(source, index)
+        for index, _, source in trace.idle_copies()
+    ),
+    "an op reads what it writes through another argument": lambda trace: any(
+        overlap(*pair)
+        for step in trace.calls
+        for pair in itertools.product(step.read, step.written)
+    ),
+    "an argument is named by a Python keyword": lambda trace: any(
+        keyword.iskeyword(name) for names in _names(trace) for name in names
+    ),
+    "arguments are named input and self": lambda trace: any(
+        {"input", "self"} <= names for names in _names(trace)
+    ),
+    "an argument named self can only be passed by name": lambda trace: any(
+        each.name == "self" and (each.keyword_only or earlier.has_default)
+        for step in trace.calls
+        for arguments in [schema_of(step.op).arguments]
+        for earlier, each in zip([arguments[0], *arguments], arguments, strict=False)
+    ),
+    "an op with a result is given nothing to write": lambda trace: any(
+        bool(schema_of(step.op).mutated)
+        and not schema_of(step.op).returns_nothing
+        and not step.written
+        for step in trace.calls
+    ),
+    "a write goes through as_strided of a view": lambda trace: any(
+        trace.is_written(step.results[0], index)
+        and any(
+            each.is_view and address(each.read[0]) == address(step.read[0])
+            for each in trace.steps
+            if each is not step
+        )
+        for index, step in trace.named("as_strided")
+    ),
+    "a dtype view is updated by index": lambda trace: any(
+        step.name.startswith("index_") and address(written) == address(view.results[0])
+        for _, view in trace.named("view")
+        if view.results and view.read[0].dtype != view.results[0].dtype
+        for step in trace.steps
+        for written in step.written
+    ),
+    "one tensor that is not contiguous is concatenated": lambda trace: any(
+        len(step.read) == 1 and not step.read[0].is_contiguous() for _, step in trace.named("cat")
+    ),
+    "written inputs have two dtypes": lambda trace: any(
+        one.dtype != other.dtype and overlap(one, other) for one, other in trace.written_siblings()
     ),
     "written inputs share a storage": lambda trace: any(
         not overlap(*pair) for pair in trace.written_siblings()
@@ -179,12 +180,16 @@ FEATURES: dict[str, Callable[[Trace], bool]] = {
         repeats(step.read[0])
         for _, step in trace.named("index_add", "index_copy", "index_put", "index_fill")
     ),
-    "a foreach op writes": lambda trace: any(
-        step.name.startswith("_foreach") and bool(step.written) for step in trace.steps
+    "a foreach op reads a value computed from its target": lambda trace: any(
+        trace.derives_from(source, target)
+        for step in trace.steps
+        if step.name.startswith("_foreach")
+        for source, target in itertools.product(step.read, step.written)
     ),
     "a dtype view of an input is read before a write": lambda trace: any(
         tensor.dtype != whole.dtype and trace.is_written(whole, index + 1)
         for index, step in enumerate(trace.steps)
+        if step.name and not step.is_view
         for tensor in step.read
         for whole in trace.holders(tensor)
     ),

@@ -102,6 +102,9 @@ def _raised(call: OpCall, error: Exception) -> Breach:
         for frame in frames
         if not is_harness_file(frame.filename) and not Path(frame.filename).is_relative_to(_TORCH)
     ][-1:]
+    if "multiple values for argument 'self'" in said:
+        headline = "is passed `self` by name, which torch's fake tensors cannot take"
+        return breach(call, Rule.SCHEMA, "self", headline, "Rename the argument in the schema.")
     if not trials.has_own_fake(call.op):
         traced = where and not trials.is_unsupported_by_fakes(error)
         details = [f"Tracing the real kernel in its place raises {said}", *where] if traced else []

@@ -30,6 +30,12 @@ def obstacles(schema: Schema) -> Iterator[tuple[str, str, str]]:
                 f"`{argument.name}` is marked as mutated, but is no tensor ({argument.type})",
                 f"Remove the `!` from `{argument.name}`: only tensors can be mutated.",
             )
+        elif argument.aliases and not (schema.mutated or any(r.aliased for r in schema.returns)):
+            yield (
+                argument.name,
+                f"`{argument.name}` has an alias mark, but is neither written nor returned",
+                f"Remove the mark from `{argument.name}`, or add `!` to it if the op writes it.",
+            )
     for index, item in enumerate([] if schema.returns_nothing else schema.returns):
         name = f"output[{index}]" if len(schema.returns) > 1 else "output"
         if item.aliased and schema.mutated:

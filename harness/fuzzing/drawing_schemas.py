@@ -16,7 +16,7 @@ _OTHERS = {
     **{"int": "2", "SymInt": "1", "SymInt[]": "[1, 2]", "float": "0.5", "bool": "False"},
     **{"str": "'a'", "ScalarType": "float", "int?": "None", "int[]": "[]", "ScalarType?": "None"},
 }
-_NAMES = ("a", "b", "c", "d", "e", "f", "out", "self", "input", "args", "kwargs", "from")
+_AWKWARD_NAMES = ("out", "self", "input", "args", "kwargs", "from")
 _RETURNS = (*["()"] * 5, *["Tensor"] * 3, "(Tensor, Tensor)", "(Tensor, Tensor, Tensor)")
 _LIST_RETURNS = ("Tensor[]", "(Tensor, Tensor[])")
 _OBSTACLES = ("aliased return", "list return", "number return", "mutated number")
@@ -48,11 +48,12 @@ def schemas(draw: st.DrawFn, *, functionalizable: bool | None = True) -> str:
     elif obstacle:
         returns = draw(st.sampled_from(_LIST_RETURNS if obstacle == "list return" else ("int",)))
 
-    unused, arguments = list(_NAMES), []
+    unused, arguments = list(_AWKWARD_NAMES), []
     for letter, form in zip(string.ascii_lowercase, draw(st.permutations(types)), strict=False):
         if "(" not in form and ("[]!" in form or not draw(sometimes(3))):
             form = form.replace("!", f"({letter}!)")
-        name = unused.pop(draw(st.sampled_from([0, 0, 0, *range(len(unused))])))
+        is_awkward = draw(sometimes(12)) and bool(unused)
+        name = unused.pop(draw(st.sampled_from(range(len(unused))))) if is_awkward else letter
         arguments.append(f"{form} {name}")
     positional = len(arguments) - draw(sometimes(5))
     for index in reversed(range(len(arguments))):  # Only the last ones can have defaults.

@@ -83,6 +83,8 @@ class Evaluation:
             raise InvalidError("the operands are not alike")
         if statement.name:
             return
+        if "out=" in statement.form.template and not first.is_contiguous():
+            raise InvalidError("Dynamo refuses this on purpose")
         is_fill = ".fill_(" in statement.form.template
         if (overlaps_itself(first) and not is_fill) or any(overlap(first, each) for each in others):
             raise InvalidError("the result depends on the order of the writes")
@@ -116,7 +118,11 @@ def evaluate(program: Program) -> Evaluation | None:
 
 def traits(program: Program) -> frozenset[str]:
     """What the program has, in words. Shrinking leaves those that its failure needs."""
-    found = {f"{each.layout} input" for each in program.arguments if each.layout != "plain"}
+    found = {
+        f"{each.layout} input"
+        for each in program.arguments
+        if each.layout != "plain" and (each.layout != "transposed" or len(each.shape) > 1)
+    }
     found |= {"empty input" for each in program.arguments if 0 in each.shape}
     values = [*program.returned, *(value for each in program.statements for value in each.values)]
     found |= {step.kind for expr in exprs_in(tuple(values)) for step in expr.steps}

@@ -79,10 +79,13 @@ def diagnose(trial: Trial, wanted: str) -> Diagnosis | None:
 def failing_modes(diagnosis: Diagnosis) -> list[Mode]:
     trial = diagnosis.trial
 
-    def shows(mode: Mode) -> bool:
-        return mode == trial.mode or diagnosis.symptom in replace(trial, mode=mode).symptoms()
-
-    return list(filter(shows, trial.target.spec(trial.program).modes))
+    others = [each for each in trial.target.spec(trial.program).modes if each != trial.mode]
+    trials = [replace(trial, mode=mode) for mode in others]
+    shown = apart(lambda: [each.symptoms_here() for each in trials])
+    if isinstance(shown, Died):
+        shown = [each.symptoms() for each in trials]
+    failing = [mode for mode, each in zip(others, shown, strict=True) if diagnosis.symptom in each]
+    return sorted([trial.mode, *failing], key=lambda mode: mode.rank)
 
 
 def case_text(trial: Trial, story: str) -> str:

@@ -8,7 +8,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from harness.blame.catalogue import Entry, entries
-from harness.blame.features import FEATURES, Trace
+from harness.blame.features import FEATURES
+from harness.blame.tracing import Trace
 from harness.fuzzing.syntax import Program
 from harness.fuzzing.target import FuzzTarget, fuzz
 from harness.fuzzing.trials import Trial

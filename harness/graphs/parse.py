@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import keyword
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -10,6 +11,8 @@ from dataclasses import dataclass, field
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _CLASS = re.compile(r"class (\S+)\(torch\.nn\.Module\):")
 _OBJECT_REPR = re.compile(r"<(?:function |class )?([\w.]+)[^<>\n]* at 0x[0-9a-fA-F]+>")
+# An op's argument may be called `from`, and older versions print it as it is.
+_KEYWORD_ARGUMENT = re.compile(rf"((?:\(|, )(?:{'|'.join(keyword.kwlist)})) = ")
 _OP_WRAPPERS = ("auto_functionalized", "auto_functionalized_v2", "with_effects")
 _OPERATORS = {
     **{"Add": "add", "Sub": "sub", "Mult": "mul", "Div": "truediv", "FloorDiv": "floordiv"},
@@ -114,6 +117,7 @@ def parse_graph(log: str) -> Graph:
     # Names such as <lambda> and reprs such as <Foo object at 0x7f> are not Python.
     source = _CLASS.sub(lambda match: f"class {_identifier(match[1])}:", text[start.start() :])
     source = _OBJECT_REPR.sub(lambda match: _identifier(match[1]), source)
+    source = _KEYWORD_ARGUMENT.sub(r"\1_ = ", source)
     try:
         module = ast.parse(source).body[0]
     except SyntaxError as error:

@@ -139,6 +139,12 @@ class FuzzSession:
         finally:
             over.set()
 
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        report.sections.clear()  # What torch printed about thousands of programs.
+        return report
+
     @pytest.hookimpl(optionalhook=True)
     def pytest_handlecrashitem(self, crashitem: str, sched: Any) -> None:
         running = self._board.running(crashitem.removeprefix(_PREFIX))

@@ -1,0 +1,28 @@
+"""Two clones of one value are returned as one tensor.
+
+Inductor drops both clones, so a later write to one result changes the other.
+"""
+
+import torch
+
+from harness import case, known_bug
+
+BUGS = [known_bug(__doc__.splitlines()[0], kinds="aliasing", modes="inductor", torch="<2.16")]
+MARKS = {"stages": ["remove_noop_ops"], "features": ["two results are copies of one value"]}
+
+
+def inputs():
+    return torch.arange(1.0, 5.0)
+
+
+@case(inputs=inputs, known_bug=BUGS, golden=False)
+def bug(x):
+    x.add_(1)
+    return x.clone(), x.clone()
+
+
+@case(inputs=inputs, modes="inductor-default", golden=False)
+def workaround(x):
+    """Return one, and clone it outside the compiled function."""
+    x.add_(1)
+    return x.clone()

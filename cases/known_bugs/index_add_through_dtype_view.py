@@ -1,0 +1,39 @@
+"""index_add_ through a dtype view generates C++ that does not build.
+
+The kernel adds integers atomically to a buffer of floats.
+"""
+
+import torch
+
+from harness import case, known_bug, op
+
+BUGS = [
+    known_bug(__doc__.splitlines()[0], kinds="output", modes="inductor-static", torch="<2.11"),
+    known_bug(__doc__.splitlines()[0], kinds="crash", modes="inductor-dynamic", torch="<2.11"),
+    known_bug(__doc__.splitlines()[0], kinds="crash", modes="inductor", torch=">=2.11,<2.13"),
+    known_bug(__doc__.splitlines()[0], kinds="output", modes="inductor-static", torch=">=2.13"),
+    known_bug(__doc__.splitlines()[0], kinds="crash", modes="inductor-dynamic", torch=">=2.13"),
+]
+MARKS = {"stages": ["codegen"], "features": ["a dtype view is updated by index"]}
+
+
+@op("(Tensor x) -> Tensor", fake=torch.empty_like)
+def halve(x):
+    return x / 2
+
+
+def inputs():
+    return torch.randn(3, 4), torch.randint(9, (2, 4), dtype=torch.int32)
+
+
+@case(inputs=inputs, known_bug=BUGS, golden=False)
+def bug(x, rows):
+    bits = halve(x)
+    bits.view(torch.int32).index_add_(0, torch.tensor([1, 0]), rows)
+    return bits
+
+
+@case(inputs=inputs, modes="inductor-default", golden=False)
+def workaround(x, rows):
+    """Use the out-of-place `index_add`, and view its result."""
+    return halve(x).view(torch.int32).index_add(0, torch.tensor([1, 0]), rows).view(torch.float32)

@@ -1,0 +1,26 @@
+"""`x + 0` is returned as the input itself.
+
+Inductor folds the addition away, and returns a tensor that the caller may go on to write.
+"""
+
+import torch
+
+from harness import case, known_bug
+
+BUGS = [known_bug(__doc__.splitlines()[0], kinds="aliasing", modes="inductor", torch=">=2.16")]
+MARKS = {"stages": ["constant_fold_uniform_value"], "features": ["an input plus zero is returned"]}
+
+
+def inputs():
+    return torch.arange(1.0, 5.0)
+
+
+@case(inputs=inputs, known_bug=BUGS, golden=False)
+def bug(x):
+    return x + 0
+
+
+@case(inputs=inputs, modes="inductor-default", golden=False)
+def workaround(x):
+    """Copy with `clone()`."""
+    return x.clone()

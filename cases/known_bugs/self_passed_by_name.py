@@ -1,0 +1,39 @@
+"""An argument named `self` cannot be passed by name.
+
+Fake tensors call a method of the op with the arguments as keywords, and that method has a `self` of
+its own.
+"""
+
+import torch
+from simple_ops import add_100
+
+from harness import case, known_bug, op
+
+BUGS = [
+    known_bug(__doc__.splitlines()[0], kinds="crash"),
+    known_bug(__doc__.splitlines()[0], kinds="contract"),
+]
+MARKS = {
+    "stages": ["", "dynamo"],
+    "features": ["an argument named self can only be passed by name"],
+}
+
+
+@op("(*, Tensor(a!) self) -> ()")
+def shift(*, self):
+    self.add_(100)
+
+
+def inputs():
+    return torch.arange(1.0, 5.0)
+
+
+@case(inputs=inputs, known_bug=BUGS, golden=False)
+def bug(x):
+    shift(self=x)
+
+
+@case(inputs=inputs, modes="default", golden=False)
+def workaround(x):
+    """Rename the argument in the schema, or pass it by position."""
+    add_100(x)

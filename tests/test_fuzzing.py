@@ -1,0 +1,161 @@
+"""Fuzzing runs, from the outside."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import faults_in_torch
+import pytest
+
+from harness import DeclarationError, fuzz
+from harness.fuzzing import lane
+from harness.fuzzing.board import Board
+from harness.fuzzing.steering import Steering
+from harness.fuzzing.syntax import Expr, Input, OpCall, Program
+from harness.fuzzing.trials import Trial
+from harness.fuzzing.vocabulary import VIEWS
+from harness.modes import Mode
+from harness.reproducing.confirming import Reproducer
+
+
+@pytest.mark.parametrize(
+    ("fault", "schema", "modes", "place"),
+    [
+        ("dropped_write_back", None, "inductor", "reinplace_inplaceable_ops"),
+        ("buffer_still_in_use", None, "inductor", "reinplace_inplaceable_ops"),
+        ("list_element_skipped", "(Tensor(a!)[] xs) -> ()", "aot_eager", "functionalization"),
+    ],
+)
+def test_a_fault_planted_in_torch_is_found_and_shrunk(
+    monkeypatch, tmp_path, fault, schema, modes, place
+):
+    getattr(faults_in_torch, fault)(monkeypatch)
+    monkeypatch.setattr(lane, "reproduce", lambda *_: Reproducer("", "The fault is only here."))
+    board = Board(tmp_path)
+    target = fuzz(schema, modes=f"{modes}-static-v2-default")
+    run = lane.Lane("only", [target], board, tmp_path / "out", 0, False, time.time())
+
+    def stop_at_the_first():
+        run.most_programs = 0 if board.findings() else 200
+
+    run.on_progress = stop_at_the_first
+    run.run()
+    (found,) = board.findings()
+    assert found.place == place and found.statements <= 2 and not found.looks_like
+
+
+def test_known_bugs_are_steered_round_narrowly():
+    def trial(layout, mode):
+        call = OpCall("(Tensor(a!) a) -> ()", (Expr("x0", (VIEWS[0],)),))
+        return Trial(fuzz(), Program((Input("x0", (4,), layout),), (call,), ()), Mode.parse(mode))
+
+    steering, v2 = Steering(["slice_of_offset_input"]), "aot_eager-static-v2-default"
+    assert steering.bugs_in(trial("offset", v2)) == ["slice_of_offset_input"]
+    assert not steering.detour(trial("offset", v2)).mode.v2
+    assert not steering.bugs_in(trial("plain", v2))
+    assert not Steering([]).bugs_in(trial("offset", v2))
+
+
+TARGET = """
+from harness import fuzz
+
+lossy = fuzz("(Tensor(a!) x) -> ()", backend=BACKEND, modes="static-v2-default", programs=4)
+"""
+
+
+def test_a_timed_run_of_the_users_backend(project, monkeypatch):
+    monkeypatch.delenv("CI", raising=False)  # Where Hypothesis has no database.
+    project.write("cases/aimed.py", TARGET.replace("BACKEND", "loses_writes"))
+    result = project.run("-n2", "--harness-fuzz=30", "--harness-fuzz-out=my findings")
+    assert result.ret == pytest.ExitCode.TESTS_FAILED
+    result.stdout.fnmatch_lines(
+        [
+            "*15 s: * programs (* a minute), *",
+            "my findings/backend_wrong_values_*: wrong values",
+            "  stage: backend; *; 1 statement; *",
+            "* failed, of which * repeat a finding.",
+            "The same programs again: --harness-fuzz-seed=*",
+        ]
+    )
+    folders = sorted((project.root / "my findings").glob("backend_wrong_values_*"))
+    assert 1 <= len(folders) <= 2
+    assert list((project.root / ".hypothesis").rglob("examples/*/*"))
+
+    script = subprocess.run([sys.executable, folders[0] / "repro.py"], capture_output=True)
+    assert script.returncode == 1 and b"AssertionError" in script.stderr
+    project.write("cases/found.py", (folders[0] / "case.py").read_text(), prelude="")
+    project.run("cases/found.py").assert_outcomes(failed=1)
+
+
+def test_a_saved_failure_is_tried_first_and_forgotten_once_it_passes(monkeypatch, tmp_path):
+    from hypothesis.database import InMemoryExampleDatabase
+
+    monkeypatch.setattr(lane, "reproduce", lambda *_: Reproducer("", ""))
+    database, target = InMemoryExampleDatabase(), fuzz(modes="aot_eager-static-v2-default")
+    call = OpCall("(Tensor(a!)[] a) -> ()", ((Expr("x0"), Expr("x1")),))
+    program = Program((Input("x0", (4,)), Input("x1", (4,))), (call,), ())
+    saved = lane._saved(Trial(target, program, Mode.parse("aot_eager-static-v2-default")))
+    for value in (b"from another release", saved):
+        database.save(lane._key(target), value)
+
+    def findings(name):
+        board = Board(tmp_path / name)
+        board.folder.mkdir()
+        options = {"most_programs": 1, "database": database}
+        lane.Lane("only", [target], board, tmp_path, 0, False, time.time(), **options).run()
+        return board.findings()
+
+    with monkeypatch.context() as planted:
+        faults_in_torch.list_element_skipped(planted)
+        assert len(findings("with the fault")) == 1
+    assert not findings("without it")
+    assert list(database.fetch(lane._key(target))) == [b"from another release"]
+
+
+DEADLY = """
+import os, signal
+
+def deadly(graph, examples):
+    if not os.path.exists("killed"):
+        open("killed", "w").close()
+        os.kill(os.getppid(), signal.SIGKILL)  # The worker, of which this is a copy.
+        os._exit(1)
+    open("went on", "w").close()
+    return graph
+"""
+
+
+def test_a_dead_worker_is_replaced_and_ctrl_c_leaves_the_findings(project):
+    project.write("cases/aimed.py", DEADLY + TARGET.replace("BACKEND", "deadly"))
+    command = [sys.executable, "-m", "pytest", "-n1", "--harness-fuzz=600"]
+    with subprocess.Popen(
+        command, cwd=project.root, stdout=subprocess.PIPE, text=True, start_new_session=True
+    ) as run:
+        while run.poll() is None and not (project.root / "went on").exists():
+            time.sleep(0.2)
+        os.killpg(run.pid, signal.SIGINT)
+        output = run.communicate()[0]
+    (kept,) = (project.root / "fuzz-findings").glob("worker_died_*/case.py")
+    assert "op0(" in kept.read_text() and f"{kept.parent.name}: the worker died" in output
+    assert run.returncode == pytest.ExitCode.INTERRUPTED
+
+
+def test_a_mode_that_does_not_take_effect_stops_the_run(project):
+    pinned = 'modes="aot_eager-v1", inductor_config={"enable_auto_functionalized_v2": True}'
+    project.write(
+        "cases/aimed.py", f'from harness import fuzz\nx = fuzz("(Tensor! x) -> ()", {pinned})'
+    )
+    result = project.run()
+    result.assert_outcomes(failed=1)
+    result.stdout.fnmatch_lines(["Fuzzing stopped, *v1 did not take effect*"])
+
+
+def test_mistakes(project):
+    with pytest.raises(DeclarationError, match="fuzz takes no tolerance="):
+        fuzz(tolerance=1)
+    project.run("--harness-fuzz=0").stderr.fnmatch_lines(["*takes seconds above 0*"])
+    (project.root / "file").touch()
+    result = project.run("--harness-fuzz=1", "--harness-fuzz-out=file/below")
+    result.stderr.fnmatch_lines(["*Findings cannot be written to*"])
