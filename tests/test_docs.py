@@ -49,3 +49,10 @@ def test_the_page_for_pass_authors(project):
     result.assert_outcomes(failed=1)
     page = (ROOT / "docs/passes.md").read_text(encoding="utf-8")
     assert re.search(r"(?m)^\[expectation\].*\n.*", page)[0] in result.stdout.str()
+
+
+def test_the_examples_of_fuzzing(project):
+    project.write(
+        "test_fuzz_examples.py", "\n".join(blocks("docs/fuzzing.md", "python")), prelude=""
+    )
+    project.run().assert_outcomes(passed=2)
