@@ -76,7 +76,7 @@ def _section(module: ModuleType, entry: Entry) -> Iterator[str]:
     report = f"Report: <{entry.url}>" if entry.url else "No upstream report was found."
     yield f"\n## {entry.name}\n"
     yield textwrap.fill(" ".join(_paragraphs(module)), 100) + f"\n{report}\n"
-    yield f"```python\n{_code(module.inputs)}\n\n{_code(module.bug)}\n```\n"
+    yield f"```python\n{_code(module.inputs)}\n\n\n{_code(module.bug)}\n```\n"
     yield "| torch | Modes | Fails as |\n|---|---|---|"
     for each in entry.occurrences:
         modes = [each.modes] if isinstance(each.modes, str) else each.modes or ["all"]
