@@ -1,8 +1,17 @@
 """The sessions of `./nox -s NAME`. Arguments after `--` go to pytest."""
 
+import runpy
+import shutil
+from pathlib import Path
+
 import nox
 
 TORCH = "torch==2.13.0"
+# `===` leaves out `2.13.0+cpu`. This build brings its own Triton.
+CUDA_TORCH = "torch===2.13.0"
+TRITON = "triton==3.7.1; sys_platform == 'linux'"
+# The short fuzz has a fixed seed, and another Hypothesis would draw other programs from it.
+HYPOTHESIS = "hypothesis==6.177.3"
 
 nox.options.sessions = ["lint", "tests"]
 nox.options.reuse_venv = "yes"
@@ -12,15 +21,33 @@ nox.options.default_venv_backend = "virtualenv"
 @nox.session
 def cases(session: nox.Session) -> None:
     """Run the bundled cases against their goldens."""
-    session.install(TORCH, "ninja", "-e", ".")
+    session.install(TORCH, TRITON, HYPOTHESIS, "ninja", "-e", ".")
     session.run("pytest", "-n", "auto", "-o", "testpaths=cases", *session.posargs)
 
 
 @nox.session
 def tests(session: nox.Session) -> None:
     """Run the harness's own tests, and the bundled cases."""
-    session.install(TORCH, "-e", ".[test]")
+    session.install(TORCH, TRITON, HYPOTHESIS, "-e", ".[test]")
     session.run("pytest", "-n", "auto", *session.posargs)
+
+
+@nox.session
+def cuda(session: nox.Session) -> None:
+    """Run the cases and a short fuzz on the GPU. With `-- --installed`, use the torch at hand."""
+    gpus = runpy.run_path(str(Path(__file__).parent / "harness" / "gpus.py"))
+    try:
+        gpus["free_memory"]()
+    except gpus["NoGpuError"] as error:
+        session.error(f"This session needs an NVIDIA GPU, but {error}. Nothing was installed.")
+    arguments = [each for each in session.posargs if each != "--installed"]
+    python = "python"
+    if "--installed" in session.posargs:
+        python = shutil.which("python3") or session.error("There is no python3 on the PATH.")
+    else:
+        session.install(CUDA_TORCH, HYPOTHESIS, "ninja", "-e", ".")
+    pytest = [python, "-m", "pytest", "-n", "auto", "--harness-device=cuda"]
+    session.run(*pytest, "-o", "testpaths=cases", *arguments, external=True)
 
 
 @nox.session

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Literal
 
 from harness._torch.forking import Died, apart, can_fork, warm_up
 from harness.blame.explaining import Explainer
-from harness.declare.spec import Options, Spec, parse_options
+from harness.declare.spec import Options, Spec, parse_options, require_device
 from harness.declare.target import Target, check_target, own_name
 from harness.errors import DeclarationError, points_at_user
 from harness.modes import EAGER, Mode
-from harness.report import Failure, Report
+from harness.report import REPLAYED, Failure, Report
 from harness.run.cell import run_cell
 from harness.run.contracts import Contracts, check_contracts
 from harness.run.program import plan
@@ -98,7 +98,8 @@ def check(
     specs = parse_options(inputs, options, extra=("inputs",))
     for spec in specs:
         check_target(fn, spec)
-    report = Report(modes=[str(mode) for mode in specs[0].modes])
+        require_device(spec)
+    report = Report(modes=[str(mode) for mode in specs[0].modes], device=specs[0].device)
     folder = temporary_folder()
     for spec in specs:
         run = CaseRun(fn, own_name(fn), spec, folder)
@@ -108,6 +109,10 @@ def check(
             add_failures(report.failures, result.failures, prefix)
             add_failures(report.known, result.known, prefix)
             key = spec.label(mode)
+            if result.skipped:
+                report.not_run[key] = result.skipped
+                continue
+            report.replayed += [key] * (result.how == REPLAYED)
             report.graphs[key], report.logs[key] = result.graphs, result.log
             if notes := result.notes + spec.idle_expectations():
                 report.notes[key] = notes

@@ -10,6 +10,7 @@ from harness.errors import DeclarationError, did_you_mean
 
 EAGER = "eager"
 BACKENDS = ("aot_eager", "inductor")
+DEVICES = ("cpu", "cuda")
 AXES = (("static", "dynamic"), ("v1", "v2"), ("default", "inference"))
 AXIS_WORDS = tuple(word for axis in AXES for word in axis)
 

@@ -26,6 +26,11 @@ WRONG_KINDS = ("crash", "output", "mutation", "metadata", "aliasing", "gradient"
 # With only these kinds of failure, a cell still computed what eager did.
 KINDS_WITH_RIGHT_VALUES = ("expectation", "golden")
 
+INTERPRETED = "Triton kernels ran under Triton's interpreter, on the CPU."
+REPLAYED = (
+    "This is a replay of the post-grad graph, with Triton's interpreter. Inductor made no code."
+)
+
 NO_COMPILER = (
     "No working C++ compiler was found, and Inductor needs one to build CPU kernels.\n"
     "  Install g++ or clang++, or set CXX to its path.\n"
@@ -84,20 +89,31 @@ class Report:
     notes: dict[str, list[str]] = field(default_factory=dict)
     graphs: dict[str, dict[str, str]] = field(default_factory=dict)
     logs: dict[str, str] = field(default_factory=dict)
+    device: str = "cpu"
+    replayed: list[str] = field(default_factory=list)  # Inductor made no code for these.
+    not_run: dict[str, str] = field(default_factory=dict)  # With the reason.
 
     @property
     def ok(self) -> bool:
-        return not self.failures
+        """A report in which no mode could run is no pass."""
+        return not self.failures and (not self.not_run or bool(self.graphs))
 
     def __bool__(self) -> bool:
         # Otherwise `assert check(...)` would always pass.
         return self.ok
 
     def __repr__(self) -> str:
-        if self.ok:
+        if not self.failures:
             known = len({failure.mode for failure in self.known})
-            passed = f"{count(len(self.modes) - known, 'mode')} passed"
-            return f"{passed}, {known} failed as known" if known else passed
+            others = {
+                "failed as known": known,
+                "only replayed, with no code from Inductor": len(self.replayed),
+                f"not run: {next(iter(self.not_run.values()), '')}": len(self.not_run),
+            }
+            passed = count(max(len(self.modes) - sum(others.values()), 0), "mode")
+            where = "" if self.device == "cpu" else f" on {self.device}"
+            listed = [f"{number} {what}" for what, number in others.items() if number]
+            return ", ".join([f"{passed} passed{where}", *listed])
         return "\n".join(self.explanations(self.failures))
 
     def explanations(self, failures: Iterable[Failure]) -> list[str]:

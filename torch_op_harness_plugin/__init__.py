@@ -25,6 +25,12 @@ _REGISTRY = "__harness_cases__"
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("torch-op-harness")
     group.addoption(
+        "--harness-device",
+        choices=["cpu", "cuda"],
+        default="cpu",
+        help="the device that cases and fuzzing run on (default: cpu)",
+    )
+    group.addoption(
         "--harness-logs",
         metavar="DIR",
         help="save each cell's raw graph_code, aot_graphs and post_grad_graphs logs under DIR",
@@ -70,6 +76,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption(
         "--harness-fuzz-seed", metavar="N", type=int, help="generate the programs of that run again"
     )
+    parser.addini(
+        "harness_gpu_mib_per_worker",
+        "the free GPU memory that -n auto needs for each worker",
+        default="2048",
+    )
     parser.addini("harness_audit_calls", "how many calls of each op get a whole audit", default="3")
     parser.addini(
         "harness_audit_unsupported",
@@ -93,8 +104,22 @@ def pytest_load_initial_conftests(parser: pytest.Parser, args: list[str]) -> Gen
             )
 
 
+@pytest.hookimpl(wrapper=True, optionalhook=True)
+def pytest_xdist_auto_num_workers(config: pytest.Config) -> Generator[None, int, int]:
+    workers = yield
+    if config.getoption("--harness-device") == "cpu":
+        return workers
+    from harness.plugin.device_session import room_for_workers
+
+    return max(min(workers, sum(room_for_workers(config))), 1)
+
+
 def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(_Gate(config), "torch-op-harness-gate")
+    if config.getoption("--harness-device") == "cuda":
+        from harness.plugin.device_session import DeviceSession
+
+        config.pluginmanager.register(DeviceSession(config), "torch-op-harness-device")
     if config.getoption("--harness-audit"):
         from harness.plugin.audit_session import AuditSession
 

@@ -108,6 +108,7 @@ handed_to_inductor = rewriting_case(
 
 in_cpp = rewriting_case(
     inputs=cpp_inputs,
+    device="cpu",
     backend=rewrite_to_cpp,
     expect=[
         *replaced_by("cpp_ops::sigmoid"),

@@ -18,6 +18,8 @@ from harness._torch.backends import watching_backend
 from harness._torch.counters import inductor_counters
 from harness._torch.pass_hooks import Pass, intercepting_passes
 from harness._torch.printing import graph_text
+from harness._torch.replays import without_codegen
+from harness._torch.triton_graphs import launches_triton_on_cpu, with_kernel_names
 from harness.graphs.compilation import Compilation, PassRun
 from harness.graphs.parse import strip_colour
 
@@ -36,6 +38,7 @@ class Capture:
     def __init__(self, allows_breaks: bool) -> None:
         self.call = 0  # Which call of the function is running.
         self.breaks: dict[str, str] = {}  # The reason, by file and line.
+        self.is_replay = False  # Whether a post-grad graph ran in place of Inductor's code.
         self._allows_breaks = allows_breaks
         self._by_id: dict[Any, Compilation] = {}
         self._records: list[str] = []
@@ -70,6 +73,7 @@ class Capture:
         if not text.startswith("TRACED GRAPH") or self._is_foreign(compile_id):
             return
         self._records.append(text)
+        text = with_kernel_names(text)
         if stage == "dynamo":
             self.count()
             # When Dynamo restarts a compile, this replaces the abandoned attempt.
@@ -112,12 +116,18 @@ class Capture:
         try:
             if torch._dynamo.utils.count_calls(module.graph) == 0:
                 # Inductor logs nothing for an empty graph, which must not look like a lost log.
-                heading = "TRACED GRAPH\n ===== AFTER POST GRAD =====\n "
-                self.add("post_grad", heading + graph_text(module))
+                self._add_post_grad(module)
             return compile_graph(module, *args, **kwargs)
         finally:
             self.count()
             self._in_backward = False
+
+    def _add_post_grad(self, module: torch.fx.GraphModule) -> None:
+        self.add("post_grad", f"TRACED GRAPH\n ===== AFTER POST GRAD =====\n {graph_text(module)}")
+
+    def add_replay(self, module: torch.fx.GraphModule) -> None:
+        self.is_replay = True
+        self._add_post_grad(module)
 
     def around_recompile(self, find_reasons: Any, *args: Any, **kwargs: Any) -> Any:
         self._reasons = find_reasons(*args, **kwargs)
@@ -149,6 +159,8 @@ def capturing(allows_breaks: bool = False, has_own_backend: bool = False) -> Ite
         for name in log_registry.get_artifact_log_qnames():
             if listener := listeners.get(name.rpartition(".__")[2]):
                 stack.enter_context(_tapped(logging.getLogger(name), *listener))
+        # Inductor can launch no Triton kernel on the CPU.
+        stack.enter_context(without_codegen(launches_triton_on_cpu, capture.add_replay))
         frames = torch._dynamo.convert_frame
         for owner, name, around in (
             (torch._inductor.compile_fx, "_compile_fx_inner", capture.around_inductor),

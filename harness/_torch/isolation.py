@@ -41,7 +41,7 @@ def isolated() -> Iterator[None]:
         warnings.filterwarnings("ignore", category=DeprecationWarning, module=r"torch\.")
         stack.callback(random.setstate, random.getstate())
         stack.callback(numpy.random.set_state, numpy.random.get_state())
-        gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+        gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
         stack.enter_context(torch.random.fork_rng(devices=gpus))
         stack.enter_context(dispatch_state_restored())
         stack.callback(torch.compiler.reset)

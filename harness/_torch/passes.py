@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
@@ -14,6 +14,7 @@ import torch
 
 from harness._torch.pass_hooks import Pass, intercepting_passes
 from harness._torch.printing import graph_text
+from harness._torch.replays import without_codegen
 
 NO_OP_REMOVAL, REINPLACING = "remove_noop_ops", "reinplace_inplaceable_ops"
 
@@ -62,10 +63,6 @@ def _keep_every_copy(graph: torch.fx.Graph) -> None:
             node.meta["only_clone_these_tensors"] = list(copied)
 
 
-class _PassesDone(BaseException):
-    """Inductor would wrap an Exception."""
-
-
 @contextmanager
 def replaying(enabled: Collection[Pass] | None) -> Iterator[Replay]:
     """Uses the switches of torch's compiler bisector. None enables every pass.
@@ -73,49 +70,12 @@ def replaying(enabled: Collection[Pass] | None) -> Iterator[Replay]:
     The bisector itself still generates code after skipping a pass, so it cannot tell a pass from
     code generation, and it takes the crash that follows a skipped decomposition for the fault.
     """
-    import torch._inductor.compile_fx as inductor
-
     replay = Replay(enabled)
-    with ExitStack() as stack:
-        stack.enter_context(intercepting_passes(replay.apply))
-        for name, wrap in (
-            ("_recursive_post_grad_passes", _stopping),
-            ("_compile_fx_inner", _interpreting),
-        ):
-            wrapped = wrap(getattr(inductor, name), replay)
-            stack.enter_context(mock.patch.object(inductor, name, wrapped))
+    with (
+        intercepting_passes(replay.apply),
+        without_codegen(lambda _: True, lambda module: replay.graphs.append(graph_text(module))),
+    ):
         yield replay
-
-
-def _stopping(run: Callable[..., Any], replay: Replay) -> Callable[..., Any]:
-    nested = False
-
-    def stopping(*args: Any, **kwargs: Any) -> Any:
-        nonlocal nested
-        if nested:  # It calls itself for subgraphs.
-            return run(*args, **kwargs)
-        nested = True
-        try:
-            run(*args, **kwargs)
-        finally:
-            nested = False
-        raise _PassesDone
-
-    return stopping
-
-
-def _interpreting(compile_graph: Callable[..., Any], replay: Replay) -> Callable[..., Any]:
-    from torch._functorch._aot_autograd.utils import make_boxed_func
-
-    def interpreting(module: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return compile_graph(module, *args, **kwargs)
-        except _PassesDone:
-            module.recompile()
-            replay.graphs.append(graph_text(module))
-            return make_boxed_func(module.forward)
-
-    return interpreting
 
 
 def bisect_lowerings(is_right: Callable[[], bool]) -> str:

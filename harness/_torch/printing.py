@@ -7,6 +7,7 @@ from unittest import mock
 import torch
 from torch.fx.graph import CodeGen
 
+from harness._torch.triton_graphs import with_kernel_names
 from harness.graphs.parse import strip_colour
 
 
@@ -14,4 +15,4 @@ def graph_text(module: torch.fx.GraphModule) -> str:
     # A joint graph's own code generator unpacks its arguments, which is not part of the graph.
     with mock.patch.object(module.graph, "_codegen", CodeGen()):
         text = module.print_readable(False, include_stride=True, include_device=True)
-    return strip_colour(text)
+    return with_kernel_names(strip_colour(text))

@@ -7,11 +7,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from harness._torch.devices import running_on
 from harness._torch.forking import warm_up
 from harness._torch.interception import chosen_overload
 from harness._torch.isolation import isolated, seed
 from harness._torch.library import Op, find_overloads, is_custom, overloads_of, schema_of
 from harness._torch.tensors import FillEmpty
+from harness._torch.triton_cpu import interpreting_triton
 from harness.auditing.compiling import ProgramRun
 from harness.auditing.programs import PLAIN, programs
 from harness.auditing.screening import Screening, results_of
@@ -21,7 +23,7 @@ from harness.compare.tolerance import Tolerance
 from harness.contracts.calls import CannotFreezeError, OpCall
 from harness.contracts.examining import distinct
 from harness.declare.factory import Inputs
-from harness.declare.spec import Options, Spec, parse_options
+from harness.declare.spec import Options, Spec, parse_options, require_device
 from harness.errors import DeclarationError, did_you_mean, first_line, points_at_user
 from harness.modes import EAGER, Mode
 from harness.report import AuditReport, Failure
@@ -63,6 +65,7 @@ def audit(
     specs = parse_options(inputs, options, extra=("inputs", "unsupported", "strict"))
     for name in specs[0].params.keys() - specs[0].inputs[0].kwargs.keys():
         raise DeclarationError(f"params= has {name!r}, which the inputs factory does not take.")
+    require_device(specs[0])
     arguments = [argument.name for each in overloads for argument in schema_of(each).arguments]
     auditor = Auditor(
         Unsupported.parse(unsupported, arguments),
@@ -72,7 +75,9 @@ def audit(
     for spec in specs:
         for factory in spec.inputs:
             labels = [spec.params_id and f"params {spec.params_id}", factory.label]
-            auditor.audit(_freeze(overloads, factory), spec, ", ".join(filter(None, labels)))
+            with interpreting_triton(spec.device):
+                call = _freeze(overloads, factory, spec.device)
+                auditor.audit(call, spec, ", ".join(filter(None, labels)))
     return auditor.finish()
 
 
@@ -88,8 +93,8 @@ def _overloads(op: object) -> list[Op]:
     return found
 
 
-def _freeze(overloads: list[Op], factory: Inputs) -> OpCall:
-    with isolated(), FillEmpty(fill_with_pattern):
+def _freeze(overloads: list[Op], factory: Inputs, device: str) -> OpCall:
+    with isolated(), running_on(device), FillEmpty(fill_with_pattern):
         seed(INPUT_SEEDS)
         try:
             args, kwargs = factory.make()

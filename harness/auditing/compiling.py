@@ -65,6 +65,8 @@ class ProgramRun:
         verdicts = Verdicts()
         for mode in modes:
             result = run_cell(self._function, self.program.name, self.spec, mode)
+            if result.skipped:
+                return Verdicts(refusal=result.skipped)
             if at_fault := [each for each in result.failures if each.mode == EAGER]:
                 return Verdicts(refusal=at_fault[0].message.partition("\n")[0].split(": ", 1)[-1])
             # An op that always takes v2 fails v1's expectation, but its values were still compared.

@@ -13,6 +13,7 @@ from harness._torch.interception import Args, Kwargs, Recording
 from harness._torch.isolation import isolated
 from harness._torch.library import Op, is_custom, schema_of
 from harness._torch.tensors import is_plain
+from harness._torch.triton_cpu import interpreting_triton
 from harness.contracts.calls import by_name, leaves
 from harness.contracts.layouts import overlap
 from harness.declare.spec import Spec
@@ -49,7 +50,11 @@ class Trace:
 
     @classmethod
     def of(cls, target: Target, spec: Spec, mode: Mode) -> Trace:
-        with isolated(), running_eager(target, spec, mode) as program:
+        with (
+            isolated(),
+            interpreting_triton(spec.device),
+            running_eager(target, spec, mode) as program,
+        ):
             arguments = program.arguments(spec.inputs[0], 0)
             trace = cls(_tensors(list(arguments.values().values())))
             with Recording(trace.record):

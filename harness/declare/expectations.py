@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from harness._torch.library import name_of
+from harness._torch.triton_graphs import kernel_name
 from harness.errors import DeclarationError, did_you_mean, points_at_user
 from harness.modes import Selector
 from harness.stages import STAGES
@@ -69,7 +70,7 @@ def calls(
 ) -> Expectation:
     """The final graph, or that of the stage `at`, calls `op` exactly `n` times.
 
-    `op` is an op, "namespace::name", or a function such as `torch.sigmoid`.
+    `op` is an op, "namespace::name", a Triton kernel, or a function such as `torch.sigmoid`.
     """
     if at is not None and at not in STAGES:
         raise DeclarationError(
@@ -118,7 +119,7 @@ def pieces(
 def _callee(taker: str, value: object) -> Callee:
     if isinstance(value, str) and re.fullmatch(r"\w+::\w+(\.\w+)?", value):
         return Callee(value.replace("::", "."), by_name=True)
-    if name := name_of(value):
+    if name := name_of(value) or kernel_name(value):
         return Callee(name)
     home = getattr(getattr(value, "__objclass__", value), "__module__", None)
     name = getattr(value, "__name__", "")

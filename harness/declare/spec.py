@@ -8,13 +8,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict, TypeVar
 
-from harness._torch import settings
+from harness._torch import devices, settings
 from harness.compare.tolerance import Tolerance
 from harness.declare.expectations import Calls, Expectation, Matches, Pieces
 from harness.declare.factory import Inputs, Params, bind_inputs, parse_params
 from harness.declare.known_bugs import KnownBug
 from harness.errors import DeclarationError, did_you_mean
-from harness.modes import AXIS_WORDS, BACKENDS, Mode, Selector, parse_selector, select
+from harness.modes import AXIS_WORDS, BACKENDS, DEVICES, Mode, Selector, parse_selector, select
 from harness.stages import BACKWARD_STAGES
 
 _T = TypeVar("_T")
@@ -35,6 +35,8 @@ class Options(TypedDict, total=False):
     known_bug: KnownBug | Sequence[KnownBug] | None
     blame: bool
     graph_breaks: int
+    device: str | None
+    cuda_graphs: bool
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,17 @@ class Spec:
     known_bugs: list[tuple[KnownBug, list[Mode]]]  # Only those of the running torch.
     blame: bool
     graph_breaks: int
+    device: str  # The one to run on.
+    only_device: str | None
+    cuda_graphs: bool
+
+    def records_cuda_graphs(self, mode: Mode) -> bool:
+        return self.cuda_graphs and self.device == "cuda" and mode.backend != "aot_eager"
+
+    def inductor_settings(self, mode: Mode) -> Mapping[str, object]:
+        # It is what mode="reduce-overhead" sets, and also reaches a backend that calls compile_fx.
+        graphs = {"triton.cudagraphs": True} if self.records_cuda_graphs(mode) else {}
+        return {**graphs, **self.inductor_config}
 
     def expected_in(self, mode: Mode) -> list[Expectation]:
         return [each for each, modes in self.expectations if mode in modes]
@@ -91,8 +104,11 @@ def parse_options(inputs: object, options: Mapping[str, Any], extra: Sequence[st
     bugs = _list_of(
         KnownBug, options.get("known_bug"), "known_bug", 'known_bug("URL", kinds="mutation")'
     )
-    if not isinstance(blame := options.get("blame", True), bool):
-        raise DeclarationError(f"blame= takes True or False; got {blame!r}.")
+    for name in ("blame", "cuda_graphs"):
+        if not isinstance(options.get(name, True), bool):
+            raise DeclarationError(f"{name}= takes True or False; got {options[name]!r}.")
+    if (device := options.get("device")) not in (None, *DEVICES):
+        raise DeclarationError(f'device= takes "cpu" or "cuda"; got {device!r}.')
     if type(breaks := options.get("graph_breaks", 0)) is not int or breaks < 0:
         raise DeclarationError(f"graph_breaks= takes their number, 0 or more; got {breaks!r}.")
     bug_modes = [(bug, select(bug.modes, backends)) for bug in bugs]
@@ -108,11 +124,19 @@ def parse_options(inputs: object, options: Mapping[str, Any], extra: Sequence[st
             _parse_config("dynamo", options.get("dynamo_config")),
             [(each, _expectation_modes(each, backends)) for each in expectations],
             [(bug, modes) for bug, modes in bug_modes if settings.torch_version() in bug.versions],
-            blame,
+            options.get("blame", True),
             breaks,
+            device or "cpu",
+            device,
+            options.get("cuda_graphs", False),
         )
         for params_id, params in parse_params(options.get("params")).items()
     ]
+
+
+def require_device(spec: Spec) -> None:
+    if problem := devices.why_unavailable(spec.device):
+        raise DeclarationError(f"device={spec.device!r} cannot be used: {problem}.")
 
 
 def _list_of(kind: type[_T], value: object, option: str, example: str) -> list[_T]:

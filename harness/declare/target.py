@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, cast
@@ -46,8 +47,10 @@ def _check_class(target: type[Any], params: Mapping[str, object]) -> dict[str, o
     return accepted
 
 
-def instantiate(target: Target, params: Mapping[str, object]) -> Target:
+def instantiate(target: Target, params: Mapping[str, object], device: str) -> Target:
     """A class gets the params that its constructor names."""
+    if isinstance(target, torch.nn.Module) and device != "cpu":
+        return copy.deepcopy(target).to(device)
     if not inspect.isclass(target):
         return target
     return cast(Target, target(**constructor_params(target, params)))

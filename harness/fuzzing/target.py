@@ -28,9 +28,10 @@ class FuzzTarget:
     programs: int
     seed: int
     home: str = ""  # `module.name`, by which a finding's case gets the options.
+    device: str = "cpu"
 
     def spec(self, program: Program) -> Spec:
-        return parse_options(program.inputs, self.options, extra=())[0]
+        return parse_options(program.inputs, {**self.options, "device": self.device}, extra=())[0]
 
 
 @points_at_user

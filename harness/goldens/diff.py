@@ -13,13 +13,18 @@ from harness.stages import STAGES
 
 
 def graph_changes(
-    slot: Slot, golden: Golden, mode: Mode, version: Version, graphs: Mapping[str, str]
+    slot: Slot,
+    golden: Golden,
+    mode: Mode,
+    version: Version,
+    graphs: Mapping[str, str],
+    device: str = "cpu",
 ) -> str | None:
-    expected = golden.graphs(mode, version)
+    expected = golden.graphs(mode, version, device)
     if expected == graphs:
         return None
     if not expected:
-        state = "has no graph for this mode" if golden.histories else "is missing"
+        state = "is missing" if golden.is_empty else "has no graph for this mode"
         return f"The golden {slot} {state}. Record it with --update-goldens."
     findings = [
         finding(
@@ -35,7 +40,9 @@ def graph_changes(
         for stage in STAGES
         if expected.get(stage) != graphs.get(stage)
     ]
-    if version not in golden.versions:
+    if device != "cpu":
+        findings.append(f"This run is on {device}. An update here leaves the CPU's graphs alone.")
+    elif version not in golden.versions:
         recorded = ", ".join(map(format_version, sorted(golden.versions)))
         findings.append(
             f"It was recorded with torch {recorded}; this is {format_version(version)}."

@@ -10,6 +10,7 @@ from harness.stages import STAGES
 
 Version = tuple[int, int]
 ALWAYS: Version = (0, 0)
+NO_GRAPH = "(no graph)"
 
 
 @dataclass
@@ -18,9 +19,19 @@ class Golden:
     versions: set[Version] = field(default_factory=set)
     # Each text holds from its version on; an empty one says that the stage logs no graph.
     histories: dict[tuple[str, Mode], dict[Version, str]] = field(default_factory=dict)
+    # What differs on other devices than the CPU. There, an empty text says that the CPU's serves.
+    devices: dict[str, Golden] = field(default_factory=dict)
 
-    def graphs(self, mode: Mode, version: Version) -> dict[str, str]:
+    @property
+    def is_empty(self) -> bool:
+        return not self.histories and all(each.is_empty for each in self.devices.values())
+
+    def graphs(self, mode: Mode, version: Version, device: str = "cpu") -> dict[str, str]:
         """The expected text by stage; empty if the mode was never recorded."""
+        own = self.devices[device].graphs(mode, version) if device in self.devices else {}
+        if own:
+            merged = self.graphs(mode, version) | own
+            return {stage: text for stage, text in merged.items() if text != NO_GRAPH}
         texts = {stage: self._text(stage, mode, version) for stage in STAGES}
         return {stage: text for stage, text in texts.items() if text}
 
@@ -28,8 +39,18 @@ class Golden:
         history = self.histories.get((stage, mode), {})
         return history.get(max((v for v in history if v <= version), default=ALWAYS), "")
 
-    def record(self, mode: Mode, version: Version, graphs: Mapping[str, str]) -> bool:
-        """Returns whether anything changed."""
+    def record(
+        self, mode: Mode, version: Version, graphs: Mapping[str, str], device: str = "cpu"
+    ) -> bool:
+        """Returns whether anything changed. One device never changes another's sections."""
+        if device != "cpu":
+            shared = self.graphs(mode, version)
+            own = {
+                stage: graphs.get(stage, NO_GRAPH)
+                for stage in STAGES
+                if graphs.get(stage) != shared.get(stage)
+            }
+            return self.devices.setdefault(device, Golden()).record(mode, version, own)
         if self.graphs(mode, version) == graphs:
             return False
         is_new = not any((stage, mode) in self.histories for stage in STAGES)
@@ -43,8 +64,10 @@ class Golden:
                 del self.histories[stage, mode]
         return True
 
-    def keep_only(self, modes: Collection[Mode]) -> set[Mode]:
+    def keep_only(self, modes: Collection[Mode], device: str = "cpu") -> set[Mode]:
         """Returns the modes dropped."""
+        if device != "cpu":
+            return self.devices.get(device, Golden()).keep_only(modes)
         dropped = {mode for _, mode in self.histories if mode not in modes}
         self.histories = {key: each for key, each in self.histories.items() if key[1] in modes}
         return dropped

@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import re
 import textwrap
+from collections.abc import Iterator
 
-from harness.goldens.table import ALWAYS, Golden, Version, format_version
+from harness.goldens.table import ALWAYS, NO_GRAPH, Golden, Version, format_version
 from harness.modes import AXIS_WORDS, BACKENDS, Mode, Words, cover, matrix
 from harness.stages import INDUCTOR_STAGES, STAGES
 
@@ -14,11 +15,12 @@ FORMAT = 1
 MAGIC = "# torch-op-harness golden"
 
 _FIRST_LINE = re.compile(rf"{MAGIC}, format (\d+)\b.*")
-_VERSIONS = re.compile(r"# recorded with torch (\d+\.\d+(?:, \d+\.\d+)*)")
-_SECTION = re.compile(rf"== ({'|'.join(STAGES)})(?: \(torch>=(\d+\.\d+)\))?: (.+)")
+_RELEASES = r"\d+\.\d+(?:, \d+\.\d+)*"
+_VERSIONS = re.compile(rf"# recorded with torch(?: ({_RELEASES}))?(?:;? on cuda ({_RELEASES}))?")
+_SECTION = re.compile(rf"== ({'|'.join(STAGES)})(?: \(torch>=(\d+\.\d+)\))?( on cuda)?: (.+)")
 _CONFLICT = re.compile(r"(<{7}|={7}|>{7}|\|{7})( .*)?")
 _END = "== end"
-_NO_GRAPH = "(no graph)"
+_AS_ON_CPU = "(as on the cpu)"
 
 
 class DamagedGoldenError(ValueError):
@@ -30,6 +32,18 @@ class NewerGoldenError(DamagedGoldenError):
 
 
 def format_golden(golden: Golden) -> str:
+    cuda = golden.devices.get("cuda", Golden())
+    recorded = [
+        label + ", ".join(map(format_version, sorted(each.versions)))
+        for label, each in (("", golden), ("on cuda ", cuda))
+        if each.versions and (each is golden or each.histories)
+    ]
+    header = f"{MAGIC}, format {FORMAT}\n# recorded with torch {'; '.join(recorded)}"
+    sections = [*_sections(golden, "", NO_GRAPH), *_sections(cuda, " on cuda", _AS_ON_CPU)]
+    return "\n\n".join([header, *sections, _END]) + "\n"
+
+
+def _sections(golden: Golden, device: str, empty: str) -> Iterator[str]:
     sharing: dict[tuple[str, Version, str], list[Mode]] = {}
     for (stage, mode), history in golden.histories.items():
         for since, text in history.items():
@@ -38,15 +52,12 @@ def format_golden(golden: Golden) -> str:
     def position(key: tuple[str, Version, str]) -> tuple[object, ...]:
         return STAGES.index(key[0]), key[1], min(mode.rank for mode in sharing[key])
 
-    versions = ", ".join(map(format_version, sorted(golden.versions)))
-    blocks = [f"{MAGIC}, format {FORMAT}\n# recorded with torch {versions}"]
     for key in sorted(sharing, key=position):
         stage, since, text = key
         alternatives = cover(sharing[key], functools.partial(_expand, stage))
         label = ", ".join("-".join(words) or "all" for words in alternatives)
         when = "" if since == ALWAYS else f" (torch>={format_version(since)})"
-        blocks.append(f"== {stage}{when}: {label}\n{text or _NO_GRAPH}")
-    return "\n\n".join([*blocks, _END]) + "\n"
+        yield f"== {stage}{when}{device}: {label}\n{text or empty}"
 
 
 def _expand(stage: str, words: Words) -> set[Mode]:
@@ -64,7 +75,12 @@ def parse_golden(text: str) -> Golden:
     versions = _VERSIONS.fullmatch(lines[1][1])
     if not versions:
         raise DamagedGoldenError(f"line {lines[1][0]} should read '# recorded with torch X.Y'")
-    golden = Golden(set(map(_parse_version, versions[1].split(", "))))
+    golden, cuda = (
+        Golden(set(map(_parse_version, listed.split(", "))) if listed else set())
+        for listed in versions.groups()
+    )
+    if cuda.versions:
+        golden.devices["cuda"] = cuda
     sections: list[tuple[int, str, list[str]]] = []
     for number, line in lines[2:-1]:
         if line.startswith("==") or not sections:
@@ -101,9 +117,15 @@ def _add_section(golden: Golden, number: int, heading: str, body: list[str]) -> 
     if not body:
         raise DamagedGoldenError(f"the section on line {number} is empty")
     stage, since = match[1], _parse_version(match[2]) if match[2] else ALWAYS
-    text = "" if body == [_NO_GRAPH] else "\n".join(body).replace("\ndef ", "\n\ndef ")
+    if match[3]:
+        golden = golden.devices.setdefault("cuda", Golden())
+    text = (
+        ""
+        if body == [_AS_ON_CPU if match[3] else NO_GRAPH]
+        else "\n".join(body).replace("\ndef ", "\n\ndef ")
+    )
     modes: set[Mode] = set()
-    for label in map(str.strip, match[3].split(",")):
+    for label in map(str.strip, match[4].split(",")):
         named = _expand(stage, () if label == "all" else tuple(label.split("-")))
         if not named:
             raise DamagedGoldenError(f"{label!r} on line {number} names no mode")

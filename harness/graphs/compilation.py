@@ -95,7 +95,10 @@ class Compilation:
 
 
 def canonical_by_stage(
-    compilations: Sequence[Compilation], name: str, argument_order: Sequence[str]
+    compilations: Sequence[Compilation],
+    name: str,
+    argument_order: Sequence[str],
+    device: str = "cpu",
 ) -> dict[str, str]:
     """One text per stage, with the graphs of later compiles after the first."""
     texts: dict[str, list[str]] = {}
@@ -109,6 +112,6 @@ def canonical_by_stage(
             is_whole = stage in STAGES[:2] or not (is_split or stage in BACKWARD_STAGES)
             for index, graph in enumerate(compilation.graphs(stage)):
                 title = compilation.passes[index].setting if stage in PASS_STAGES else name
-                text = canonical(graph, title, dynamo if is_whole else None, argument_order)
+                text = canonical(graph, title, dynamo if is_whole else None, argument_order, device)
                 texts.setdefault(stage, []).append(text)
     return {stage: "\n\n".join(parts) for stage, parts in texts.items()}

@@ -61,13 +61,22 @@ class Node:
     @property
     def function(self) -> str:
         """The bare name of the op, function, method or operator; empty if there is none."""
-        if self.op:
-            return self.op.split(".")[1]
+        if self.kernel or self.op:
+            return self.kernel or self.op.split(".")[1]
         match self.value:
             case ast.Call(func=ast.Attribute(attr=name) | ast.Name(id=name)):
                 return name
             case ast.BinOp(op=sign) | ast.UnaryOp(op=sign) | ast.Compare(ops=[sign]):
                 return _OPERATORS.get(type(sign).__name__, "")
+        return ""
+
+    @property
+    def kernel(self) -> str:
+        """The Triton kernel that the node launches."""
+        is_launch = self.target.startswith("higher_order.triton_kernel_wrapper")
+        for item in self.value.keywords if is_launch and isinstance(self.value, ast.Call) else []:
+            if item.arg == "kernel" and isinstance(item.value, ast.Constant):
+                return str(item.value.value)
         return ""
 
     @property

@@ -39,7 +39,8 @@ def collect_cases(module: pytest.Module, session: HarnessSession) -> list[pytest
         for text in spec.idle_expectations():
             warnings.warn_explicit(text, UserWarning, case.location.file, case.location.line)
         blame = spec.blame and not module.config.getoption("--harness-no-blame")
-        shared = CaseRun(case.target, name, replace(spec, blame=blame), _reproducer_folder(module))
+        chosen = replace(spec, blame=blame, device=module.config.getoption("--harness-device"))
+        shared = CaseRun(case.target, name, chosen, _reproducer_folder(module))
         cells[name] += [CellTest(case, shared, mode, slot) for mode in spec.modes]
     session.inventory.add_module(module.path, project, cases)
     return [item for of_case in cells.values() for item in make_items(module, of_case)]

@@ -40,7 +40,8 @@ class _FuzzItem(pytest.Item):
 class ShortFuzz(_FuzzItem):
     def __init__(self, *, target: FuzzTarget, parent: pytest.Module, **options: Any) -> None:
         super().__init__(parent=parent, **options)
-        self.target = replace(target, home=f"{parent.obj.__name__}.{self.name}")
+        device = self.config.getoption("--harness-device")
+        self.target = replace(target, home=f"{parent.obj.__name__}.{self.name}", device=device)
 
     def runtest(self) -> None:
         config, target = self.config, self.target

@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Generator
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -80,7 +81,8 @@ class FuzzSession:
         from harness.fuzzing.target import fuzz
         from harness.plugin.fuzz_items import ShortFuzz, TimedFuzz
 
-        targets = [item.target for item in items if isinstance(item, ShortFuzz)] or [fuzz()]
+        targets = [item.target for item in items if isinstance(item, ShortFuzz)]
+        targets = targets or [replace(fuzz(), device=self._config.getoption("--harness-device"))]
         names = [
             f"lane{index}" for index in range(self._worker["workercount"] if self._worker else 1)
         ]

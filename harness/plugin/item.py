@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from harness._torch import devices
 from harness._torch.settings import torch_version
 from harness.checking import CaseRun
 from harness.declare.cases import Case
@@ -19,7 +20,7 @@ from harness.goldens.store import GoldenError, Slot
 from harness.modes import Mode
 from harness.plugin.records import RECORD, CellRecord
 from harness.plugin.updating import is_update
-from harness.report import Failure
+from harness.report import REPLAYED, Failure
 from harness.run.verdict import CellResult
 
 
@@ -34,8 +35,19 @@ class CellTest:
         return self.shared.spec.label(self.mode)
 
     def run(self, item: pytest.Item) -> None:
+        spec = self.shared.spec
+        if spec.only_device not in (None, spec.device):
+            pytest.skip(f"The case runs only with --harness-device {spec.only_device}.")
         result = self.shared.cell(self.mode)
+        if result.skipped and not result.failures:
+            pytest.skip(result.skipped)
         record = item.stash[RECORD]
+        record.device, record.how = spec.device, result.how
+        record.ran_on = devices.name_of(spec.device)
+        item.user_properties += [
+            ("device", record.ran_on),
+            *[("triton", result.how)] * bool(result.how),
+        ]
         record.failures = list(result.failures)
         if item.config.getoption("--harness-logs"):
             record.log = result.log
@@ -63,21 +75,26 @@ class CellTest:
             record.failures.append(Failure(record.mode, "golden", str(error)))
             return
         if updating:
-            expected = golden.graphs(self.mode, record.version)
+            expected = golden.graphs(self.mode, record.version, record.device)
             is_stated = self.shared.spec.counts_calls_in(self.mode)
             if not is_stated and (lost := lost_edit(slot, expected, result.graphs)):
                 record.failures.append(Failure(record.mode, "golden", lost))
             record.graphs = {} if record.failures else result.graphs
-        elif changes := graph_changes(slot, golden, self.mode, record.version, result.graphs):
+        elif changes := graph_changes(
+            slot, golden, self.mode, record.version, result.graphs, record.device
+        ):
             record.failures.append(Failure(record.mode, "golden", changes))
 
     def _explain(self, item: pytest.Item, failures: list[Failure]) -> str:
         file = Path(os.path.relpath(item.path, item.config.invocation_params.dir)).as_posix()
-        lines = [*map(str, failures), "", f"rerun:  pytest {shlex.quote(f'{file}::{item.name}')}"]
+        device = self.shared.spec.device
+        command = "pytest" if device == "cpu" else f"pytest --harness-device {device}"
+        lines = [*map(str, failures), *[REPLAYED] * (item.stash[RECORD].how == REPLAYED)]
+        lines += ["", f"rerun:  {command} {shlex.quote(f'{file}::{item.name}')}"]
         first = failures[0]
         if first.kind == "golden" and "--update-goldens" not in first.message:
             lines.append(
-                f"accept: pytest --update-goldens {shlex.quote(f'{file}::{self.shared.name}')}"
+                f"accept: {command} --update-goldens {shlex.quote(f'{file}::{self.shared.name}')}"
             )
         return "\n".join(lines)
 

@@ -21,6 +21,9 @@ class CellRecord:
     mode: str
     failures: list[Failure] = field(default_factory=list)
     log: str = ""
+    device: str = "cpu"
+    ran_on: str = ""  # The device's own name. Empty until the cell has been judged.
+    how: str = ""
     # Only in an update:
     slot: Slot | None = None
     graphs: dict[str, str] = field(default_factory=dict)  # Empty if they must not be recorded.

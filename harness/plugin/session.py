@@ -10,8 +10,9 @@ import pytest
 
 from harness.plugin.logs import save_log
 from harness.plugin.records import RECORD, CellRecord, Inventory
-from harness.plugin.summary import Cell, each_failure_once, grid, outcome_of
+from harness.plugin.summary import Cell, each_failure_once, grid, outcome_of, what_ran
 from harness.plugin.updating import GoldenNews, settle_goldens
+from harness.report import REPLAYED
 
 
 class HarnessSession:
@@ -43,6 +44,11 @@ class HarnessSession:
                 # On CI, pytest's short summary would print the whole message for each mode.
                 crash.message = str(record.failures[0]).partition("\n")[0]
         return report
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str] | None:
+        how = getattr(report, "harness_cell", {}).get("how")
+        return ("passed", "r", "REPLAYED") if report.passed and how == REPLAYED else None
 
     def add_report(self, report: pytest.TestReport) -> None:
         if self._is_worker:
@@ -102,6 +108,8 @@ class HarnessSession:
             terminalreporter.section("failing cases by mode")
             for line in lines:
                 terminalreporter.line(line)
+        if lines := what_ran(self._cells):
+            terminalreporter.line(" ".join(lines))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:

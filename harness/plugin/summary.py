@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import copy
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,7 +13,7 @@ import pytest
 
 from harness.modes import AXES, Mode, describe
 from harness.plugin.records import CellRecord
-from harness.report import NO_COMPILER, count
+from harness.report import INTERPRETED, NO_COMPILER, REPLAYED, count
 
 _LETTERS = {
     "contract": "T",
@@ -26,11 +27,12 @@ _LETTERS = {
     "golden": "G",
     "error": "!",
     "passed": ".",
+    "replayed": "r",
     "known bug": "x",
     "skipped": "s",
     "not run": "-",
 }
-_FINE = ("passed", "known bug", "skipped")
+_FINE = ("passed", "replayed", "known bug", "skipped")
 _DIFF_COLOURS = {"  +": "green", "  -": "red", "  @@": "cyan"}
 
 
@@ -57,7 +59,9 @@ def outcome_of(report: pytest.TestReport, record: CellRecord) -> str | None:
         return "error" if report.when in ("setup", "call", "teardown") else "crash"
     if report.skipped:
         return "known bug" if hasattr(report, "wasxfail") else "skipped"
-    return "passed" if report.when == "call" else None
+    if report.when != "call":
+        return None
+    return "replayed" if record.how == REPLAYED else "passed"
 
 
 @dataclass
@@ -108,6 +112,21 @@ def _stand_in(group: list[Any], cells: Mapping[str, Cell]) -> Any:
         text += f"\n{len(group)} modes fail alike: {describe(modes, ran)}"
     report.longrepr = _Explanation(text, getattr(report.longrepr, "reprcrash", None))
     return report
+
+
+def what_ran(cells: Mapping[str, Cell]) -> list[str]:
+    """So that a run on the CPU is never taken for one on a GPU."""
+    records = [cell.record for cell in cells.values() if cell.record.ran_on]
+    places = collections.Counter(record.ran_on for record in records)
+    lines = [f"{count(number, 'cell')} ran on {place}." for place, number in places.items()]
+    ways = collections.Counter(record.how for record in records)
+    if ways[INTERPRETED]:
+        lines.append(f"In {ways[INTERPRETED]}, Triton kernels ran under Triton's interpreter.")
+    if ways[REPLAYED]:
+        lines.append(
+            f"In {ways[REPLAYED]}, the post-grad graph was replayed, and Inductor made no code."
+        )
+    return lines
 
 
 def grid(cells: Mapping[str, Cell]) -> list[str]:

@@ -105,9 +105,9 @@ def _record(
 
 def _update(slot: Slot, records: list[CellRecord], declared: list[Mode] | None) -> str | None:
     golden = slot.read()
-    verb = "updated" if golden.histories else "created"
-    changed = sum(golden.record(Mode.parse(r.mode), r.version, r.graphs) for r in records)
-    dropped = len(golden.keep_only(declared)) if declared else 0
+    verb = "created" if golden.is_empty else "updated"
+    changed = sum(golden.record(Mode.parse(r.mode), r.version, r.graphs, r.device) for r in records)
+    dropped = len(golden.keep_only(declared, records[0].device)) if declared else 0
     if not changed and not dropped:
         return None
     slot.write(golden)

@@ -8,6 +8,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from harness._torch.triton_cpu import interpreting_triton
 from harness.declare.spec import Spec
 from harness.declare.target import Target
 from harness.errors import display_path
@@ -36,7 +37,12 @@ def reproduce(target: Target, spec: Spec, mode: Mode, finding: Finding, path: Pa
     problem = ""
     for inputs_as_values in (False, True):
         try:
-            text = Script(target, spec, mode, finding, inputs_as_values).text()
+            with interpreting_triton(spec.device) as triton:
+                text = Script(target, spec, mode, finding, inputs_as_values).text()
+            if triton.launches:
+                return Reproducer(
+                    "", "No reproducer was written: plain torch needs a GPU for Triton."
+                )
             write_atomically(path, text.encode())
         except (UnportableError, OSError) as error:
             problem = problem or f"No reproducer was written: {error}."

@@ -50,7 +50,7 @@ _COTANGENT = """\
 def cotangent(root, seed):
     generator = torch.Generator().manual_seed(seed)
     dtype = torch.cfloat if root.is_complex() else torch.float32
-    noise = torch.rand(root.shape, generator=generator, dtype=dtype)
+    noise = torch.rand(root.shape, generator=generator, dtype=dtype, device='cpu')
     return torch.empty_like(root).copy_(noise + 0.5)"""
 
 
@@ -78,8 +78,10 @@ class Script:
         for op in self._seen:
             source.op(op)
         spec, mode = self.spec, self.mode
-        settings = settings_as_code(mode.v2, spec.inductor_config, spec.dynamo_config)
+        settings = settings_as_code(mode.v2, spec.inductor_settings(mode), spec.dynamo_config)
         assignments = [f"{name} = {source.expression(value)}" for name, value in settings.items()]
+        if spec.device != "cpu":
+            assignments.append(f"torch.set_default_device({spec.device!r})")
         compile_it = source.call("torch.compile", [], compile_options(spec, mode, eager))
         if source.tensors:
             starts = f"[(memory, memory.clone()) for memory in [{', '.join(source.tensors)}]]"

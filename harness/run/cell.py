@@ -12,6 +12,7 @@ import torch
 from harness._torch.capture import Capture, capturing
 from harness._torch.isolation import dispatch_state_restored, isolated
 from harness._torch.settings import configured
+from harness._torch.triton_cpu import interpreting_triton
 from harness.compare.snapshot import Call
 from harness.declare.expectations import NoCopies
 from harness.declare.spec import Spec
@@ -19,7 +20,7 @@ from harness.declare.target import Target
 from harness.graphs.compilation import Compilation, canonical_by_stage
 from harness.graphs.parse import UnreadableGraphError
 from harness.modes import EAGER, Mode
-from harness.report import NO_COMPILER, Failure
+from harness.report import INTERPRETED, NO_COMPILER, REPLAYED, Failure
 from harness.run import confirm
 from harness.run.compiling import judge_breaks
 from harness.run.copies import Delivery, custom_ops, judge_copies, watch_calls
@@ -43,14 +44,25 @@ def run_cell(
 ) -> CellResult:
     """`name` is what the canonical graphs call the function. `broken` are the ops' contracts."""
     cell = _Cell(target, name, spec, mode)
-    try:
-        with isolated():
-            cell.run()
-    except CaseAtFaultError as error:
-        cell.result.judge(mode, broken, [])
-        cell.result.failures.append(Failure(EAGER, "crash", str(error)))
-    else:
-        cell.result.judge(mode, [*broken, *cell.findings], spec.bugs_in(mode))
+    with interpreting_triton(spec.device) as triton:
+        try:
+            with isolated():
+                cell.run()
+        except CaseAtFaultError as error:
+            cell.result.judge(mode, broken, [])
+            cell.result.failures.append(Failure(EAGER, "crash", str(error)))
+        else:
+            cell.result.judge(mode, [*broken, *cell.findings], spec.bugs_in(mode))
+    if triton.unsound:
+        reason = f"Triton's interpreter gets {triton.unsound} wrong, so this needs a GPU."
+        result = CellResult(skipped=reason)
+        result.judge(mode, broken, [])
+        return result
+    if triton.launches:
+        cell.result.how = cell.result.how or INTERPRETED
+        cell.result.notes.append(cell.result.how)
+    if spec.cuda_graphs and spec.device == "cpu":
+        cell.result.notes.append("On the CPU there are no CUDA graphs.")
     cell.result.notes = list(dict.fromkeys(cell.result.notes))
     return cell.result
 
@@ -120,7 +132,9 @@ class _Cell:
         spec, mode = self.spec, self.mode
         with capturing(bool(spec.graph_breaks), has_own_backend=bool(spec.backend)) as capture:
             try:
-                with configured(mode.v2, 2 * len(eager), spec.inductor_config, spec.dynamo_config):
+                with configured(
+                    mode.v2, 2 * len(eager), spec.inductor_settings(mode), spec.dynamo_config
+                ):
                     self._make_calls(eager, capture)
             except UnrepeatableInputsError as error:
                 self.unrepeatable = str(error)
@@ -133,6 +147,7 @@ class _Cell:
                 )
             finally:
                 self.result.log = capture.log
+                self.result.how = REPLAYED if capture.is_replay else ""
                 self.result.compilations = self.compilations or capture.compilations
         return None
 
@@ -159,11 +174,12 @@ class _Cell:
             return
         assert self.shapes
         order = self.result.argument_order
-        self.result.graphs = canonical_by_stage(compilations, self.name, order)
+        self.result.graphs = canonical_by_stage(compilations, self.name, order, spec.device)
         self.result.notes += self.shapes.notes(compilations, mode)
         for mismatch in (
             self.shapes.mismatch(compilations[0], mode, order),
             confirm.functionalization_mismatch(compilations, spec, mode),
+            confirm.skipped_cuda_graphs(compilations, spec, mode),
         ):
             self._add("expectation", mismatch, is_verdict=False)
         if spec.graph_breaks:

@@ -64,6 +64,19 @@ def functionalization_mismatch(
     )
 
 
+def skipped_cuda_graphs(compilations: Sequence[Compilation], spec: Spec, mode: Mode) -> str | None:
+    if not spec.records_cuda_graphs(mode):
+        return None
+    if not all("post_grad" in each.logs for each in compilations):
+        return "cuda_graphs did not take effect: the backend does not use Inductor"
+    if not any(each.counters["cudagraph_skips"] for each in compilations):
+        return None
+    return finding(
+        "cuda_graphs did not take effect: Inductor skipped them",
+        ["It does so for a graph that writes an ordinary input; TORCH_LOGS=perf_hints says why."],
+    )
+
+
 class ShapeEvidence:
     """What the first call's arguments allow the graph's sizes to be."""
 

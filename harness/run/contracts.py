@@ -10,7 +10,8 @@ from typing import Any
 from harness._torch.interception import Args, Kwargs, intercepting
 from harness._torch.isolation import isolated
 from harness._torch.library import Op, is_composite, is_custom
-from harness.contracts.breach import Breach
+from harness._torch.triton_cpu import interpreting_triton
+from harness.contracts.breach import Breach, Rule
 from harness.contracts.calls import CannotFreezeError, OpCall
 from harness.contracts.examining import RefusedError, distinct, examine
 from harness.declare.spec import Spec
@@ -36,6 +37,7 @@ def check_contracts(target: Target, spec: Spec) -> Contracts:
     # If the case raises, its eager run will too, and says so.
     with (
         isolated(),
+        interpreting_triton(spec.device) as triton,
         suppress(Exception, _UnsafeError),
         running_eager(target, spec, mode) as program,
     ):
@@ -43,6 +45,8 @@ def check_contracts(target: Target, spec: Spec) -> Contracts:
             arguments = program.arguments(inputs, index)
             with intercepting(is_custom, examiner.around):
                 program.observe(arguments, index)
+    if triton.unsound:  # Garbage values are no evidence of anything but where the kernel writes.
+        examiner.breaches = [each for each in examiner.breaches if each.rule is not Rule.FAKE_LIES]
     if examiner.error:
         raise examiner.error
     return Contracts(distinct(examiner.breaches), list(dict.fromkeys(examiner.notes)))

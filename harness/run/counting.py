@@ -98,7 +98,7 @@ def _is_call_of(callee: Callee, node: Node) -> bool:
 
 
 def _tally(nodes: Iterable[Node]) -> str:
-    names = (display_op_name(node.op) or node.function for node in nodes)
+    names = (node.kernel or display_op_name(node.op) or node.function for node in nodes)
     tally = collections.Counter(filter(None, names)).most_common()
     listed = [f"{name} ({number})" for name, number in tally[:_SHOWN]]
     return ", ".join([*listed, *(["..."] if len(tally) > _SHOWN else [])]) or "nothing"

@@ -11,6 +11,7 @@ from typing import Any
 import numpy
 import torch
 
+from harness._torch.devices import running_on
 from harness._torch.isolation import seed
 from harness._torch.tensors import FillEmpty, is_marked_dynamic, storage_bytes
 from harness.compare.leaves import as_tensor, walk
@@ -36,7 +37,10 @@ class UnrepeatableInputsError(Exception):
 
 def plan(spec: Spec, mode: Mode) -> list[Inputs]:
     """The calls of one cell. Some bugs show only on a second call, or at a new size."""
-    return [spec.inputs[0], *(spec.inputs if mode.dynamic else spec.inputs[:1])]
+    sizes = spec.inputs if mode.dynamic else spec.inputs[:1]
+    if spec.records_cuda_graphs(mode):  # One call warms up, one records, and two replay.
+        return [inputs for inputs in sizes for _ in range(4)]
+    return [spec.inputs[0], *sizes]
 
 
 def compile_options(spec: Spec, mode: Mode, first: Call) -> dict[str, Any]:
@@ -77,6 +81,8 @@ class Program:
     callable: Target
     captured: list[Variable]
     restore_later: Callable[[object], None]
+    device: str
+    has_cuda_graphs: bool
     argument_order: list[str] = field(default_factory=list)
     in_backward: bool = False  # Stays set if the backward pass raises.
     # What earlier calls allocated and left behind, by address. Holding it keeps addresses apart.
@@ -84,7 +90,7 @@ class Program:
 
     def arguments(self, inputs: Inputs, index: int) -> Arguments:
         seed(INPUT_SEEDS + index)
-        with FillEmpty(fill_with_pattern):
+        with running_on(self.device), FillEmpty(fill_with_pattern):
             args, kwargs = inputs.make()
         self.restore_later([args, kwargs])
         self.argument_order = argument_names(self.function, len(args))
@@ -95,7 +101,10 @@ class Program:
 
     def invoke(self, arguments: Arguments, index: int) -> object:
         seed(CALL_SEEDS + index)
-        return self.callable(*arguments.args, **arguments.kwargs)
+        if self.has_cuda_graphs:
+            torch.compiler.cudagraph_mark_step_begin()
+        with running_on(self.device):
+            return self.callable(*arguments.args, **arguments.kwargs)
 
     def observe(self, arguments: Arguments, index: int, eager: Call | None = None) -> Call:
         """Makes one call and its backward pass. Given `eager`, it begins from the same bytes."""
@@ -123,6 +132,8 @@ class Program:
         callers = {address(alias) for alias in aliases.values()}
         in_place = {path for path, value in state.items() if address(value) in callers}
         earlier = set(self._made) - {address(value) for value in state.values()}
+        if self.has_cuda_graphs:  # They reuse the last call's results by design.
+            earlier.clear()
         recycled = {path for path, value in outputs.items() if address(value) in earlier}
         for value in (*outputs.values(), *state.values()):
             if address(value) and address(value) not in callers:
@@ -165,11 +176,13 @@ def address(value: object) -> int:
 @contextmanager
 def running(target: Target, spec: Spec, mode: Mode, wrap: _Wrap) -> Iterator[Program]:
     seed(MODULE_SEED)
-    with FillEmpty(fill_with_pattern):
-        function = instantiate(target, spec.params)
+    with running_on(spec.device), FillEmpty(fill_with_pattern):
+        function = instantiate(target, spec.params, spec.device)
     captured = captured_variables(function)
     with preserved(owner_of(function), captured, spec.inputs[0].factory) as cover, _grad_mode(mode):
-        yield Program(function, wrap(function), captured, cover)
+        yield Program(
+            function, wrap(function), captured, cover, spec.device, spec.records_cuda_graphs(mode)
+        )
 
 
 @contextmanager

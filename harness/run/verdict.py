@@ -40,6 +40,8 @@ class CellResult:
     notes: list[str] = field(default_factory=list)
     graphs: dict[str, str] = field(default_factory=dict)  # Canonical text, by stage.
     log: str = ""
+    how: str = ""  # INTERPRETED or REPLAYED, where Triton ran on the CPU.
+    skipped: str = ""  # Why the mode could not be judged.
     # For blame:
     unexcused: list[Finding] = field(default_factory=list)
     compilations: list[Compilation] = field(default_factory=list)

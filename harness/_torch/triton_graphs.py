@@ -1,0 +1,57 @@
+"""Triton kernels in graphs, where torch knows them only by numbers global to the process."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import torch
+
+_NUMBERS = re.compile(r"kernel_idx = (\d+), constant_args_idx = (\d+)(.*)")
+_CLONED = re.compile(r"tensors_to_clone = \[(.*?)\]")
+# By the two numbers. Only a call's first, functional form says what it writes.
+_WRITTEN: dict[tuple[str, str], str] = {}
+
+
+def with_kernel_names(text: str) -> str:
+    def named(match: re.Match[str]) -> str:
+        from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table as table
+
+        numbers, rest = (match[1], match[2]), match[3]
+        if cloned := _CLONED.search(rest):
+            names = ", ".join(sorted(cloned[1].split(", ")))
+            _WRITTEN.setdefault(numbers, f", writes = [{names}]")
+            rest = rest.replace(cloned[0], f"tensors_to_clone = [{names}]")
+        name = kernel_name(table.get_kernel(int(match[1])))
+        constants = {
+            key: _plain(each) for key, each in table.get_constant_args(int(match[2])).items()
+        }
+        listed = f", constants = {constants!r}" if constants else ""
+        return f"kernel = {name!r}{_WRITTEN.get(numbers, '')}{listed}{rest}"
+
+    return _NUMBERS.sub(named, text)
+
+
+def _plain(value: Any) -> object:
+    value = getattr(value, "value", value)  # A constexpr.
+    return kernel_name(value) or (value if isinstance(value, int | float | None) else str(value))
+
+
+def kernel_name(kernel: object) -> str:
+    """Empty for anything but a Triton kernel."""
+    if not type(kernel).__module__.startswith("triton.runtime"):
+        return ""
+    while hasattr(kernel, "fn"):  # Past autotune, heuristics and jit.
+        kernel = kernel.fn
+    return str(getattr(kernel, "__name__", ""))
+
+
+def launches_triton_on_cpu(module: torch.fx.GraphModule) -> bool:
+    graphs = (each.graph for each in module.modules() if isinstance(each, torch.fx.GraphModule))
+    return any(
+        isinstance(value := operand.meta.get("val"), torch.Tensor) and value.is_cpu
+        for graph in graphs
+        for node in graph.nodes
+        if getattr(node.target, "__name__", "").startswith("triton_kernel_wrapper")
+        for operand in node.all_input_nodes
+    )
