@@ -1,5 +1,6 @@
 """The bundled backends, broken in each way; graph breaks; recompiles."""
 
+import copy
 import functools
 
 import partitioning
@@ -197,3 +198,62 @@ def test_only_the_marked_dimension_is_symbolic_and_must_stay_so():
 def test_mistakes(make, text):
     with pytest.raises(DeclarationError, match=text):
         make()
+
+
+def test_an_edit_that_never_runs():
+    def forgetful(graph, examples):
+        assert "sigmoid" in graph.code
+        graph.graph.find_nodes(op="call_function", target=torch.sigmoid)[0].target = torch.tanh
+        return graph.forward
+
+    report = check(lambda x: torch.sigmoid(x), vector, modes=ONE, backend=forgetful)
+    assert "did not call recompile()" in only_failure(report, "crash")
+
+
+@pytest.mark.parametrize(
+    "runner",
+    [lambda graph: torch.fx.Interpreter(graph).run, lambda graph: functools.partial(graph.forward)],
+)
+def test_a_rewritten_copy_inside_an_object(runner):
+    def backend(graph, examples):
+        return runner(rewriting.replace_sigmoid(copy.deepcopy(graph), rewriting.own_sigmoid))
+
+    expect = rewriting.replaced_by(rewriting.own_sigmoid)
+    report = check(lambda x: torch.sigmoid(x), vector, modes=ONE, backend=backend, expect=expect)
+    assert report.ok, report
+
+
+def test_a_part_that_is_compiled_again_must_meet_the_counts():
+    def program(fixed, x):
+        fixed = fixed.cos()
+        torch._dynamo.graph_break()
+        return fixed, torch.sigmoid(x)
+
+    def only_dynamic(graph, examples):
+        is_lost = any(torch.is_tensor(each) and each.shape[0] == 1 for each in examples)
+        return graph if is_lost else rewriting.replace_sigmoid(graph, rewriting.own_sigmoid)
+
+    options = {"sizes": [5, 1], "modes": "dynamic-v2-default", "graph_breaks": 1}
+    expect = calls(torch.sigmoid, 0)
+    report = check(
+        program,
+        lambda n: (torch.ones(3), torch.ones(n)),
+        backend=only_dynamic,
+        expect=expect,
+        **options,
+    )
+    assert "compiled on call 3 (size 1)" in only_failure(report, "expectation")
+
+
+def test_with_graph_breaks_a_kernels_own_compile_is_not_the_cases():
+    helper = torch.compile(lambda x: torch.sigmoid(x), backend="aot_eager")
+    inner = op("inner(Tensor x) -> Tensor", fake=rewriting.like)(lambda x: helper(x))
+
+    def program(x):
+        x = inner(x)
+        torch._dynamo.graph_break()
+        return x + 1
+
+    expect = [calls(torch.sigmoid, 0), compiles(1)]
+    report = check(program, vector, modes=ONE, backend="aot_eager", graph_breaks=1, expect=expect)
+    assert report.ok, report

@@ -234,3 +234,13 @@ def test_pytest_prints_a_broken_contract_once_before_the_modes(either):
     result.assert_outcomes(failed=4)
     assert result.stdout.str().count("which its schema does not declare") == 1
     result.stdout.fnmatch_lines(["[[]contract[]] ops*hidden writes to `x`*", "T T  T T *"])
+
+
+def test_a_kernel_that_reads_an_attribute_of_its_argument_is_checked():
+    def inputs():
+        weight = torch.ones(4)
+        weight.scale = 2
+        return (weight,)
+
+    scales = op("scales(Tensor w) -> ()")(lambda w: (w.mul_(w.scale), None)[1])
+    assert "writes to `w`" in contract(calling(scales), inputs)

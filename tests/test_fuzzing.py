@@ -143,7 +143,7 @@ def test_a_dead_worker_is_replaced_and_ctrl_c_leaves_the_findings(project):
 
 
 def test_a_mode_that_does_not_take_effect_stops_the_run(project):
-    pinned = 'modes="aot_eager-v1", inductor_config={"enable_auto_functionalized_v2": True}'
+    pinned = 'modes="inductor-v1", inductor_config={"enable_auto_functionalized_v2": True}'
     project.write(
         "cases/aimed.py", f'from harness import fuzz\nx = fuzz("(Tensor! x) -> ()", {pinned})'
     )
@@ -155,7 +155,18 @@ def test_a_mode_that_does_not_take_effect_stops_the_run(project):
 def test_mistakes(project):
     with pytest.raises(DeclarationError, match="fuzz takes no tolerance="):
         fuzz(tolerance=1)
+    with pytest.raises(DeclarationError, match="no mode runs Inductor"):
+        fuzz(modes="aot_eager", inductor_config={"post_grad_custom_post_pass": print})
     project.run("--harness-fuzz=0").stderr.fnmatch_lines(["*takes seconds above 0*"])
     (project.root / "file").touch()
     result = project.run("--harness-fuzz=1", "--harness-fuzz-out=file/below")
     result.stderr.fnmatch_lines(["*Findings cannot be written to*"])
+
+
+def test_a_failure_that_needs_earlier_programs_is_kept_and_fails(project):
+    stale = "SEEN = {}\n\ndef caching(graph, examples):\n    return SEEN.setdefault('any', graph)\n"
+    project.write("cases/aimed.py", stale + TARGET.replace("BACKEND", "caching"))
+    result = project.run()
+    result.assert_outcomes(failed=1)
+    result.stdout.fnmatch_lines(["*did not happen again in a process of its own*"])
+    assert list((project.root / "fuzz-findings/unconfirmed").glob("*.py"))

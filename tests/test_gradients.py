@@ -150,3 +150,25 @@ def test_a_wrong_gradient_gets_its_stage_and_a_reproducer():
     report = harness.check(program, inputs, modes=ONE, backend=backend)
     (failure,) = report.failures
     assert failure.blame.stage == "backend" and failure.blame.reproducer, failure
+
+
+def test_a_tiny_gradient_is_still_compared():
+    report = check(lambda x: x * 1e-7, square, modes=ONE, backend=with_backward(torch.zeros_like))
+    only_failure(report, "gradient")
+
+
+def test_long_sums_and_gradients_that_cancel_are_no_false_alarm():
+    module = torch.nn.Sequential(
+        torch.nn.Linear(64, 64), torch.nn.BatchNorm1d(64), torch.nn.LayerNorm(64)
+    )
+    report = check(module, lambda: torch.randn(1024, 64), modes=f"inductor-{ONE}")
+    assert report.ok, report
+
+
+def test_a_backward_kernel_that_refuses_is_no_forward_only_program():
+    def refuse(context, grad):
+        raise RuntimeError("this kernel is not implemented for float32")
+
+    forward = op("refusing(Tensor x) -> Tensor")(lambda x: x * 2)
+    torch.library.register_autograd(forward, refuse)
+    only_failure(check(lambda x: forward(x), square, modes=ONE, backend="eager"), "crash")

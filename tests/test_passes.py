@@ -137,7 +137,10 @@ class Fused(fusion.AddThenRelu):
 
 @pytest.mark.parametrize(
     ("expect", "said"),
-    [("fusion.fused()", "*matched 0 times*"), ("[]", "*changes the graph, and now it does not*")],
+    [
+        ("fusion.fused()", "*matched 0 times*"),
+        ("calls(fusion.add, 1, at='before_pass')", "*now it puts in less of fusion.add_relu*"),
+    ],
 )
 def test_an_update_cannot_make_a_lost_fusion_green(project, expect, said):
     project.write("cases/lost.py", FUSION.replace("EXPECT", expect))
@@ -201,3 +204,11 @@ def test_a_counter_of_the_users_own(times):
 def test_mistakes(make, text):
     with pytest.raises(DeclarationError, match=text):
         make()
+
+
+def test_zero_calls_of_an_op_that_no_pass_ever_sees():
+    silu, config = torch.nn.functional.silu, {POST: lambda graph: None}
+    report = check(
+        lambda x: silu(x), split_cat.inputs, modes=V2, inductor_config=config, expect=calls(silu, 0)
+    )
+    assert "torch takes it apart before your pass runs" in only_failure(report, "expectation")

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from unittest import mock
 
+import torch
 from torch.fx import GraphModule
 
 from harness._torch.printing import graph_text
@@ -36,13 +38,13 @@ def watching_backend(current: Callable[[], Compilation | None]) -> Iterator[None
 
     def watched(self: OutputGraph, given: GraphModule, *args: Any, **kwargs: Any) -> Any:
         compilation, before, earlier = current(), graph_text(given), len(handed)
-        size = _size(given)
+        size, code = _size(given), _code_for(given)
         result = call_backend(self, given, *args, **kwargs)
         if compilation is None:
             return result
         new = list(handed)[earlier:]
         returned = getattr(result, "__self__", result)
-        held = [each for each in _closed_over(result) if each not in handed and each is not given]
+        held = [each for each in _held_by(result) if each not in handed and each is not given]
         if not isinstance(returned, GraphModule):
             is_piece = len(new) != 1 or any(new[0] in each.children() for each in (given, *held))
             if not is_piece and _size(new[0]) == size:
@@ -54,6 +56,8 @@ def watching_backend(current: Callable[[], Compilation | None]) -> Iterator[None
             compilation.logs["rewritten"] = [after]
             if returned is not None:
                 outer.append((compilation, returned))
+                is_lazy = getattr(returned, "_needs_recompile", lambda: False)()
+                compilation.is_stale = not is_lazy and returned.code == code != _code_for(returned)
         return result
 
     with ExitStack() as stack:
@@ -77,8 +81,20 @@ def _size(module: GraphModule) -> int:
     return sum(node.op == "placeholder" for node in module.graph.nodes)
 
 
-def _closed_over(function: object) -> list[GraphModule]:
-    with suppress(TypeError, ValueError):
-        values = inspect.getclosurevars(function).nonlocals.values()  # type: ignore[arg-type]
-        return [each for each in values if isinstance(each, GraphModule)]
-    return []
+def _code_for(module: GraphModule) -> str:
+    return module.graph.python_code("self").src
+
+
+def _held_by(result: Any) -> list[GraphModule]:
+    """The modules that a closure, a partial or an object holds."""
+    owner = getattr(result, "__self__", result)
+    values = [*getattr(owner, "__dict__", {}).values()]
+    if isinstance(owner, torch.nn.Module):
+        values += owner.children()
+    elif isinstance(result, functools.partial):
+        values += [result.func, *result.args, *result.keywords.values()]
+    elif inspect.isfunction(result):
+        with suppress(ValueError):  # An empty cell.
+            values += inspect.getclosurevars(result).nonlocals.values()
+    owners = (each.__self__ if inspect.ismethod(each) else each for each in values)
+    return list(dict.fromkeys(each for each in owners if isinstance(each, GraphModule)))

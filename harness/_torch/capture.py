@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 import re
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -41,6 +42,7 @@ class Capture:
         self.is_replay = False  # Whether a post-grad graph ran in place of Inductor's code.
         self._allows_breaks = allows_breaks
         self._by_id: dict[Any, Compilation] = {}
+        self._foreign: set[Any] = set()
         self._records: list[str] = []
         self._reasons: list[str] = []
         self._in_backward = False
@@ -63,12 +65,15 @@ class Capture:
 
     def _is_foreign(self, compile_id: Any) -> bool:
         """Whether a kernel uses torch.compile itself."""
+        if self._allows_breaks:
+            return compile_id in self._foreign
         first = next(iter(self._by_id), compile_id)
-        is_other = compile_id and first and compile_id.frame_id != first.frame_id
-        return bool(is_other) and not self._allows_breaks
+        return bool(compile_id and first and compile_id.frame_id != first.frame_id)
 
     def add(self, stage: str, message: str) -> None:
         text, compile_id = strip_colour(message), CompileContext.current_compile_id()
+        if stage == "dynamo" and self._allows_breaks and _is_inside_an_op():
+            self._foreign.add(compile_id)
         # aot_graphs also logs metadata.
         if not text.startswith("TRACED GRAPH") or self._is_foreign(compile_id):
             return
@@ -78,7 +83,11 @@ class Capture:
             self.count()
             # When Dynamo restarts a compile, this replaces the abandoned attempt.
             self._by_id[compile_id] = Compilation(
-                {stage: [text]}, _made_symbols(), self.call, self._reasons
+                {stage: [text]},
+                _made_symbols(),
+                self.call,
+                self._reasons,
+                getattr(compile_id, "frame_id", 0),
             )
         elif compilation := self.current():
             is_backward = self._in_backward or "= Backward graph" in text
@@ -86,7 +95,7 @@ class Capture:
 
     def add_break(self, message: str) -> None:
         # A break inside a helper is met again for each of its callers.
-        if found := _BREAK.match(message):
+        if (found := _BREAK.match(message)) and not _is_inside_an_op():
             self.breaks.setdefault(found[1], found[2])
 
     def count(self) -> None:
@@ -132,6 +141,11 @@ class Capture:
     def around_recompile(self, find_reasons: Any, *args: Any, **kwargs: Any) -> Any:
         self._reasons = find_reasons(*args, **kwargs)
         return self._reasons
+
+
+def _is_inside_an_op() -> bool:
+    frames = traceback.walk_stack(None)
+    return any(frame.f_code.co_filename == torch._ops.__file__ for frame, _ in frames)
 
 
 def _made_symbols() -> bool:

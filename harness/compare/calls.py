@@ -9,7 +9,7 @@ import torch
 
 from harness.compare.layout import aliasing_differences, label, metadata_differences
 from harness.compare.snapshot import AS_PASSED, Call, Plain, View, whole_elements
-from harness.compare.tolerance import Tolerance
+from harness.compare.tolerance import Tolerance, largest
 from harness.compare.undefined import Undefined
 from harness.compare.values import differing, has_arithmetic, list_elements, rounding_hint, widened
 from harness.report import count
@@ -44,6 +44,11 @@ def compare_backward(
     if not (eager.backward and compiled.backward):
         return []
     gradients, old = eager.backward.outputs, {each.subject for each in forward}
+    # The largest of all, since a gradient that is zero on paper holds the others' rounding noise.
+    left = eager.backward.after
+    views = [view for path in gradients if (view := left.view(path)) and has_arithmetic(view.dtype)]
+    scale = max((largest(left.values(view)) for view in views), default=0.0)
+    tolerance = replace(tolerance, gradient_scales=dict.fromkeys(gradients, scale))
     return [
         replace(
             each,

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from harness.compare.values import widened
 from harness.errors import DeclarationError
 
 # (rtol, atol), as in torch.testing.assert_close.
@@ -33,6 +34,8 @@ class Tolerance:
     overall: Bounds = Bounds()
     by_dtype: Mapping[torch.dtype, Bounds] = field(default_factory=dict)
     by_name: Mapping[int | str, Bounds] = field(default_factory=dict)
+    # By path, the size that a gradient's error is measured against.
+    gradient_scales: Mapping[str, float] = field(default_factory=dict)
 
     @classmethod
     def parse(cls, value: object) -> Tolerance:
@@ -66,6 +69,8 @@ class Tolerance:
         given = self.named(path) or self.by_dtype.get(eager.dtype)
         given = given or (self.overall if inexact else Bounds())
         rtol, atol = _default(eager)
+        if path in self.gradient_scales:
+            rtol, atol = _for_gradient(eager, self.gradient_scales[path])
         return (
             rtol if given.rtol is None else given.rtol,
             atol if given.atol is None else given.atol,
@@ -85,6 +90,19 @@ def _default(eager: torch.Tensor) -> tuple[float, float]:
         step = 2.0 ** -(3 if "e4m3" in str(eager.dtype) else 2)
         return step, torch.finfo(eager.dtype).tiny * step
     return _WIDE.get(eager.dtype, (0.0, 0.0))
+
+
+def _for_gradient(eager: torch.Tensor, scale: float) -> tuple[float, float]:
+    """A mean makes a gradient tiny and a sum large, so no fixed atol fits."""
+    rtol, atol = _default(eager)
+    if eager.dtype in _WIDE:
+        return max(rtol, atol), atol * scale
+    return rtol, max(atol, rtol * largest(eager) / 2)
+
+
+def largest(values: torch.Tensor) -> float:
+    sizes = widened(values).abs()
+    return float(sizes.nan_to_num(0, 0).max()) if sizes.numel() else 0.0
 
 
 def _reach(key: int | str, path: str) -> int:

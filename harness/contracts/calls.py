@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -35,16 +35,20 @@ class OpCall:
     op: Op
     values: dict[str, object]  # The arguments that were passed, in the schema's order.
     memory: Snapshot
+    attributes: dict[str, dict[str, object]]  # What hangs on the tensors, as `weight.scale` does.
 
     @classmethod
     def of(cls, op: Op, args: Args, kwargs: Kwargs) -> OpCall:
         tensors: Tensors = {}
         named = by_name(op, args, kwargs)
         values = {name: _take_tensors(value, name, tensors) for name, value in named.items()}
-        return cls(op, values, Snapshot.of(tensors.items()))
+        attributes = {path: dict(vars(tensor)) for path, tensor in tensors.items()}
+        return cls(op, values, Snapshot.of(tensors.items()), attributes)
 
     def with_tensors(self, tensors: Tensors, values: Mapping[str, object] | None = None) -> OpCall:
-        return OpCall(self.op, dict(values or self.values), Snapshot.of(tensors.items()))
+        return replace(
+            self, values=dict(values or self.values), memory=Snapshot.of(tensors.items())
+        )
 
     @property
     def name(self) -> str:
@@ -76,7 +80,7 @@ class OpCall:
             else:
                 base.set_(flat.untyped_storage())
                 tensor = base.as_strided(view.shape, view.strides, view.offset)
-            tensors[path] = _signed(tensor, view)
+            tensors[path] = self._dressed(tensor, path)
         return tensors
 
     def guarded_tensors(self) -> tuple[Tensors, dict[int, Guarded]]:
@@ -89,8 +93,16 @@ class OpCall:
                     blocks[view.storage] = Guarded(self.memory.storage(view), view.device)
                 tensor = torch.empty(0, dtype=view.dtype, device=view.device)
                 tensor.set_(blocks[view.storage].storage, view.offset, view.shape, view.strides)
-                tensors[path] = _signed(tensor, view)
+                tensors[path] = self._dressed(tensor, path)
         return tensors, blocks
+
+    def _dressed(self, tensor: torch.Tensor, path: str) -> torch.Tensor:
+        tensor = tensor.conj() if self.views[path].conjugated else tensor
+        tensor = negated_view(tensor) if self.views[path].negated else tensor
+        # The rest is torch's own bookkeeping, such as marks of dynamic sizes.
+        own = {key: each for key, each in self.attributes[path].items() if "dynamo" not in key}
+        vars(tensor).update(own)
+        return tensor
 
     def bind(self, tensors: Mapping[str, object]) -> tuple[Args, Kwargs]:
         return self.arrange({name: fill(value, tensors.get) for name, value in self.values.items()})
@@ -168,11 +180,6 @@ def _take_tensors(value: object, path: str, tensors: Tensors) -> object:
     if type(value) is torch.Tensor and (value.is_quantized or value.layout != torch.strided):
         return value.detach().clone()
     raise CannotFreezeError(f"`{path}` is a {type(value).__name__} with no memory of its own")
-
-
-def _signed(tensor: torch.Tensor, view: View) -> torch.Tensor:
-    tensor = tensor.conj() if view.conjugated else tensor
-    return negated_view(tensor) if view.negated else tensor
 
 
 class _Verbatim(str):

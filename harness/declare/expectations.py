@@ -24,6 +24,10 @@ class Callee:
     def is_op(self) -> bool:
         return "." in self.name
 
+    @property
+    def bare_name(self) -> str:
+        return self.name.split(".")[1] if self.is_op else self.name
+
 
 @dataclass(frozen=True)
 class Expectation:

@@ -70,10 +70,16 @@ class Spec:
     def expected_in(self, mode: Mode) -> list[Expectation]:
         return [each for each, modes in self.expectations if mode in modes]
 
-    def counts_calls_in(self, mode: Mode) -> bool:
-        """Whether the case itself says what its pass or backend is to do."""
-        counting = Calls | Matches | Pieces
-        return any(isinstance(each, counting) for each in self.expected_in(mode))
+    def counted_in_result(self, mode: Mode) -> set[str] | None:
+        """The bare names of the ops counted after a pass. None if matches or pieces are."""
+        expected = self.expected_in(mode)
+        if any(isinstance(each, Matches | Pieces) for each in expected):
+            return None
+        return {
+            each.callee.bare_name
+            for each in expected
+            if isinstance(each, Calls) and each.at not in ("dynamo", "before_pass")
+        }
 
     def bugs_in(self, mode: Mode) -> list[KnownBug]:
         return [bug for bug, modes in self.known_bugs if mode in modes]

@@ -11,6 +11,9 @@ from pathlib import Path
 
 from harness.goldens.files import write_atomically
 
+# Failures that became no finding: keys of the tally, and folders among the findings.
+UNSHRUNK, UNCONFIRMED = "unshrunk", "unconfirmed"
+
 
 @dataclass(frozen=True)
 class Found:
@@ -59,6 +62,10 @@ class Board:
         for path in self.folder.glob("*.tally"):
             total.update(json.loads(path.read_bytes()))
         return total
+
+    def has_failures(self) -> bool:
+        tally = self.tally()
+        return bool(self.findings() or tally[UNSHRUNK] or tally[UNCONFIRMED])
 
     def running(self, lane: str) -> Path:
         """Holds the case that the lane is running, in case that kills it."""

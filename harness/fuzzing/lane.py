@@ -17,7 +17,7 @@ from hypothesis.database import ExampleDatabase
 from harness.blame.catalogue import entries
 from harness.fuzzing import trials
 from harness.fuzzing.batches import batch
-from harness.fuzzing.board import Board, Found
+from harness.fuzzing.board import UNCONFIRMED, UNSHRUNK, Board, Found
 from harness.fuzzing.evaluating import evaluate, traits
 from harness.fuzzing.findings import Diagnosis, case_text, diagnose, failing_modes
 from harness.fuzzing.shrinking import shrink
@@ -30,7 +30,6 @@ from harness.modes import Mode, describe
 from harness.reproducing.confirming import reproduce
 
 _SERIES = 12  # Trials to one fork.
-UNSHRUNK = "unshrunk"
 
 
 class _OutOfTimeError(Exception):
@@ -135,8 +134,12 @@ class Lane:
         self._forget(trial)
         if diagnosis:
             self._report(diagnosis)
-        else:
-            self._count("unconfirmed")
+        elif trial.is_cheap:
+            self._count("only screened")
+        else:  # It needs what earlier programs left in the process, or reads garbage.
+            story = f"It showed {news} once, after other programs, and not when it ran alone."
+            write_atomically(self.out / UNCONFIRMED / kept.name, case_text(trial, story).encode())
+            self._count(UNCONFIRMED)
         kept.unlink(missing_ok=True)
         with suppress(OSError):
             kept.parent.rmdir()

@@ -46,7 +46,7 @@ def fuzz(
 
     Under --harness-fuzz it is fuzzed for that long instead. See docs/fuzzing.md.
     """
-    parse_options(
+    (spec,) = parse_options(
         lambda: (), {"sizes": None} | dict(options), extra=("schemas", "programs", "seed")
     )
     for name in options.keys() - set(_ALLOWED):
@@ -55,4 +55,6 @@ def fuzz(
         raise DeclarationError(
             f"programs= takes 1 or more, and seed= a whole number; got {programs!r} and {seed!r}."
         )
+    if spec.inductor_config and all(mode.backend == "aot_eager" for mode in spec.modes):
+        raise DeclarationError("inductor_config= would have no effect: no mode runs Inductor.")
     return FuzzTarget(drawing_programs.programs(schemas), dict(options), programs, seed)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Mapping
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping
 
 from harness.goldens.store import Slot
 from harness.goldens.table import Golden, Version, format_version
 from harness.modes import Mode
 from harness.report import finding
-from harness.stages import STAGES
+from harness.stages import PASS_STAGES, STAGES
 
 
 def graph_changes(
@@ -50,19 +52,33 @@ def graph_changes(
     return "\n".join(findings)
 
 
-def lost_edit(slot: Slot, expected: Mapping[str, str], graphs: Mapping[str, str]) -> str | None:
-    """A pass or a backend that no longer does anything is no change to accept unread."""
+def lost_edit(
+    slot: Slot, expected: Mapping[str, str], graphs: Mapping[str, str], counted: Collection[str]
+) -> str | None:
+    """A pass or a backend that does less than it did is no change to accept unread.
 
-    def editors(texts: Mapping[str, str]) -> set[str]:
-        passed = texts.get("before_pass") != texts.get("after_pass")
-        return {"pass"} if passed else {"backend"} if "rewritten" in texts else set()
-
-    for editor in editors(expected) - editors(graphs):
-        return finding(
-            f"In the golden {slot} your {editor} changes the graph, and now it does not",
-            [
-                "--update-goldens does not accept that by itself. If it is intended, say so with "
-                "an expectation such as calls(fused_op, 0), or delete the golden."
-            ],
+    `counted` are the bare names of the ops whose number in the result the case itself states.
+    """
+    for editor, stages in (("pass", PASS_STAGES), ("backend", ("dynamo", "rewritten"))):
+        (before, after), (now_before, now_after) = (
+            [texts.get(stage, "") for stage in stages] for texts in (expected, graphs)
         )
+        if not after or after == before:
+            continue
+        lost = (_ops(after) - _ops(before)) - (_ops(now_after) - _ops(now_before))
+        touched = {*(_ops(after) - _ops(before)), *(_ops(before) - _ops(after))}
+        is_stated = any(name.split(".")[1] in counted for name in touched)
+        if (lost or now_after in ("", now_before)) and not is_stated:
+            now = f"puts in less of {', '.join(sorted(lost))}" if lost else "changes nothing"
+            return finding(
+                f"In the golden {slot} your {editor} changes the graph, and now it {now}",
+                [
+                    "--update-goldens does not accept that by itself. If it is intended, say so "
+                    "with an expectation such as calls(fused_op, 0), or delete the golden."
+                ],
+            )
     return None
+
+
+def _ops(text: str) -> Counter[str]:
+    return Counter(re.findall(r"\b(?!t\d)[A-Za-z_]\w*\.[A-Za-z_][\w.]*", text))

@@ -30,6 +30,8 @@ class Compilation:
     made_symbols: bool = False
     call: int = 0  # The call that caused it. With graph breaks, one call causes several.
     recompile_reasons: list[str] = field(default_factory=list)
+    frame: int = 0  # With graph breaks, which part of the function it is.
+    is_stale: bool = False  # Whether the backend edited the graph, but runs the old code.
     counters: Counter[str] = field(default_factory=Counter)
     passes: list[PassRun] = field(default_factory=list)
     # None unless the rewritten graph itself runs. Then its submodules that were not compiled.

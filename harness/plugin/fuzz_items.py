@@ -53,7 +53,7 @@ class ShortFuzz(_FuzzItem):
             lane.most_programs = target.programs
             self.run_lane(lane)
             lines = summary(board, time.time() - start, out)
-            if board.findings():
+            if board.has_failures():
                 pytest.fail("\n".join(lines), pytrace=False)
         self.add_report_section("call", "fuzzing", "\n".join(lines))
 
@@ -66,5 +66,5 @@ class TimedFuzz(_FuzzItem):
     def runtest(self) -> None:
         lane = self._make_lane()
         self.run_lane(lane)
-        if lane.board.findings():
+        if lane.board.has_failures():
             pytest.fail("Fuzzing found failures. They are listed below.", pytrace=False)

@@ -177,10 +177,9 @@ class FuzzSession:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
-        if self._is_controller_of_a_run and not exitstatus:
-            tally = self._board.tally()
-            if self._board.findings() or tally["unshrunk"] or not tally["ran"]:
-                session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        is_fine = self._board.tally()["ran"] and not self._board.has_failures()
+        if self._is_controller_of_a_run and not exitstatus and not is_fine:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if not self._is_controller_of_a_run:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from harness.errors import display_path
-from harness.fuzzing.board import Board, Found
+from harness.fuzzing.board import UNCONFIRMED, UNSHRUNK, Board, Found
 from harness.report import count
 
 
@@ -26,13 +26,14 @@ def summary(board: Board, seconds: float, out: Path) -> list[str]:
         f"{tally['generated code']} of them went through code generation. {tally['failed']} "
         f"failed, of which {tally['repeats']} repeat a finding."
     )
-    if tally["unconfirmed"]:
-        lines.append(f"{tally['unconfirmed']} did not fail again under the real torch.compile.")
-    if tally["unshrunk"]:
-        lines.append(
-            f"{count(tally['unshrunk'], 'failure')} could not be shrunk before the run ended: see "
-            f"{display_path(out / 'unshrunk')}."
-        )
+    if tally["only screened"]:
+        lines.append(f"{tally['only screened']} failed only op by op, and not under torch.compile.")
+    for key, what in (
+        (UNSHRUNK, "could not be shrunk before the run ended"),
+        (UNCONFIRMED, "did not happen again in a process of its own"),
+    ):
+        if tally[key]:
+            lines.append(f"{count(tally[key], 'failure')} {what}: see {display_path(out / key)}.")
     if steered := tally["excluded"] + tally["moved"]:
         bugs = [(key[4:], number) for key, number in tally.most_common() if key.startswith("bug ")]
         lines.append(

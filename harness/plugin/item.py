@@ -76,8 +76,8 @@ class CellTest:
             return
         if updating:
             expected = golden.graphs(self.mode, record.version, record.device)
-            is_stated = self.shared.spec.counts_calls_in(self.mode)
-            if not is_stated and (lost := lost_edit(slot, expected, result.graphs)):
+            counted = self.shared.spec.counted_in_result(self.mode)
+            if counted is not None and (lost := lost_edit(slot, expected, result.graphs, counted)):
                 record.failures.append(Failure(record.mode, "golden", lost))
             record.graphs = {} if record.failures else result.graphs
         elif changes := graph_changes(

@@ -12,7 +12,7 @@ from harness.compare.snapshot import GRADIENT
 
 # autograd's own refusals. They mean that the program is not for training, in eager either.
 _FORWARD_ONLY = re.compile(
-    "modified by an inplace operation|modified inplace|no autograd formula|is not implemented"
+    "modified by an inplace operation|modified inplace|no autograd formula|derivative for .* is not"
     "|backward through the graph a second time"
 )
 

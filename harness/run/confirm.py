@@ -31,6 +31,8 @@ def missing_graphs(compilations: Sequence[Compilation], spec: Spec, mode: Mode) 
                 "(TORCHDYNAMO_DISABLE, TORCH_COMPILE_DISABLE, torch.compiler.disable, set_stance).",
             ],
         )
+    if any(each.is_stale for each in compilations):
+        return "The backend edited the graph but did not call recompile(), so the old one ran"
     if mode.backend in BACKENDS and not callable(spec.backend):
         for stage in _STAGES[mode.backend]:
             if not all(stage in compilation.logs for compilation in compilations):

@@ -34,6 +34,11 @@ def judge_calls(expected: Calls, group: Group) -> str | None:
         return f"{title}: {_why_no_graph(at)}"
     nodes = [node for graph in graphs for node in graph.all_nodes()]
     found = sum(_is_call_of(callee, node) for node in nodes)
+    if not expected.n and at in (None, "after_pass", "post_grad") and _is_decomposed(callee, group):
+        return finding(
+            f"{title}: torch takes it apart before your pass runs, so this would always hold",
+            [f"Count one of its parts. The pass gets: {_tally(_nodes(group, 'before_pass'))}"],
+        )
     if found == expected.n:
         return None
     is_passed = at in (None, "after_pass", "post_grad")
@@ -77,6 +82,19 @@ def judge_pieces(expected: Pieces, group: Group) -> str | None:
     if not problems:
         return None
     return finding(f"{title}: {'; '.join(problems)}", [f"Outside the pieces: {_tally(outside)}"])
+
+
+def _nodes(group: Group, stage: str) -> list[Node]:
+    graphs = (graph for each in group for graph in each.counted_graphs(stage))
+    return [node for graph in graphs for node in graph.all_nodes()]
+
+
+def _is_decomposed(callee: Callee, group: Group) -> bool:
+    def has_it(stage: str) -> bool:
+        return any(node.function == callee.bare_name for node in _nodes(group, stage))
+
+    is_passed = any(each.passes for each in group)
+    return is_passed and has_it("rewritten") and not (has_it("before_pass") or has_it("aot"))
 
 
 def _title(callee: Callee) -> str:

@@ -21,9 +21,11 @@ def judge(
     groups = [list(each) for _, each in itertools.groupby(compilations, lambda each: each.call)]
     if isinstance(expected, Compiles):
         return judge_compiles(expected, groups, spec, mode)
-    # With graph breaks, a later call may compile only a part again, which cannot be counted.
-    for group in (group for group in groups if len(group) == len(groups[0])):
-        if problem := _judge_group(expected, group, spec):
+    latest: dict[int, Compilation] = {}
+    for group in groups:
+        # With graph breaks, a later call may compile only some of the parts again.
+        latest |= {each.frame: each for each in group}
+        if problem := _judge_group(expected, list(latest.values()), spec):
             label = call_label(spec, mode, group[0].call)
             return problem + (f"\n  That is the graph compiled{label}." if label else "")
     return None

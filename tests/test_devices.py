@@ -1,0 +1,206 @@
+"""What only a GPU would use, tested without one."""
+
+import os
+import runpy
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from planting import bumped, check, vector
+
+from harness import DeclarationError, gpus
+from harness.declare.spec import parse_options
+from harness.goldens.table import Golden
+from harness.goldens.text import format_golden, parse_golden
+from harness.graphs.compilation import Compilation
+from harness.modes import Mode
+from harness.run.confirm import skipped_cuda_graphs
+from harness.run.program import plan
+
+MODE, NOW, LATER = Mode.parse("inductor-static-v2-default"), (2, 13), (2, 16)
+
+
+@pytest.fixture
+def nvidia_smi(tmp_path, monkeypatch):
+    def install(*free, status=0):
+        rows = "".join(f"{index}, GPU-{index}abc, {each}\n" for index, each in enumerate(free))
+        script = tmp_path / "nvidia-smi"
+        script.write_text(
+            f"#!{sys.executable}\nprint({rows!r}, end='')\nraise SystemExit({status})\n"
+        )
+        script.chmod(0o755)
+
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    return install
+
+
+@pytest.mark.parametrize(
+    ("visible", "free"),
+    [
+        (None, [9000, 100, None]),
+        ("1,0", [100, 9000]),
+        ("GPU-1a", [100]),
+        ("0,7,1", [9000]),
+        ("MIG-x", [None]),
+    ],
+)
+def test_the_visible_gpus(nvidia_smi, monkeypatch, visible, free):
+    nvidia_smi(9000, 100, "[N/A]")
+    if visible:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert gpus.free_memory() == free
+
+
+def test_workers_spread_over_the_gpus_that_have_room():
+    room, taken = gpus.places([2500, 100, 7000], 2048), []
+    for _ in range(sum(room)):
+        taken.append(gpus.next_gpu(room, taken))
+    assert taken == [2, 0, 2, 2]
+
+
+def test_refusals(nvidia_smi, project, monkeypatch):
+    project.write("cases/ops.py", "mine = case(inputs=vector)(lambda x: x + 1)")
+    nvidia_smi(status=9)
+    project.run("--harness-device=cuda").stderr.fnmatch_lines(["*needs an NVIDIA GPU, but*"])
+    nvidia_smi(9000)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    project.run("--harness-device=cuda").stderr.fnmatch_lines(["*cuda cannot run: torch *"])
+    with pytest.raises(DeclarationError, match="device='cuda' cannot be used"):
+        check(bumped, vector, device="cuda")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    project.run("--harness-device=cuda").stderr.fnmatch_lines(["*hides them all*"])
+
+
+def test_nox_refuses_before_it_installs_and_passes_arguments_on(nvidia_smi, monkeypatch):
+    def session(function):
+        return function
+
+    monkeypatch.setitem(
+        sys.modules,
+        "nox",
+        SimpleNamespace(session=session, options=SimpleNamespace(), Session=None),
+    )
+    cuda = runpy.run_path(str(Path(__file__).parent.parent / "noxfile.py"))["cuda"]
+
+    def commands(*posargs):
+        done = []
+        record = {name: lambda *args, **_: done.append(args) for name in ("install", "run")}
+        cuda(SimpleNamespace(posargs=posargs, error=sys.exit, **record))
+        return done
+
+    nvidia_smi(status=9)
+    with pytest.raises(SystemExit, match="needs an NVIDIA GPU"):
+        commands()
+    nvidia_smi(9000)
+    assert commands()[0][0].startswith("torch===")
+    (run,) = commands("--installed", "-x")
+    assert "--harness-device=cuda" in run and run[-1] == "-x" and "--installed" not in run
+
+
+PRETEND = """
+import contextlib, os
+from harness._torch import devices
+
+devices.why_unavailable = lambda device: ""
+devices.select_gpu = lambda index: os.environ.update(GPU=str(index))
+devices.is_poisoned = lambda: "POISONED" in os.environ
+"""
+TESTS = """
+import os, pathlib, pytest
+
+@pytest.mark.parametrize("number", range(6))
+def test_launch(number):
+    assert "POISONED" not in os.environ
+    pathlib.Path("gpu" + os.environ["GPU"]).touch()
+    if number == 1:
+        os.environ["POISONED"] = "1"
+"""
+
+
+def test_a_poisoned_context_fails_one_test_and_its_worker_is_replaced(
+    nvidia_smi, project, monkeypatch
+):
+    nvidia_smi(2100, 50, 2100)
+    monkeypatch.setenv("PYTEST_XDIST_AUTO_NUM_WORKERS", "8")
+    project.write("conftest.py", PRETEND, prelude="")
+    project.write("test_gpu.py", TESTS, prelude="")
+    result = project.pytester.runpytest_subprocess("--harness-device=cuda", "-n", "auto")
+    result.assert_outcomes(passed=5, failed=1)
+    result.stdout.fnmatch_lines(["2 workers*", "FAILED*test_launch[[]1[]]*"])
+    assert sorted(path.name for path in project.root.glob("gpu?")) == ["gpu0", "gpu2"]
+
+    serial = project.pytester.runpytest_subprocess("--harness-device=cuda")
+    serial.assert_outcomes(passed=1, failed=1, skipped=4)
+
+
+def test_a_case_for_one_device_and_a_run_that_skips_everything(nvidia_smi, project):
+    nvidia_smi(9000)
+    project.write("conftest.py", PRETEND, prelude="")
+    project.write(
+        "cases/ops.py", 'mine = case(inputs=vector, modes=ONE, device="cpu")(lambda x: x + 1)'
+    )
+    result = project.pytester.runpytest_subprocess("--harness-device=cuda")
+    result.assert_outcomes(skipped=1)
+    assert result.ret == pytest.ExitCode.TESTS_FAILED
+    result.stdout.fnmatch_lines(["Nothing ran on the GPU*"])
+
+
+def graphs(post_grad="def f():\n    shared", **more):
+    return {"aot": "def f():\n    aot", "post_grad": post_grad, **more}
+
+
+def saved(golden):
+    text = format_golden(golden)
+    assert format_golden(parse_golden(text)) == text
+    return parse_golden(text)
+
+
+def test_the_cpus_graphs_serve_until_cuda_differs_and_again_once_it_does_not():
+    golden = Golden()
+    golden.record(MODE, NOW, graphs())
+    plain = format_golden(golden)
+    assert not golden.record(MODE, NOW, graphs(), "cuda") and format_golden(golden) == plain
+
+    assert golden.record(MODE, NOW, graphs("def f():\n    cuda"), "cuda")
+    golden = saved(golden)
+    assert format_golden(golden).count(" on cuda: ") == 1
+    assert golden.graphs(MODE, NOW, "cuda") == graphs("def f():\n    cuda")
+    assert golden.graphs(MODE, NOW) == graphs()
+
+    assert golden.record(MODE, NOW, graphs(), "cuda") and format_golden(golden) == plain
+
+
+def test_neither_device_drops_the_others_sections():
+    golden, on_cuda = Golden(), graphs("def f():\n    cuda")
+    golden.record(MODE, NOW, on_cuda, "cuda")
+    golden = saved(golden)
+    assert not golden.graphs(MODE, NOW)
+    golden.record(MODE, NOW, graphs())
+    golden.keep_only([], "cpu")
+    assert saved(golden).graphs(MODE, NOW, "cuda") == on_cuda
+    golden.record(MODE, NOW, graphs())
+    golden.keep_only([], "cuda")
+    assert saved(golden).graphs(MODE, NOW) == graphs()
+
+
+def test_cuda_sections_by_version_and_a_stage_that_cuda_lacks():
+    golden, only_aot = Golden(), {"aot": graphs()["aot"]}
+    golden.record(MODE, NOW, graphs())
+    golden.record(MODE, NOW, only_aot, "cuda")
+    golden.record(MODE, LATER, graphs(), "cuda")
+    golden = saved(golden)
+    assert golden.graphs(MODE, NOW, "cuda") == only_aot
+    assert golden.graphs(MODE, LATER, "cuda") == graphs()
+
+
+def test_cuda_graphs_reach_replay_and_must_not_be_skipped():
+    (spec,) = parse_options(vector, {"cuda_graphs": True, "device": "cuda"}, extra=())
+    assert len(plan(spec, MODE)) == 4 and spec.inductor_settings(MODE)["triton.cudagraphs"]
+    assert len(plan(spec, MODE._replace(backend="aot_eager"))) == 2
+    compilation = Compilation({"post_grad": [""]})
+    assert not skipped_cuda_graphs([compilation], spec, MODE)
+    compilation.counters["cudagraph_skips"] += 1
+    assert "did not take effect" in skipped_cuda_graphs([compilation], spec, MODE)

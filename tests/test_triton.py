@@ -1,0 +1,122 @@
+"""Triton kernels on the CPU, with planted faults."""
+
+import pytest
+import torch
+from planting import check, only_failure
+
+from harness import calls, op
+
+triton = pytest.importorskip("triton", reason="These tests need `pip install triton`.")
+tl = triton.language
+launches = pytest.importorskip("launches")
+
+AOT, INDUCTOR = "aot_eager-static-v2-default", "inductor-static-v2-default"
+
+
+def rows():
+    return launches.rows(20)
+
+
+@triton.jit
+def unmasked_kernel(y, BLOCK: tl.constexpr):
+    tl.store(y + tl.arange(0, BLOCK), 7.0)
+
+
+@triton.jit
+def rounding_kernel(y, BLOCK: tl.constexpr):
+    at = y + tl.arange(0, BLOCK)
+    tl.store(at, tl.load(at).to(tl.bfloat16).to(tl.float32))
+
+
+def test_a_kernel_that_writes_an_undeclared_argument():
+    @op("(Tensor(a!) y, Tensor x) -> ()")
+    def swapped(y, x):
+        launches.launch_add(launches.add_kernel, x, y)
+
+    @torch.library.triton_op("test_triton::undeclared", mutates_args=[])
+    def undeclared(y: torch.Tensor, x: torch.Tensor) -> None:
+        launches.launch_add(torch.library.wrap_triton(launches.add_kernel), x, y)
+
+    for faulty in (swapped, undeclared):
+        report = check(lambda y, x, faulty=faulty: faulty(y[0], x), rows, modes=AOT)
+        assert report.failures[0].kind == "contract", report
+        assert "writes to `x`, which its schema does not declare" in report.failures[0].message
+
+
+def test_a_kernel_that_writes_past_its_view():
+    @op("(Tensor(a!) y) -> ()")
+    def unmasked(y):
+        unmasked_kernel[(1,)](y, BLOCK=32)
+
+    report = check(lambda y, x: unmasked(y[0]), rows, modes=INDUCTOR)
+    assert "writes outside the view of `y`" in only_failure(report, "contract")
+
+
+def test_a_raw_kernel_that_writes_past_its_view():
+    def program(y, x):
+        unmasked_kernel[(1,)](y[1, :5], BLOCK=8)
+
+    assert "argument `y` differs" in only_failure(check(program, rows, modes=AOT), "mutation")
+
+
+def test_a_replay_is_not_called_inductor_and_still_catches_a_wrong_pass():
+    report = check(launches.raw_add_on_a_view, rows, modes="static-v2-default")
+    assert report.ok and report.replayed == [INDUCTOR]
+    assert str(report) == "1 mode passed, 1 only replayed, with no code from Inductor"
+    assert not check(launches.opaque_add_on_a_view, rows, modes=INDUCTOR).replayed
+
+    def swap(graph):
+        for node in graph.find_nodes(op="call_function", target=torch.ops.aten.select.int):
+            node.update_arg(2, 1)
+
+    config = {"post_grad_custom_post_pass": swap}
+    only_failure(
+        check(launches.raw_add_on_a_view, rows, modes=INDUCTOR, inductor_config=config), "mutation"
+    )
+
+
+def test_graphs_name_the_kernel_whatever_was_compiled_before():
+    first = check(launches.raw_add_on_a_view, rows, modes=INDUCTOR).graphs
+    other = check(
+        launches.autotuned_out_argument,
+        lambda: torch.randn(9),
+        modes=AOT,
+        expect=calls(launches.add_kernel, 1, modes="aot_eager"),
+    )
+    assert (
+        "It calls: " in (message := only_failure(other, "expectation"))
+        and "square_kernel" in message
+    )
+    assert check(launches.raw_add_on_a_view, rows, modes=INDUCTOR).graphs == first
+    for text in first[INDUCTOR].values():
+        assert "kernel='add_kernel', writes=['y']" in text and "_idx" not in text
+
+
+def test_what_the_interpreter_gets_wrong_is_no_pass():
+    @op("(Tensor(a!) y) -> ()")
+    def rounds(y):
+        rounding_kernel[(1,)](y, BLOCK=4)
+
+    report = check(lambda y: rounds(y), lambda: torch.randn(4), modes=AOT)
+    assert not report.ok and not report.failures and "gets bf16 wrong" in report.not_run[AOT]
+
+
+def test_triton_is_left_as_it_was():
+    before = triton.JITFunction.run, torch.utils._triton.has_triton
+    assert check(launches.raw_add_on_a_view, rows, modes=AOT).ok
+    assert before == (triton.JITFunction.run, torch.utils._triton.has_triton)
+
+
+def test_pytest_marks_replays(project):
+    source = "from launches import raw_add_on_a_view as raw, rows\n"
+    source += 'mine = case(inputs=lambda: rows(20), modes="static-v2-default", golden=False)(raw)'
+    project.write("cases/mine.py", source)
+    result = project.run("-v", "--junitxml=out.xml")
+    result.stdout.fnmatch_lines(
+        [
+            "*aot_eager*PASSED*",
+            "*inductor*REPLAYED*",
+            "2 cells ran on cpu.*In 1, the post-grad graph was replayed*",
+        ]
+    )
+    assert "This is a replay" in (project.root / "out.xml").read_text()
