@@ -29,7 +29,9 @@ def cases(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """Run the harness's own tests, and the bundled cases."""
     session.install(TORCH, TRITON, HYPOTHESIS, "-e", ".[test]")
-    session.run("pytest", "-n", "auto", *session.posargs)
+    # The catalogue tests torch more than the harness. `cases` runs all of it.
+    half_of_the_catalogue = "not (known_bugs and inference)"
+    session.run("pytest", "-n", "auto", "-k", half_of_the_catalogue, *session.posargs)
 
 
 @nox.session

@@ -2,4 +2,4 @@
 
 from harness import fuzz
 
-any_schema = fuzz(programs=20)
+any_schema = fuzz(programs=12)

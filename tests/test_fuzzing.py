@@ -24,7 +24,7 @@ from harness.reproducing.confirming import Reproducer
     ("fault", "schema", "modes", "place"),
     [
         ("dropped_write_back", None, "inductor", "reinplace_inplaceable_ops"),
-        ("buffer_still_in_use", None, "inductor", "reinplace_inplaceable_ops"),
+        ("buffer_still_in_use", "(Tensor(a!) x) -> ()", "inductor", "reinplace_inplaceable_ops"),
         ("list_element_skipped", "(Tensor(a!)[] xs) -> ()", "aot_eager", "functionalization"),
     ],
 )

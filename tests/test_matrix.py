@@ -258,11 +258,11 @@ def test_a_kernel_that_compiles_adds_no_graph():
     assert report.ok and "cos" not in report.graphs[f"aot_eager-{ONE}"]["aot"]
 
 
-def test_only_forward_graphs_are_kept():
+def test_forward_and_backward_graphs_are_kept_apart():
     mode = "inductor-dynamic-v2-default"
     report = check(lambda w: w @ w, lambda: torch.ones(3, 3, requires_grad=True), modes=mode)
     assert report.ok and "Backward graph" in report.logs[mode]
-    assert [text.count("def ") for text in report.graphs[mode].values()] == [1, 1]
+    assert [text.count("def ") for text in report.graphs[mode].values()] == [1] * 4
 
 
 def test_a_restarted_compile_keeps_one_graph():

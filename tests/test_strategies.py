@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 
 from harness import DeclarationError, fuzz
 from harness._torch.trials import functionalizes
+from harness.blame.features import FEATURES
+from harness.blame.tracing import Trace
 from harness.contracts.calls import OpCall
 from harness.contracts.examining import examine
 from harness.declare.sources import run_source
@@ -15,6 +17,7 @@ from harness.fuzzing.batches import batch
 from harness.fuzzing.evaluating import evaluate
 from harness.fuzzing.shrinking import shrink
 from harness.fuzzing.signatures import LITERALS, Signature, parsed, unwrap
+from harness.modes import matrix
 from harness.run.contracts import check_contracts
 from harness.strategies import Program, op_for, programs, schemas, traits, unsupported
 
@@ -142,3 +145,10 @@ def test_shrinking_leaves_what_the_failure_needs():
         small = shrink(program, fails)
         assert evaluate(small) and len(small.statements) <= 2
         assert traits(small) <= {"op", "transpose", "tensor list", "computed", "write", "index"}
+
+
+@examples(100)
+@given(programs())
+def test_every_catalogued_pattern_can_be_looked_for_in_any_program(program):
+    trace = Trace.of(program.function, fuzz().spec(program), matrix()[0])
+    assert {has(trace) for has in FEATURES.values()} <= {True, False}

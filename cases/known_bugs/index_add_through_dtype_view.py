@@ -1,6 +1,6 @@
-"""index_add_ through a dtype view generates C++ that does not build.
+"""index_add_ through a dtype view adds in the wrong dtype.
 
-The kernel adds integers atomically to a buffer of floats.
+The kernel adds integers to a buffer that it takes for floats, or its C++ does not build.
 """
 
 import torch
@@ -22,6 +22,11 @@ def halve(x):
     return x / 2
 
 
+@op("(Tensor(a!) x, Tensor rows) -> ()")
+def add_to_bits(x, rows):
+    x.view(torch.int32).index_add_(0, torch.tensor([1, 0]), rows)
+
+
 def inputs():
     return torch.randn(3, 4), torch.randint(9, (2, 4), dtype=torch.int32)
 
@@ -35,5 +40,7 @@ def bug(x, rows):
 
 @case(inputs=inputs, modes="inductor-default", golden=False)
 def workaround(x, rows):
-    """Use the out-of-place `index_add`, and view its result."""
-    return halve(x).view(torch.int32).index_add(0, torch.tensor([1, 0]), rows).view(torch.float32)
+    """Do the update inside a custom op."""
+    bits = halve(x)
+    add_to_bits(bits, rows)
+    return bits

@@ -53,6 +53,7 @@ def definition_of(op: Op, seen: Definition | None) -> Definition:
 
 def _registered_backward(op: Op) -> tuple[_Function | None, _Function | None]:
     """What `register_autograd` was given, which only the closures that it made still hold."""
+    gc.unfreeze()  # A fork has frozen the heap, which hides it.
     for function in gc.get_objects():
         if type(function) is types.FunctionType and function.__module__ == _AUTOGRAD:
             held = inspect.getclosurevars(function).nonlocals
@@ -108,6 +109,7 @@ def _is_kernel(frame: types.FrameType) -> bool:
 def _function_of(frame: types.FrameType) -> _Function | None:
     """Closures made by one factory share their code, and differ in their cells."""
     code = frame.f_code
+    gc.unfreeze()
     for function in gc.get_referrers(code):
         if isinstance(function, types.FunctionType) and function.__code__ is code:
             cells = zip(code.co_freevars, function.__closure__ or (), strict=True)

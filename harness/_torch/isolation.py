@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import gc
 import logging
 import random
 import warnings
@@ -15,6 +16,7 @@ import torch
 
 from harness._torch.settings import CONFIGS
 
+_FROZEN_AT_START = 10_000  # Python itself freezes a few hundred objects.
 _SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
     (torch.get_default_dtype, torch.set_default_dtype),
     (torch.get_num_threads, torch.set_num_threads),
@@ -47,6 +49,20 @@ def isolated() -> Iterator[None]:
         stack.callback(torch.compiler.reset)
         stack.enter_context(_trace_log_kept_from_pytest())
         yield
+
+
+@contextmanager
+def collecting_only_new_objects() -> Iterator[None]:
+    """A full collection walks all of torch's objects, and takes as long as a compile."""
+    if gc.get_freeze_count() > _FROZEN_AT_START:  # Someone else has frozen the heap.
+        yield
+        return
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.collect()
+        gc.unfreeze()
 
 
 @contextmanager

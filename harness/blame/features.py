@@ -130,7 +130,7 @@ FEATURES: dict[str, Callable[[Trace], bool]] = {
         each.name == "self" and (each.keyword_only or earlier.has_default)
         for step in trace.calls
         for arguments in [schema_of(step.op).arguments]
-        for earlier, each in zip([arguments[0], *arguments], arguments, strict=False)
+        for earlier, each in zip([*arguments[:1], *arguments], arguments, strict=False)
     ),
     "an op with a result is given nothing to write": lambda trace: any(
         bool(schema_of(step.op).mutated)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import torch
 
 from harness._torch.capture import Capture, capturing
-from harness._torch.isolation import dispatch_state_restored, isolated
+from harness._torch.isolation import collecting_only_new_objects, dispatch_state_restored, isolated
 from harness._torch.settings import configured
 from harness._torch.triton_cpu import interpreting_triton
 from harness.compare.snapshot import Call
@@ -44,7 +44,7 @@ def run_cell(
 ) -> CellResult:
     """`name` is what the canonical graphs call the function. `broken` are the ops' contracts."""
     cell = _Cell(target, name, spec, mode)
-    with interpreting_triton(spec.device) as triton:
+    with collecting_only_new_objects(), interpreting_triton(spec.device) as triton:
         try:
             with isolated():
                 cell.run()
