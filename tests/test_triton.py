@@ -56,7 +56,9 @@ def test_a_raw_kernel_that_writes_past_its_view():
     def program(y, x):
         unmasked_kernel[(1,)](y[1, :5], BLOCK=8)
 
-    assert "argument `y` differs" in only_failure(check(program, rows, modes=AOT), "mutation")
+    report = check(program, rows, modes=AOT)
+    assert [failure.kind for failure in report.failures] == ["contract", "mutation"]
+    assert "unmasked_kernel stores outside the memory of its arguments" in str(report)
 
 
 def test_a_replay_is_not_called_inductor_and_still_catches_a_wrong_pass():

@@ -7,11 +7,12 @@ import importlib
 import importlib.util
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
+import numpy
 import torch
 
 
@@ -21,6 +22,7 @@ class Interpreted:
 
     launches: int = 0
     unsound: str = ""  # A dtype that it met and gets wrong.
+    overruns: set[str] = field(default_factory=set)  # Kernels whose stray stores were held back.
 
 
 @functools.cache
@@ -50,16 +52,31 @@ def _patches(seen: Interpreted) -> Iterator[tuple[object, str, object]]:
     except ImportError:
         return  # A folder of that name, or a Triton that cannot load. Its kernels will say so.
     launch, make_value = triton.JITFunction.run, interpreter.TensorHandle.__init__
+    store = interpreter.InterpreterBuilder.create_masked_store
+    running = SimpleNamespace(name="", extents=[])
 
     def run(kernel: Any, *args: Any, **kwargs: Any) -> Any:
         values = (*args, *kwargs.values())
         if any(isinstance(each, torch.Tensor) and each.is_cuda for each in values):
             return launch(kernel, *args, **kwargs)
         seen.launches += 1
+        running.name, running.extents = kernel.fn.__name__, _extents(values)
         return _interpreted(interpreter.InterpretedFunction, kernel.fn).run(*args, **kwargs)
 
     def call(kernel: Any, *args: Any, **kwargs: Any) -> Any:
         return _interpreted(interpreter.InterpretedFunction, kernel.fn)(*args, **kwargs)
+
+    def guarded_store(
+        builder: Any, places: Any, value: Any, mask: Any, *rest: Any, **more: Any
+    ) -> Any:
+        inside = numpy.zeros(places.data.shape, dtype=bool)
+        for start, end in running.extents:
+            inside |= (places.data >= start) & (places.data < end)
+        # A store that is wholly elsewhere may follow a pointer that the kernel has loaded.
+        if (mask.data & inside).any() and (mask.data & ~inside).any():
+            seen.overruns.add(running.name)
+            mask = interpreter.TensorHandle(mask.data & inside, mask.dtype)
+        return store(builder, places, value, mask, *rest, **more)
 
     def noting_dtype(value: Any, *args: Any, **kwargs: Any) -> None:
         make_value(value, *args, **kwargs)
@@ -69,6 +86,7 @@ def _patches(seen: Interpreted) -> Iterator[tuple[object, str, object]]:
     yield triton.JITFunction, "run", run
     yield triton.JITFunction, "__call__", call
     yield interpreter.TensorHandle, "__init__", noting_dtype
+    yield interpreter.InterpreterBuilder, "create_masked_store", guarded_store
     # There is nothing to time, so the first config wins.
     yield triton.runtime.Autotuner, "_bench", lambda *args, **kwargs: [0.0] * 3
     yield importlib.import_module("torch.utils._triton"), "has_triton", lambda: True
@@ -77,6 +95,14 @@ def _patches(seen: Interpreted) -> Iterator[tuple[object, str, object]]:
         target = compiler.GPUTarget("cuda", 80, 32)
         driver = SimpleNamespace(get_current_target=lambda: target)
         yield type(triton.runtime.driver), "active", _Fixed(driver)
+
+
+def _extents(values: tuple[Any, ...]) -> list[tuple[int, int]]:
+    """Where the arguments' storages lie. A contract's copies have margins to catch stray writes."""
+    storages = [each.untyped_storage() for each in values if isinstance(each, torch.Tensor)]
+    if not all(each.resizable() for each in storages):
+        return []
+    return [(each.data_ptr(), each.data_ptr() + each.nbytes()) for each in storages]
 
 
 class _Fixed:

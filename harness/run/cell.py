@@ -38,6 +38,11 @@ from harness.run.program import (
 from harness.run.reference import CaseAtFaultError, run_eager
 from harness.run.verdict import CellResult, Evidence, Finding
 
+_OVERRUN = (
+    "The Triton kernel {} stores outside the memory of its arguments\n"
+    "  remedy: Mask the store. Compiled code may give it a copy that holds only the view."
+)
+
 
 def run_cell(
     target: Target, name: str, spec: Spec, mode: Mode, broken: Sequence[Finding] = ()
@@ -52,7 +57,10 @@ def run_cell(
             cell.result.judge(mode, broken, [])
             cell.result.failures.append(Failure(EAGER, "crash", str(error)))
         else:
-            cell.result.judge(mode, [*broken, *cell.findings], spec.bugs_in(mode))
+            strays = [
+                Finding("contract", _OVERRUN.format(name)) for name in sorted(triton.overruns)
+            ]
+            cell.result.judge(mode, [*broken, *strays, *cell.findings], spec.bugs_in(mode))
     if triton.unsound:
         reason = f"Triton's interpreter gets {triton.unsound} wrong, so this needs a GPU."
         result = CellResult(skipped=reason)
