@@ -68,8 +68,9 @@ def test_a_replay_is_not_called_inductor_and_still_catches_a_wrong_pass():
     assert not check(launches.opaque_add_on_a_view, rows, modes=INDUCTOR).replayed
 
     def swap(graph):
-        for node in graph.find_nodes(op="call_function", target=torch.ops.aten.select.int):
-            node.update_arg(2, 1)
+        for node in graph.nodes:
+            if arguments := node.kwargs.get("kwargs"):
+                node.update_kwarg("kwargs", {**arguments, "x": arguments["y"]})
 
     config = {"post_grad_custom_post_pass": swap}
     only_failure(
@@ -79,6 +80,8 @@ def test_a_replay_is_not_called_inductor_and_still_catches_a_wrong_pass():
 
 def test_graphs_name_the_kernel_whatever_was_compiled_before():
     first = check(launches.raw_add_on_a_view, rows, modes=INDUCTOR).graphs
+    rewrite = pytest.importorskip("sigmoid_rewrite")  # Its kernel calls another, tl.sigmoid.
+    assert check(lambda x: rewrite.sigmoid(x), lambda: torch.randn(9), modes=AOT).ok
     other = check(
         launches.autotuned_out_argument,
         lambda: torch.randn(9),

@@ -14,7 +14,7 @@ BUGS = [
     known_bug(__doc__.splitlines()[0], kinds="contract"),
 ]
 MARKS = {
-    "stages": ["", "dynamo"],
+    "stages": ["", "codegen", "dynamo"],
     "features": ["an argument named self can only be passed by name"],
 }
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from harness import calls, case, no_copies, op
+from harness import calls, case, known_bug, no_copies, op
 
 triton = pytest.importorskip("triton", reason="These cases need `pip install triton`.")
 tl = triton.language
@@ -47,13 +47,21 @@ def opaque_add_on_a_view(y, x):
     opaque_add(y[0], x)
 
 
+SYMBOLIC_VIEW = known_bug(
+    "Inductor fails an assertion as it decomposes the copy of a view with symbolic sizes",
+    kinds="crash",
+    modes="inductor-dynamic",
+    torch="<2.13",
+)
+
+
 # torch has one way to functionalize a Triton kernel, so v1 gives the same graphs from here on.
-@case(inputs=rows, sizes=[20, 40], modes="v2", expect=calls(add_kernel, 1))
+@case(inputs=rows, sizes=[20, 40], modes="v2", expect=calls(add_kernel, 1), known_bug=SYMBOLIC_VIEW)
 def triton_op_add_on_a_view(y, x):
     traced_add(y[0], x)
 
 
-@case(inputs=rows, sizes=[20, 40], modes="v2", expect=calls(add_kernel, 1))
+@case(inputs=rows, sizes=[20, 40], modes="v2", expect=calls(add_kernel, 1), known_bug=SYMBOLIC_VIEW)
 def raw_add_on_a_view(y, x):
     launch_add(add_kernel, y[0], x)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import importlib.util
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -61,7 +62,8 @@ def _patches(seen: Interpreted) -> Iterator[tuple[object, str, object]]:
             return launch(kernel, *args, **kwargs)
         seen.launches += 1
         running.name, running.extents = kernel.fn.__name__, _extents(values)
-        return _interpreted(interpreter.InterpretedFunction, kernel.fn).run(*args, **kwargs)
+        with _language_restored(triton.language):
+            return _interpreted(interpreter.InterpretedFunction, kernel.fn).run(*args, **kwargs)
 
     def call(kernel: Any, *args: Any, **kwargs: Any) -> Any:
         return _interpreted(interpreter.InterpretedFunction, kernel.fn)(*args, **kwargs)
@@ -89,12 +91,33 @@ def _patches(seen: Interpreted) -> Iterator[tuple[object, str, object]]:
     yield interpreter.InterpreterBuilder, "create_masked_store", guarded_store
     # There is nothing to time, so the first config wins.
     yield triton.runtime.Autotuner, "_bench", lambda *args, **kwargs: [0.0] * 3
-    yield importlib.import_module("torch.utils._triton"), "has_triton", lambda: True
+    yield importlib.import_module("torch.utils._triton"), "has_triton", lambda *args, **kwargs: True
     if not torch.cuda.is_available():
         # torch finds the arguments that a kernel writes in its IR, for which any target will do.
         target = compiler.GPUTarget("cuda", 80, 32)
         driver = SimpleNamespace(get_current_target=lambda: target)
         yield type(triton.runtime.driver), "active", _Fixed(driver)
+
+
+@contextmanager
+def _language_restored(language: Any) -> Iterator[None]:
+    """The interpreter leaves its own functions in `tl`. torch's analysis of a kernel would then
+    fail, and take every argument for written.
+    """
+    core = language.core
+    owners = [language, core, language.math, core.tensor, core.dtype]
+    owners += filter(None, [getattr(core, "tensor_descriptor_base", None)])
+    saved = [(owner, dict(vars(owner))) for owner in owners]
+    try:
+        yield
+    finally:
+        for owner, members in saved:
+            for name, value in list(vars(owner).items()):
+                if name not in members:
+                    if not inspect.ismodule(value):
+                        delattr(owner, name)
+                elif members[name] is not value:
+                    setattr(owner, name, members[name])
 
 
 def _extents(values: tuple[Any, ...]) -> list[tuple[int, int]]:

@@ -9,25 +9,25 @@ import torch
 
 _NUMBERS = re.compile(r"kernel_idx = (\d+), constant_args_idx = (\d+)(.*)")
 _CLONED = re.compile(r"tensors_to_clone = \[(.*?)\]")
-# By the two numbers. Only a call's first, functional form says what it writes.
-_WRITTEN: dict[tuple[str, str], str] = {}
+# Only a launch's first, functional form says what it writes. torch may use a number again, so this
+# is keyed by the identity of the launch's constants, which it keeps alive.
+_WRITTEN: dict[int, tuple[object, str]] = {}
 
 
 def with_kernel_names(text: str) -> str:
     def named(match: re.Match[str]) -> str:
         from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table as table
 
-        numbers, rest = (match[1], match[2]), match[3]
+        given, rest = table.get_constant_args(int(match[2])), match[3]
         if cloned := _CLONED.search(rest):
             names = ", ".join(sorted(cloned[1].split(", ")))
-            _WRITTEN.setdefault(numbers, f", writes = [{names}]")
+            _WRITTEN.setdefault(id(given), (given, f", writes = [{names}]"))
             rest = rest.replace(cloned[0], f"tensors_to_clone = [{names}]")
         name = kernel_name(table.get_kernel(int(match[1])))
-        constants = {
-            key: _plain(each) for key, each in table.get_constant_args(int(match[2])).items()
-        }
+        constants = {key: _plain(each) for key, each in given.items()}
         listed = f", constants = {constants!r}" if constants else ""
-        return f"kernel = {name!r}{_WRITTEN.get(numbers, '')}{listed}{rest}"
+        _, written = _WRITTEN.get(id(given), (None, ""))
+        return f"kernel = {name!r}{written}{listed}{rest}"
 
     return _NUMBERS.sub(named, text)
 

@@ -127,7 +127,7 @@ FEATURES: dict[str, Callable[[Trace], bool]] = {
         {"input", "self"} <= names for names in _names(trace)
     ),
     "an argument named self can only be passed by name": lambda trace: any(
-        each.name == "self" and (each.keyword_only or earlier.has_default)
+        each.name == "self" and (each.keyword_only or each.has_default or earlier.has_default)
         for step in trace.calls
         for arguments in [schema_of(step.op).arguments]
         for earlier, each in zip([*arguments[:1], *arguments], arguments, strict=False)
@@ -149,13 +149,67 @@ FEATURES: dict[str, Callable[[Trace], bool]] = {
     ),
     "a dtype view is updated by index": lambda trace: any(
         step.name.startswith("index_") and address(written) == address(view.results[0])
-        for _, view in trace.named("view")
-        if view.results and view.read[0].dtype != view.results[0].dtype
+        for view in trace.dtype_views()
         for step in trace.steps
         for written in step.written
     ),
     "one tensor that is not contiguous is concatenated": lambda trace: any(
         len(step.read) == 1 and not step.read[0].is_contiguous() for _, step in trace.named("cat")
+    ),
+    "an op writes a dtype view of a computed value": lambda trace: any(
+        address(written) == address(view.read[0])
+        and (
+            not trace.holders(written)
+            or any(address(written) in map(address, each.written) for each in trace.steps[:index])
+        )
+        for view in trace.dtype_views()
+        for index, step in enumerate(trace.steps)
+        if not step.name
+        for written in step.written
+    ),
+    "a built-in op writes part of a dtype view": lambda trace: any(
+        address(written) == address(view.read[0]) and written.numel() < view.read[0].numel()
+        for view in trace.dtype_views()
+        for step in trace.steps
+        if step.name
+        for written in step.written
+    ),
+    "a scalar input is read before an op writes it": lambda trace: any(
+        not tensor.dim()
+        and bool(trace.holders(tensor))
+        and address(tensor) in map(address, later.written)
+        for step, later in itertools.combinations(trace.steps, 2)
+        if step.name and not step.is_view and not later.name
+        for tensor in step.read
+    ),
+    "a write goes through overlapping windows": lambda trace: any(
+        step.arguments["step"] < step.arguments["size"] and trace.is_written(step.results[0], index)
+        for index, step in trace.named("unfold")
+        if step.results
+    ),
+    "an op writes a copy of an input that is written too": lambda trace: any(
+        bool(trace.holders(source)) and trace.is_written(source)
+        for tensor in trace.op_writes
+        for source in trace.original(tensor)
+    ),
+    "an op writes a reshaped input with gaps": lambda trace: any(
+        has_gaps(whole) and view.dim() != whole.dim() and view.numel() == whole.numel()
+        for view, whole in trace.views_written_by_ops()
+    ),
+    "a result is updated by index through a transposed view": lambda trace: any(
+        step.name.startswith("index_")
+        and not written.is_contiguous()
+        and trace.is_returned(written)
+        and not trace.holders(written)
+        for step in trace.steps
+        for written in step.written
+    ),
+    "part of a temporary that is not contiguous is returned": lambda trace: any(
+        _is_part(tensor)
+        and not trace.holders(tensor)
+        and tensor.dim() > 1
+        and not tensor.is_contiguous()
+        for tensor in trace.outputs
     ),
     "written inputs have two dtypes": lambda trace: any(
         one.dtype != other.dtype and overlap(one, other) for one, other in trace.written_siblings()

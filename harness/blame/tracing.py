@@ -109,6 +109,13 @@ class Trace:
                 reached |= set(map(address, step.results))
         return address(tensor) in reached
 
+    def dtype_views(self) -> list[Step]:
+        return [
+            step
+            for step in self.steps
+            if step.is_view and step.read[0].dtype != step.results[0].dtype
+        ]
+
     def is_returned(self, tensor: torch.Tensor) -> bool:
         return address(tensor) in map(address, self.outputs)
 

@@ -1,0 +1,31 @@
+"""A clone of a zero-dimensional input sees a later write by an op.
+
+The generated code makes the clone after the op has run.
+"""
+
+import torch
+from simple_ops import add_100
+
+from harness import case, known_bug
+
+BUGS = [known_bug(__doc__.splitlines()[0], kinds="output", modes="inductor")]
+MARKS = {"stages": ["codegen"], "features": ["a scalar input is read before an op writes it"]}
+
+
+def inputs():
+    return torch.tensor(3.0)
+
+
+@case(inputs=inputs, known_bug=BUGS, golden=False)
+def bug(x):
+    before = x.clone()
+    add_100(x)
+    return before
+
+
+@case(inputs=lambda: inputs()[None].clone(), modes="inductor-default", golden=False)
+def workaround(x):
+    """Keep the value in a tensor of one element."""
+    before = x.clone()
+    add_100(x)
+    return before

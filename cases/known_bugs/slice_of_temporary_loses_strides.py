@@ -1,0 +1,29 @@
+"""A returned slice of a transposed temporary has other strides.
+
+Inductor stores only the slice, densely.
+"""
+
+import torch
+
+from harness import case, known_bug
+
+BUGS = [known_bug(__doc__.splitlines()[0], kinds="metadata", modes="inductor")]
+MARKS = {
+    "stages": ["codegen"],
+    "features": ["part of a temporary that is not contiguous is returned"],
+}
+
+
+def inputs():
+    return torch.randn(4, 3).t()
+
+
+@case(inputs=inputs, known_bug=BUGS, golden=False)
+def bug(x):
+    return x.clone()[1:]
+
+
+@case(inputs=inputs, modes="inductor-default", golden=False)
+def workaround(x):
+    """Call `contiguous()` on the result."""
+    return x.clone()[1:].contiguous()
