@@ -1,7 +1,7 @@
 """A clone of a written input is returned as the input itself.
 
-An op writes an input, and a clone of that input is returned. Inductor drops the clone, so the next
-write to the input changes the result too.
+An op, or a write to a slice, changes an input, and a clone of that input is returned. Inductor
+drops the clone, so the next write to the input changes the result too.
 """
 
 import torch

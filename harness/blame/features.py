@@ -91,8 +91,9 @@ FEATURES: dict[str, Callable[[Trace], bool]] = {
         and address(source) == address(written)
         for index, copy, source in trace.idle_copies()
         for step in trace.steps[:index]
-        if not step.name or step.name.startswith(("index_", "_foreach"))
         for written in step.written
+        # These are the writes that Inductor does in place.
+        if not step.name or step.name.startswith(("index_", "_foreach")) or _is_part(written)
     ),
     "two results are copies of one value": lambda trace: any(
         address(one) != address(other)
@@ -182,10 +183,13 @@ FEATURES: dict[str, Callable[[Trace], bool]] = {
         if step.name and not step.is_view and not later.name
         for tensor in step.read
     ),
+    # A trace has no empty tensors, so for those any later write counts.
     "a write goes through overlapping windows": lambda trace: any(
-        step.arguments["step"] < step.arguments["size"] and trace.is_written(step.results[0], index)
-        for index, step in trace.named("unfold")
+        trace.is_written(step.results[0], index)
         if step.results
+        else any(schema_of(each.op).mutated for each in trace.steps[index:])
+        for index, step in enumerate(trace.steps)
+        if step.name == "unfold" and step.arguments["step"] < step.arguments["size"]
     ),
     "an op writes a copy of an input that is written too": lambda trace: any(
         bool(trace.holders(source)) and trace.is_written(source)
@@ -210,6 +214,25 @@ FEATURES: dict[str, Callable[[Trace], bool]] = {
         and tensor.dim() > 1
         and not tensor.is_contiguous()
         for tensor in trace.outputs
+    ),
+    "part of an input is overwritten from a moved copy of it": lambda trace: any(
+        _is_part(written)
+        and address(written) == address(moved.read[0])
+        and trace.derives_from(source, moved.results[0])
+        for _, moved in trace.named("roll", "flip")
+        for step in trace.steps
+        if step.name
+        for source, written in itertools.product(step.read, step.written)
+    ),
+    "an op writes an offset input and a view": lambda trace: any(
+        any(each.storage_offset() and each.is_set_to(one) for each in trace.inputs)
+        and not any(each.is_set_to(other) for each in trace.inputs)
+        for step in trace.calls
+        for one, other in itertools.permutations(step.written, 2)
+    ),
+    "a slice with gaps, times one, is returned": lambda trace: any(
+        trace.steps[index].name in ("add", "mul") and has_gaps(source) and trace.is_returned(copy)
+        for index, copy, source in trace.idle_copies()
     ),
     "written inputs have two dtypes": lambda trace: any(
         one.dtype != other.dtype and overlap(one, other) for one, other in trace.written_siblings()

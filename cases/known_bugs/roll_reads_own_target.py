@@ -1,0 +1,29 @@
+"""A slice that is filled from a rolled copy reads what it has already written.
+
+Inductor fuses the roll into the write, and does that in place.
+"""
+
+import torch
+
+from harness import case, known_bug
+
+BUGS = [known_bug(__doc__.splitlines()[0], kinds="mutation", modes="inductor")]
+MARKS = {
+    "stages": ["codegen"],
+    "features": ["part of an input is overwritten from a moved copy of it"],
+}
+
+
+def inputs():
+    return torch.arange(1.0, 5.0)
+
+
+@case(inputs=inputs, known_bug=BUGS, golden=False)
+def bug(x):
+    x[1:] = x.roll(1, 0)[:-1]
+
+
+@case(inputs=inputs, modes="inductor-default", golden=False)
+def workaround(x):
+    """Build the whole new value, and copy that in."""
+    x.copy_(torch.cat([x[:1], x.roll(1, 0)[:-1]]))

@@ -1,0 +1,29 @@
+"""`x * 1` of a slice keeps the gaps of the slice.
+
+Inductor folds the product away, where eager gives a dense result.
+"""
+
+import torch
+
+from harness import case, known_bug
+
+BUGS = [known_bug(__doc__.splitlines()[0], kinds="metadata", modes="inductor", torch=">=2.16")]
+MARKS = {
+    "stages": ["constant_fold_uniform_value"],
+    "features": ["a slice with gaps, times one, is returned"],
+}
+
+
+def inputs():
+    return torch.randn(3, 4)
+
+
+@case(inputs=inputs, known_bug=BUGS, golden=False)
+def bug(x):
+    return (x * 2)[:, 1:] * 1
+
+
+@case(inputs=inputs, modes="inductor-default", golden=False)
+def workaround(x):
+    """Copy with `contiguous()`."""
+    return (x * 2)[:, 1:].contiguous()
