@@ -30,8 +30,8 @@ def tests(session: nox.Session) -> None:
     """Run the harness's own tests, and the bundled cases."""
     session.install(TORCH, TRITON, HYPOTHESIS, "-e", ".[test]")
     # The catalogue tests torch more than the harness. `cases` runs all of it.
-    half_of_the_catalogue = "not (known_bugs and inference)"
-    session.run("pytest", "-n", "auto", "-k", half_of_the_catalogue, *session.posargs)
+    sample = "default and not workaround and (static and v2 or dynamic and v1)"
+    session.run("pytest", "-n", "auto", "-k", f"not known_bugs or ({sample})", *session.posargs)
 
 
 @nox.session
@@ -41,7 +41,7 @@ def cuda(session: nox.Session) -> None:
     try:
         gpus["free_memory"]()
     except gpus["NoGpuError"] as error:
-        session.error(f"This session needs an NVIDIA GPU, but {error}. Nothing was installed.")
+        session.error(f"This session needs an NVIDIA GPU, but {error}")
     arguments = [each for each in session.posargs if each != "--installed"]
     python = "python"
     if "--installed" in session.posargs:

@@ -39,7 +39,7 @@ def test_modes_that_fail_alike_are_read_once(either, monkeypatch):
 
     tests = list(ElementTree.parse(either.root / "out.xml").iter("testcase"))
     failures = [
-        test.find("failure").text for test in tests if "lossy" in test.get("name") and len(test)
+        each.text for test in tests if "lossy" in test.get("name") for each in test.iter("failure")
     ]
     assert len(tests) == 10 and len(failures) == 4
     assert all("eager 1.0, compiled 0.0" in text for text in failures)

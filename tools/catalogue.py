@@ -29,10 +29,10 @@ Each entry is a file in `cases/known_bugs/` with a case that shows the bug and a
 workaround. A failure with the marks of an entry says that it
 [looks like it](blame.md#looks-like).
 
-Both cases have run on the CPU with torch 2.8, 2.11, 2.13 and 2.16. Where a range starts or ends
-between two of those, the true boundary may lie at an earlier release. A program is adapted from its
-report, so compare them before you add to the report. `add_100(x)` and `add_100_and_triple(x, y)`
-are custom ops that write their arguments in place.
+Each bug has run on the CPU with torch 2.8, 2.11, 2.13 and 2.16, and each workaround with 2.13.
+Where a range starts or ends between two of those, the true boundary may lie at an earlier release.
+A program is adapted from its report, so compare them before you add to the report. `add_100(x)` and
+`add_100_and_triple(x, y)` are custom ops that write their arguments in place.
 """
 
 
@@ -73,10 +73,11 @@ def generated() -> dict[Path, str]:
 
 
 def _section(module: ModuleType, entry: Entry) -> Iterator[str]:
-    report = f"Report: <{entry.url}>" if entry.url else "No upstream report was found."
+    report = f"Report: <{entry.url}>" if entry.url else "No upstream report is known."
     yield f"\n## {entry.name}\n"
     yield textwrap.fill(" ".join(_paragraphs(module)), 100) + f"\n{report}\n"
-    yield f"```python\n{_code(module.inputs)}\n\n\n{_code(module.bug)}\n```\n"
+    code = "\n\n\n".join([*_own_ops(module), _code(module.inputs), _code(module.bug)])
+    yield f"```python\n{code}\n```\n"
     yield "| torch | Modes | Fails as |\n|---|---|---|"
     for each in entry.occurrences:
         modes = [each.modes] if isinstance(each.modes, str) else each.modes or ["all"]
@@ -85,6 +86,15 @@ def _section(module: ModuleType, entry: Entry) -> Iterator[str]:
     (case,) = (each for each in vars(module)[REGISTRY] if each.target is module.workaround)
     if case.specs[0].inputs[0].factory is module.inputs and _body(module.bug) != _body(case.target):
         yield f"\n```python\n{_code(module.workaround)}\n```"
+
+
+def _own_ops(module: ModuleType) -> Iterator[str]:
+    source = inspect.getsource(module)
+    for node in ast.parse(source).body:
+        if isinstance(node, ast.FunctionDef) and ast.unparse(node).startswith("@op("):
+            yield "\n".join(
+                source.splitlines()[node.decorator_list[0].lineno - 1 : node.end_lineno]
+            )
 
 
 def _paragraphs(documented: object) -> list[str]:

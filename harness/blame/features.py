@@ -224,6 +224,12 @@ FEATURES: dict[str, Callable[[Trace], bool]] = {
         if step.name
         for source, written in itertools.product(step.read, step.written)
     ),
+    "a tensor is updated by index from a copy of it": lambda trace: any(
+        step.name.startswith("index_") and address(source) == address(written)
+        for step in trace.steps
+        for tensor, written in itertools.product(step.read, step.written)
+        for source in trace.original(tensor)
+    ),
     "an op writes an offset input and a view": lambda trace: any(
         any(each.storage_offset() and each.is_set_to(one) for each in trace.inputs)
         and not any(each.is_set_to(other) for each in trace.inputs)

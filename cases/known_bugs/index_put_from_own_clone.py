@@ -1,0 +1,32 @@
+"""A write by index from a clone of its target reads what it has already written.
+
+Inductor drops the clone, and then does the write in place.
+"""
+
+import torch
+
+from harness import case, known_bug
+
+BUGS = [
+    known_bug(__doc__.splitlines()[0], kinds="mutation", modes="inductor", torch="<2.11"),
+    known_bug(__doc__.splitlines()[0], kinds="mutation", modes="inductor", torch=">=2.13,<2.16"),
+]
+MARKS = {
+    "stages": ["reinplace_inplaceable_ops"],
+    "features": ["a tensor is updated by index from a copy of it"],
+}
+
+
+def inputs():
+    return torch.arange(1.0, 5.0)
+
+
+@case(inputs=inputs, known_bug=BUGS, golden=False)
+def bug(x):
+    x[torch.tensor([1, 0])] = x.clone()[:2]
+
+
+@case(inputs=lambda: (inputs(), inputs()), modes="inductor-default", golden=False)
+def workaround(x, old):
+    """Make the clone outside the compiled function, and pass it in."""
+    x[torch.tensor([1, 0])] = old[:2]
