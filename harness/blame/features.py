@@ -230,6 +230,30 @@ FEATURES: dict[str, Callable[[Trace], bool]] = {
         for tensor, written in itertools.product(step.read, step.written)
         for source in trace.original(tensor)
     ),
+    "an op writes part of a temporary through view(dtype)": lambda trace: any(
+        "dtype" in view.arguments
+        and _is_part(written)
+        and not trace.holders(written)
+        and address(written) == address(view.read[0])
+        for _, view in trace.named("view")
+        for written in trace.op_writes
+    ),
+    "an op writes an input that was filled from an offset one": lambda trace: any(
+        source.storage_offset() > 0
+        and bool(trace.holders(source))
+        and address(step.written[0]) in map(address, trace.op_writes)
+        for _, step in trace.named("copy_")
+        for source in step.read
+    ),
+    "an op writes overlapping arguments of two dtypes": lambda trace: any(
+        one.dtype != other.dtype and overlap(one, other)
+        for step in trace.calls
+        for one, other in itertools.combinations(step.written, 2)
+    ),
+    "the input of an index op is overwritten later": lambda trace: any(
+        bool(trace.holders(step.read[0])) and trace.is_written(step.read[0], index)
+        for index, step in trace.named("index_put", "index_add", "index_copy")
+    ),
     "an op writes an offset input and a view": lambda trace: any(
         any(each.storage_offset() and each.is_set_to(one) for each in trace.inputs)
         and not any(each.is_set_to(other) for each in trace.inputs)

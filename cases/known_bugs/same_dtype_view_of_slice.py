@@ -1,0 +1,34 @@
+"""A write through view(dtype) of a slice of a temporary is wrong.
+
+An op writes a slice of a temporary through a view with the dtype that it already has.
+"""
+
+import torch
+from simple_ops import add_100
+
+from harness import case, known_bug
+
+BUGS = [known_bug(__doc__.splitlines()[0], kinds="output", modes="inductor", torch="<2.16")]
+MARKS = {
+    "stages": ["codegen"],
+    "features": ["an op writes part of a temporary through view(dtype)"],
+}
+
+
+def inputs():
+    return torch.arange(1.0, 5.0)
+
+
+@case(inputs=inputs, known_bug=BUGS, golden=False)
+def bug(x):
+    y = x * 1
+    add_100(y[1:].view(torch.float32))
+    return y
+
+
+@case(inputs=inputs, modes="inductor-v2-default", golden=False)
+def workaround(x):
+    """Leave the view out, and use v2."""
+    y = x * 1
+    add_100(y[1:])
+    return y
