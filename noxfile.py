@@ -12,6 +12,12 @@ CUDA_TORCH = "torch===2.13.0"
 TRITON = "triton==3.7.1; sys_platform == 'linux'"
 # The short fuzz has a fixed seed, and another Hypothesis would draw other programs from it.
 HYPOTHESIS = "hypothesis==6.177.3"
+VERSIONS = {
+    "2.8": "torch==2.8.*",
+    "2.11": "torch==2.11.*",
+    "2.13": "torch==2.13.*",
+    "newest": "torch",
+}
 
 nox.options.sessions = ["lint", "tests"]
 nox.options.reuse_venv = "yes"
@@ -32,6 +38,15 @@ def tests(session: nox.Session) -> None:
     # The catalogue tests torch more than the harness. `cases` runs all of it.
     sample = "default and not workaround and (static and v2 or dynamic and v1)"
     session.run("pytest", "-n", "auto", "-k", f"not known_bugs or ({sample})", *session.posargs)
+
+
+@nox.session(venv_backend="uv|virtualenv")
+@nox.parametrize("torch", list(VERSIONS.values()), ids=list(VERSIONS))
+def versions(session: nox.Session, torch: str) -> None:
+    """Run the bundled cases on four versions of torch, oldest first. Each takes about 5 GB."""
+    session.install("--upgrade", torch)
+    session.install(HYPOTHESIS, "-e", ".[test]")
+    session.run("pytest", "-n", "auto", "-o", "testpaths=cases", *session.posargs)
 
 
 @nox.session

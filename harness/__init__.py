@@ -60,7 +60,11 @@ if not TYPE_CHECKING:  # A visible __getattr__ would hide users' typos from thei
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module 'harness' has no attribute {name!r}")
-        return getattr(import_module(f"harness.{_HOMES[name]}"), name)
+        try:
+            return getattr(import_module(f"harness.{_HOMES[name]}"), name)
+        except (ImportError, AttributeError) as error:
+            import_module("harness.moved").raise_if_moved(error)
+            raise
 
 
 def __dir__() -> list[str]:

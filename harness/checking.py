@@ -15,6 +15,7 @@ from harness.declare.spec import Options, Spec, parse_options, require_device
 from harness.declare.target import Target, check_target, own_name
 from harness.errors import DeclarationError, points_at_user
 from harness.modes import EAGER, Mode
+from harness.moved import UnsupportedTorchError, raise_if_moved
 from harness.report import REPLAYED, Failure, Report
 from harness.run.cell import run_cell
 from harness.run.contracts import Contracts, check_contracts
@@ -48,11 +49,21 @@ class CaseRun:
         return Explainer(self.target, self.name, self.spec, self.reproducer_folder)
 
     def cell(self, mode: Mode) -> CellResult:
-        result = self._judged(mode)
+        try:
+            result = self._judged_or_unsupported(mode)
+        except UnsupportedTorchError as error:
+            return CellResult([Failure(EAGER, "crash", str(error))])
         result.notes += self.contracts.notes
         if self.spec.blame and result.failures:
             self._explainer.explain(mode, result, bool(self.contracts.breaches))
         return result
+
+    def _judged_or_unsupported(self, mode: Mode) -> CellResult:
+        try:
+            return self._judged(mode)
+        except Exception as error:
+            raise_if_moved(error)
+            raise
 
     def _judged(self, mode: Mode) -> CellResult:
         breaches = self.contracts.breaches

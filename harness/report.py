@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -25,6 +26,27 @@ KINDS = (
 WRONG_KINDS = ("crash", "output", "mutation", "metadata", "aliasing", "gradient")
 # With only these kinds of failure, a cell still computed what eager did.
 KINDS_WITH_RIGHT_VALUES = ("expectation", "golden")
+
+# What became of a cell, with its letter in a grid.
+OUTCOME_LETTERS = {
+    "contract": "T",
+    "crash": "C",
+    "output": "O",
+    "mutation": "M",
+    "metadata": "D",
+    "aliasing": "A",
+    "gradient": "R",
+    "expectation": "E",
+    "golden": "G",
+    "error": "!",
+    "passed": ".",
+    "accepted": "+",
+    "replayed": "r",
+    "known bug": "x",
+    "skipped": "s",
+    "not run": "-",
+}
+FINE_OUTCOMES = ("passed", "accepted", "replayed", "known bug", "skipped")
 
 INTERPRETED = "Triton kernels ran under Triton's interpreter, on the CPU."
 REPLAYED = (
@@ -77,6 +99,54 @@ class Failure:
             return self.kind, self.message
         # Details are left out since a wrong read gives other garbage each time.
         return self.kind, re.sub(r"(?m)^ .*\n?", "", self.message)
+
+
+COPY, FUSION = "copy", "fusion"
+
+
+@dataclass(frozen=True)
+class Edit:
+    """One way in which a graph changed."""
+
+    cause: str  # Equal in all graphs that make the same edit.
+    exact: str = ""  # With this graph's numbers, where it has any.
+    cost: str = ""  # COPY or FUSION.
+    has_values: bool = False  # Whether other numbers in `exact` may mean another edit.
+    bytes: int | None = None  # Of a copy whose sizes are not symbolic.
+
+    @property
+    def text(self) -> str:
+        return self.exact or self.cause
+
+
+@dataclass(frozen=True)
+class GraphChange:
+    stage: str
+    before: str
+    after: str
+    edits: tuple[Edit, ...]
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> GraphChange:
+        # Many modes share a graph, and a controller keeps them all.
+        texts = (sys.intern(data[key]) for key in ("stage", "before", "after"))
+        stage, before, after = texts
+        return cls(stage, before, after, tuple(Edit(**each) for each in data["edits"]))
+
+
+@dataclass(frozen=True)
+class Writes:
+    """A stretch of an argument's storage, in boxes. Each string has a 0 or a 1 for each box."""
+
+    argument: str
+    dtype: str
+    elements: int  # In the whole storage.
+    start: int
+    per_box: int
+    view: str  # The argument's own elements.
+    eager: str  # Those whose bytes the call changed.
+    compiled: str
+    differ: str
 
 
 @dataclass(repr=False)

@@ -36,6 +36,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help="save each cell's raw graph_code, aot_graphs and post_grad_graphs logs under DIR",
     )
     group.addoption(
+        "--harness-report",
+        metavar="FILE",
+        action="append",
+        default=[],
+        help="write the run as one .html page, or as .json; may be repeated",
+    )
+    group.addoption(
         "--harness-repro",
         metavar="DIR",
         help="write the reproducers of failures under DIR (default: in pytest's cache folder)",
@@ -146,6 +153,11 @@ class _Gate:
         return self._session
 
     def pytest_sessionstart(self) -> None:
+        if self._config.getoption("--harness-report") and not hasattr(self._config, "workerinput"):
+            from harness.plugin.report_data import check_report_paths
+
+            check_report_paths(self._config)
+            self._start()
         # Goldens may be all that is left of a project's cases.
         if any(map(is_golden, (self._config.rootpath / "goldens").rglob("*.golden"))):
             self._start()
@@ -192,4 +204,4 @@ class _Gate:
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
         if inventory := getattr(node, "workeroutput", {}).get("harness_inventory"):
-            self._start().inventory.merge(inventory)
+            self._start().inventory.merge(inventory, self._config.rootpath)

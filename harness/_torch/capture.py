@@ -23,6 +23,7 @@ from harness._torch.replays import without_codegen
 from harness._torch.triton_graphs import launches_triton_on_cpu, with_kernel_names
 from harness.graphs.compilation import Compilation, PassRun
 from harness.graphs.parse import strip_colour
+from harness.moved import UnsupportedTorchError
 
 # Artifact name: the stage that it logs, and at which level.
 _ARTIFACTS = {
@@ -170,9 +171,14 @@ def capturing(allows_breaks: bool = False, has_own_backend: bool = False) -> Ite
         listeners["graph_breaks"] = logging.DEBUG, capture.add_break
     with ExitStack() as stack:
         # Loggers are found by artifact, since their modules move between versions.
-        for name in log_registry.get_artifact_log_qnames():
-            if listener := listeners.get(name.rpartition(".__")[2]):
-                stack.enter_context(_tapped(logging.getLogger(name), *listener))
+        loggers = {
+            name: name.rpartition(".__")[2] for name in log_registry.get_artifact_log_qnames()
+        }
+        for artifact in sorted(listeners.keys() - loggers.values()):
+            raise UnsupportedTorchError(f"torch._logging has no artifact {artifact!r}")
+        for name, artifact in loggers.items():
+            if artifact in listeners:
+                stack.enter_context(_tapped(logging.getLogger(name), *listeners[artifact]))
         # Inductor can launch no Triton kernel on the CPU.
         stack.enter_context(without_codegen(launches_triton_on_cpu, capture.add_replay))
         frames = torch._dynamo.convert_frame

@@ -53,7 +53,7 @@ def intercepting_passes(around: AroundPass) -> Iterator[None]:
             stack.enter_context(mock.patch.object(GraphTransformObserver, name, observed))
         # Older versions call the user's pre-grad pass past the observer.
         if _PRE_GRAD not in pre_grad_passes.__code__.co_consts:
-            wrapped = _with_pre_grad_pass(vars(inductor)["pre_grad_passes"], outermost)
+            wrapped = _with_pre_grad_pass(inductor.pre_grad_passes, outermost)  # type: ignore[attr-defined]
             stack.enter_context(mock.patch.object(inductor, "pre_grad_passes", wrapped))
         yield
 

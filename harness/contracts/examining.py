@@ -21,6 +21,7 @@ from harness.contracts.effects import (
 from harness.contracts.fakes import fake_breaches
 from harness.contracts.schemas import schema_breaches
 from harness.errors import first_line
+from harness.moved import raise_if_moved
 
 
 class RefusedError(Exception):
@@ -31,6 +32,7 @@ def examine(call: OpCall) -> list[Breach]:
     try:
         outcome = Outcome.of(call)
     except Exception as error:
+        raise_if_moved(error)
         if "not resizable" in str(error) and call.views:
             return [_grown(call)]
         if "must not also be an input" in str(error):

@@ -14,6 +14,7 @@ from harness.contracts.breach import Breach, Rule
 from harness.contracts.calls import OpCall, leaves
 from harness.contracts.effects import breach
 from harness.errors import Location, first_line, is_harness_file
+from harness.moved import raise_if_moved
 from harness.report import count
 
 _TORCH = Path(torch.__file__).parent
@@ -30,6 +31,7 @@ def fake_breaches(call: OpCall, real: object) -> Iterator[Breach]:
     try:
         fake = trials.run_fake(call.op, *call.bind(call.tensors()))
     except Exception as error:
+        raise_if_moved(error)
         yield _raised(call, error)
         return
     promised, returned = (_results(each) for each in (fake, real))

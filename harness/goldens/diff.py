@@ -2,45 +2,36 @@
 
 from __future__ import annotations
 
-import difflib
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
+from harness.changes.rows import side_by_side, unified
 from harness.goldens.store import Slot
 from harness.goldens.table import Golden, Version, format_version
-from harness.modes import Mode
-from harness.report import finding
-from harness.stages import PASS_STAGES, STAGES
+from harness.report import GraphChange, finding
+from harness.stages import PASS_STAGES
 
 
-def graph_changes(
-    slot: Slot,
-    golden: Golden,
-    mode: Mode,
-    version: Version,
-    graphs: Mapping[str, str],
-    device: str = "cpu",
-) -> str | None:
-    expected = golden.graphs(mode, version, device)
-    if expected == graphs:
-        return None
-    if not expected:
-        state = "is missing" if golden.is_empty else "has no graph for this mode"
-        return f"The golden {slot} {state}. Record it with --update-goldens."
+def describe_missing(slot: Slot, golden: Golden) -> str:
+    state = "is missing" if golden.is_empty else "has no graph for this mode"
+    return f"The golden {slot} {state}. Record it with --update-goldens."
+
+
+def describe_changes(
+    slot: Slot, golden: Golden, changes: Sequence[GraphChange], version: Version, device: str
+) -> str:
     findings = [
         finding(
-            f"The {stage} graph differs from the golden {slot}",
-            difflib.unified_diff(
-                expected.get(stage, "").splitlines(),
-                graphs.get(stage, "").splitlines(),
-                "golden",
-                "this run",
-                lineterm="",
-            ),
+            f"The {change.stage} graph differs from the golden {slot}",
+            [
+                *(f"* {edit.text}" for edit in change.edits),
+                "--- golden",
+                "+++ this run",
+                *unified(side_by_side(change.before, change.after)),
+            ],
         )
-        for stage in STAGES
-        if expected.get(stage) != graphs.get(stage)
+        for change in changes
     ]
     if device != "cpu":
         findings.append(f"This run is on {device}. An update here leaves the CPU's graphs alone.")

@@ -30,6 +30,11 @@ def find_ordinal(source: bytes, line: int, text: str) -> int | None:
     return found[0] if len(found) == 1 else None
 
 
+def read_literals(source: bytes) -> list[tuple[int, str]]:
+    """The line and the text of each `Expect` literal."""
+    return [(call.lineno, str(each.value)) for call, each in _literals(_decode(source)[0])]
+
+
 def replace_literal(source: bytes, ordinal: int | None, old: str, new: str) -> bytes:
     """Changes no other byte."""
     if ordinal is None:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.goldens.files import decode
+from harness.goldens.files import encoding_of
 from harness.goldens.paths import SUFFIX, possible_sources
 from harness.goldens.text import MAGIC
 
@@ -26,7 +26,7 @@ def find_orphans(
 ) -> Iterator[Orphan]:
     """`declared` has the names of the cases in each module that this run imported."""
     for golden in sorted((project / "goldens").rglob(f"*{SUFFIX}")):
-        if golden in claimed or not _is_ours(golden):
+        if golden in claimed or not is_ours(golden):
             continue
         sources = [path for path in possible_sources(golden, project) if path.is_file()]
         verdicts = [_is_gone(golden, source, declared.get(source)) for source in sources]
@@ -34,10 +34,12 @@ def find_orphans(
             yield Orphan(golden, all(verdicts))
 
 
-def _is_ours(golden: Path) -> bool:
+def is_ours(golden: Path) -> bool:
     try:
-        return MAGIC in decode(golden.read_bytes())[:200]
-    except (OSError, UnicodeError):
+        with golden.open("rb") as file:
+            start = file.read(400)
+        return MAGIC in start.decode(encoding_of(start), "replace")
+    except OSError:
         return False
 
 

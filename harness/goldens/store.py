@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from harness import limits
 from harness.errors import display_path
-from harness.goldens.files import decode, write_atomically
-from harness.goldens.inline import InlineError, find_ordinal, replace_literal
+from harness.goldens.files import LOCKED_DRAFT, decode, locked, write_atomically
+from harness.goldens.inline import InlineError, find_ordinal, read_literals, replace_literal
 from harness.goldens.table import Golden
 from harness.goldens.text import (
     MAGIC,
@@ -16,6 +20,9 @@ from harness.goldens.text import (
     format_golden,
     parse_golden,
 )
+
+_LIMIT = f"the limit of {limits.in_mib(limits.GOLDEN_BYTES)}"
+_parse_once = functools.lru_cache(maxsize=1)(parse_golden)
 
 
 class GoldenError(Exception):
@@ -29,24 +36,26 @@ class Slot:
     line: int = 0
     inline: str | None = None
     ordinal: int | None = None
+    among: int = 0  # How many literals the file has.
 
     @classmethod
     def of_literal(cls, source: Path, line: int, text: str) -> Slot:
         try:
-            ordinal = find_ordinal(source.read_bytes(), line, text)
+            code = source.read_bytes()
+            ordinal, among = find_ordinal(code, line, text), len(read_literals(code))
         except (OSError, InlineError):
-            ordinal = None  # It can still be compared.
-        return cls(str(source), line, text, ordinal)
+            ordinal, among = None, 0  # It can still be compared.
+        return cls(str(source), line, text, ordinal, among)
 
     def __str__(self) -> str:
         path = display_path(Path(self.file))
         return path if self.inline is None else f"Expect at {path}:{self.line}"
 
-    def read(self) -> Golden:
+    def read(self, parse: Callable[[str], Golden] = parse_golden) -> Golden:
         """An empty Golden if there is none yet."""
         try:
             text = self._text()
-            return Golden() if text is None else parse_golden(text)
+            return Golden() if text is None else parse(text)
         except NewerGoldenError as error:
             cause = f"{error}. Upgrade torch-op-harness"
         except (DamagedGoldenError, UnicodeError) as error:
@@ -56,21 +65,59 @@ class Slot:
             cause = str(error.strerror)
         raise GoldenError(f"Cannot read the golden {self}: {cause}.")
 
+    def peek(self) -> Golden:
+        """As `read`, but the cells of a case share the result, so it must not be changed."""
+        return self.read(_parse_once)
+
     def _text(self) -> str | None:
         if self.inline is not None:
             # As with expecttest, any placeholder may stand there until the first update.
             return self.inline if MAGIC in self.inline or "<<<<<<<" in self.inline else None
         try:
+            if Path(self.file).stat().st_size > limits.GOLDEN_BYTES:
+                raise DamagedGoldenError(f"it is larger than {_LIMIT}")
             return decode(Path(self.file).read_bytes())
         except FileNotFoundError:
             return None
 
+    @contextmanager
+    def editing(self) -> Iterator[Slot]:
+        """Keeps other updates out, and yields the slot as they have left it."""
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(locked(Path(self.file).resolve().parent))
+            except OSError as error:
+                raise GoldenError(f"Cannot write the golden {self}: {error.strerror}.") from None
+            yield self._refreshed()
+
+    def _refreshed(self) -> Slot:
+        if self.ordinal is not None:
+            with suppress(OSError, InlineError):  # Writing will say so.
+                literals = read_literals(Path(self.file).read_bytes())
+                if len(literals) == self.among and MAGIC in literals[self.ordinal][1]:
+                    return replace(self, inline=literals[self.ordinal][1])
+        return self
+
     def write(self, golden: Golden) -> None:
+        """Only while `editing`."""
         path, text = Path(self.file), format_golden(golden)
+        if len(data := text.encode()) > limits.GOLDEN_BYTES:
+            raise GoldenError(f"Cannot write the golden {self}: it would be larger than {_LIMIT}.")
         try:
-            data = text.encode()
             if self.inline is not None:
                 data = replace_literal(path.read_bytes(), self.ordinal, self.inline, text)
-            write_atomically(path, data)
+            write_atomically(path, data, LOCKED_DRAFT)
         except (OSError, InlineError) as error:
-            raise GoldenError(f"Cannot write the golden {self}: {error}.") from None
+            cause = getattr(error, "strerror", None) or error
+            raise GoldenError(f"Cannot write the golden {self}: {cause}.") from None
+
+
+def inline_slots(source: Path) -> list[Slot]:
+    """The recorded inline goldens of a Python file."""
+    code = source.read_bytes()
+    literals = read_literals(code) if MAGIC.encode() in code else []
+    return [
+        Slot(str(source), line, text, ordinal, len(literals))
+        for ordinal, (line, text) in enumerate(literals)
+        if MAGIC in text
+    ]

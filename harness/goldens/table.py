@@ -72,6 +72,22 @@ class Golden:
         self.histories = {key: each for key, each in self.histories.items() if key[1] in modes}
         return dropped
 
+    def keep_versions(self, oldest: Version | None, newest: Version | None) -> bool:
+        """Returns whether anything changed. Each version in the range keeps its graphs."""
+
+        def nearest_kept(version: Version) -> Version:
+            return min(max(version, oldest or version), newest or version)
+
+        before = self.versions, self.histories
+        self.versions = set(map(nearest_kept, self.versions))
+        histories = {
+            key: _changes_only({v: self._text(*key, v) for v in map(nearest_kept, {ALWAYS, *each})})
+            for key, each in self.histories.items()
+        }
+        self.histories = {key: each for key, each in histories.items() if each}
+        on_devices = [each.keep_versions(oldest, newest) for each in self.devices.values()]
+        return before != (self.versions, self.histories) or any(on_devices)
+
 
 def _changes_only(texts: Mapping[Version, str]) -> dict[Version, str]:
     history = {}

@@ -6,7 +6,7 @@ import ast
 
 from harness.graphs.parse import Graph, Node
 
-_VIEWS = {
+VIEWS = {
     *("alias", "as_strided", "chunk", "detach", "diagonal", "expand", "lift_fresh", "narrow"),
     *("permute", "reshape", "select", "slice", "split", "split_with_sizes", "squeeze", "t"),
     *("transpose", "unbind", "unfold", "unsqueeze", "view", "view_as_complex", "view_as_real"),
@@ -22,7 +22,7 @@ def builtin_name(node: Node) -> str:
 
 
 def is_view(node: Node) -> bool:
-    return builtin_name(node) in _VIEWS
+    return builtin_name(node) in VIEWS
 
 
 def argument_name(node: Node, position: int) -> str:

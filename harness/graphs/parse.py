@@ -13,7 +13,7 @@ _CLASS = re.compile(r"class (\S+)\(torch\.nn\.Module\):")
 _OBJECT_REPR = re.compile(r"<(?:function |class )?([\w.]+)[^<>\n]* at 0x[0-9a-fA-F]+>")
 # An op's argument may be called `from`, and older versions print it as it is.
 _KEYWORD_ARGUMENT = re.compile(rf"((?:\(|, )(?:{'|'.join(keyword.kwlist)})) = ")
-_OP_WRAPPERS = ("auto_functionalized", "auto_functionalized_v2", "with_effects")
+OP_WRAPPERS = ("auto_functionalized", "auto_functionalized_v2", "with_effects")
 _OPERATORS = {
     **{"Add": "add", "Sub": "sub", "Mult": "mul", "Div": "truediv", "FloorDiv": "floordiv"},
     **{"Mod": "mod", "Pow": "pow", "MatMult": "matmul", "USub": "neg", "Invert": "invert"},
@@ -51,7 +51,7 @@ class Node:
     def wrapper(self) -> str:
         """The higher-order op that stands in for a call of another op; else empty."""
         name = self.target.removeprefix("higher_order.")
-        return name if name in _OP_WRAPPERS else ""
+        return name if name in OP_WRAPPERS else ""
 
     @property
     def op(self) -> str:

@@ -16,6 +16,12 @@ def scalar_expression(annotation: str) -> str | None:
     return match[1] if match else None
 
 
+def tensor_parts(annotation: str) -> tuple[str, ...] | None:
+    """The dtype, shape, strides and device as they are written, or None for other types."""
+    match = _TENSOR.fullmatch(annotation)
+    return match.groups("") if match else None
+
+
 def has_symbols(annotation: str) -> bool:
     match = _TENSOR.fullmatch(annotation)
     return bool(_SYMBOL.search(match[2] if match else annotation))

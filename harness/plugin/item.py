@@ -13,9 +13,10 @@ import pytest
 
 from harness._torch import devices
 from harness._torch.settings import torch_version
+from harness.changes.edits import changes_between
 from harness.checking import CaseRun
 from harness.declare.cases import Case
-from harness.goldens.diff import graph_changes, lost_edit
+from harness.goldens.diff import describe_changes, describe_missing, lost_edit
 from harness.goldens.store import GoldenError, Slot
 from harness.modes import Mode
 from harness.plugin.records import RECORD, CellRecord
@@ -48,7 +49,9 @@ class CellTest:
             ("device", record.ran_on),
             *[("triton", result.how)] * bool(result.how),
         ]
-        record.failures = list(result.failures)
+        record.torch = str(torch_version())
+        record.failures, record.fixed = list(result.failures), result.fixed
+        record.writes = list(dict.fromkeys(each.writes for each in result.unexcused if each.writes))
         if item.config.getoption("--harness-logs"):
             record.log = result.log
         if self.slot:
@@ -70,27 +73,33 @@ class CellTest:
         release = torch_version()
         record.version = release.major, release.minor
         try:
-            golden = slot.read()
+            golden = slot.peek()
         except GoldenError as error:
             record.failures.append(Failure(record.mode, "golden", str(error)))
             return
+        expected = golden.graphs(self.mode, record.version, record.device)
         if updating:
-            expected = golden.graphs(self.mode, record.version, record.device)
             counted = self.shared.spec.counted_in_result(self.mode)
             if counted is not None and (lost := lost_edit(slot, expected, result.graphs, counted)):
                 record.failures.append(Failure(record.mode, "golden", lost))
             record.graphs = {} if record.failures else result.graphs
-        elif changes := graph_changes(
-            slot, golden, self.mode, record.version, result.graphs, record.device
-        ):
-            record.failures.append(Failure(record.mode, "golden", changes))
+        elif expected != result.graphs:
+            message = describe_missing(slot, golden)
+            if expected:
+                record.changes = changes_between(expected, result.graphs)
+                message = describe_changes(
+                    slot, golden, record.changes, record.version, record.device
+                )
+            record.failures.append(Failure(record.mode, "golden", message))
 
     def _explain(self, item: pytest.Item, failures: list[Failure]) -> str:
         file = Path(os.path.relpath(item.path, item.config.invocation_params.dir)).as_posix()
         device = self.shared.spec.device
         command = "pytest" if device == "cpu" else f"pytest --harness-device {device}"
-        lines = [*map(str, failures), *[REPLAYED] * (item.stash[RECORD].how == REPLAYED)]
-        lines += ["", f"rerun:  {command} {shlex.quote(f'{file}::{item.name}')}"]
+        record = item.stash[RECORD]
+        record.rerun = f"{command} {shlex.quote(f'{file}::{item.name}')}"
+        lines = [*map(str, failures), *[REPLAYED] * (record.how == REPLAYED)]
+        lines += ["", f"rerun:  {record.rerun}"]
         first = failures[0]
         if first.kind == "golden" and "--update-goldens" not in first.message:
             lines.append(

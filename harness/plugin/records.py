@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -12,7 +13,20 @@ import pytest
 from harness.goldens.store import Slot
 from harness.goldens.table import Version
 from harness.modes import Mode
-from harness.report import Failure
+from harness.report import Failure, GraphChange, Writes
+
+
+# A worker may have the project in another folder, so paths travel relative to pytest's root.
+def _relative(path: Path, root: Path) -> str:
+    return (path.relative_to(root) if path.is_relative_to(root) else path).as_posix()
+
+
+def _slot_to_wire(slot: Slot, root: Path) -> dict[str, Any]:
+    return {**asdict(slot), "file": _relative(Path(slot.file), root)}
+
+
+def _slot_from_wire(data: Mapping[str, Any], root: Path) -> Slot:
+    return Slot(**{**data, "file": str(root / data["file"])})
 
 
 @dataclass
@@ -24,19 +38,27 @@ class CellRecord:
     device: str = "cpu"
     ran_on: str = ""  # The device's own name. Empty until the cell has been judged.
     how: str = ""
+    torch: str = ""
+    rerun: str = ""
+    changes: list[GraphChange] = field(default_factory=list)  # In an update, those accepted.
+    writes: list[Writes] = field(default_factory=list)
+    fixed: list[str] = field(default_factory=list)  # The reasons of known bugs that are gone.
     # Only in an update:
     slot: Slot | None = None
     graphs: dict[str, str] = field(default_factory=dict)  # Empty if they must not be recorded.
     version: Version = (0, 0)
 
-    def to_wire(self) -> dict[str, Any]:
-        return asdict(self)
+    def to_wire(self, root: Path) -> dict[str, Any]:
+        return {**asdict(self), "slot": self.slot and _slot_to_wire(self.slot, root)}
 
     @classmethod
-    def from_wire(cls, data: Mapping[str, Any]) -> CellRecord:
+    def from_wire(cls, data: Mapping[str, Any], root: Path) -> CellRecord:
         record = cls(**data)
         record.failures = list(map(Failure.from_dict, data["failures"]))
-        record.slot = Slot(**data["slot"]) if data["slot"] else None
+        record.changes = list(map(GraphChange.from_dict, data["changes"]))
+        record.writes = [Writes(**each) for each in data["writes"]]
+        record.slot = data["slot"] and _slot_from_wire(data["slot"], root)
+        record.graphs = {stage: sys.intern(text) for stage, text in data["graphs"].items()}
         record.version = data["version"][0], data["version"][1]
         return record
 
@@ -61,17 +83,20 @@ class Inventory:
         """False if another case has the slot."""
         return self.slots.setdefault(slot, modes) is modes
 
-    def to_wire(self) -> dict[str, Any]:
+    def to_wire(self, root: Path) -> dict[str, Any]:
         return {
-            "projects": list(map(str, self.projects)),
-            "modules": {str(path): names for path, names in self.modules.items()},
-            "slots": [(asdict(slot), list(map(str, modes))) for slot, modes in self.slots.items()],
+            "projects": [_relative(path, root) for path in self.projects],
+            "modules": {_relative(path, root): names for path, names in self.modules.items()},
+            "slots": [
+                (_slot_to_wire(slot, root), list(map(str, modes)))
+                for slot, modes in self.slots.items()
+            ],
             "deselected": self.deselected,
         }
 
-    def merge(self, data: Mapping[str, Any]) -> None:
-        self.projects.update(map(Path, data["projects"]))
-        self.modules.update((Path(path), names) for path, names in data["modules"].items())
+    def merge(self, data: Mapping[str, Any], root: Path) -> None:
+        self.projects.update(root / path for path in data["projects"])
+        self.modules.update((root / path, names) for path, names in data["modules"].items())
         for slot, modes in data["slots"]:
-            self.slots[Slot(**slot)] = list(map(Mode.parse, modes))
+            self.slots[_slot_from_wire(slot, root)] = list(map(Mode.parse, modes))
         self.deselected |= data["deselected"]

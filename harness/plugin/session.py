@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import shutil
 from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
 import pytest
 
+from harness.changes.groups import Group
+from harness.changes.printing import group_lines
+from harness.errors import display_path
+from harness.plugin.causes import group_cells
 from harness.plugin.logs import save_log
 from harness.plugin.records import RECORD, CellRecord, Inventory
-from harness.plugin.summary import Cell, each_failure_once, grid, outcome_of, what_ran
-from harness.plugin.updating import GoldenNews, settle_goldens
-from harness.report import REPLAYED
+from harness.plugin.report_data import report_data, report_paths, write_report
+from harness.plugin.summary import Cell, each_failure_once, grid, what_ran
+from harness.plugin.updating import GoldenNews, is_update, settle_goldens
+from harness.report import REPLAYED, count
 
 
 class HarnessSession:
@@ -24,6 +30,8 @@ class HarnessSession:
         self._is_worker = hasattr(config, "workerinput")
         self._cells: dict[str, Cell] = {}
         self._news = GoldenNews()
+        self._groups: list[Group] = []
+        self._reports: list[str] = []
         self._listed_failures: list[Any] = []
         config.pluginmanager.register(self, "torch-op-harness-session")
 
@@ -38,7 +46,7 @@ class HarnessSession:
         record = item.stash.get(RECORD, None)
         if record and call.when != "teardown":
             # Set-up's report names the cell, in case the worker dies before it sends another.
-            vars(report)["harness_cell"] = record.to_wire()
+            vars(report)["harness_cell"] = record.to_wire(self._config.rootpath)
             item.stash[RECORD] = CellRecord(record.case, record.mode)
             if record.failures and (crash := getattr(report.longrepr, "reprcrash", None)):
                 # On CI, pytest's short summary would print the whole message for each mode.
@@ -54,23 +62,42 @@ class HarnessSession:
         if self._is_worker:
             return
         if data := getattr(report, "harness_cell", None):
-            self._cells[report.nodeid] = Cell(CellRecord.from_wire(data))
+            self._cells[report.nodeid] = Cell(
+                report.nodeid, CellRecord.from_wire(data, self._config.rootpath)
+            )
         if cell := self._cells.get(report.nodeid):
-            cell.outcome = outcome_of(report, cell.record) or cell.outcome
+            cell.add(report)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         for path in self._imported:
             self.inventory.modules.setdefault(path, [])
         if self._is_worker:
-            vars(self._config)["workeroutput"]["harness_inventory"] = self.inventory.to_wire()
+            inventory = self.inventory.to_wire(self._config.rootpath)
+            vars(self._config)["workeroutput"]["harness_inventory"] = inventory
             return
         records = [cell.record for cell in self._cells.values()]
         passed = exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
         self._news = settle_goldens(self._config, self.inventory, records, passed)
         self._save_logs([record for record in records if record.log])
-        if self._news.errors and passed:
+        self._groups = group_cells(self._cells.values())
+        if self._news.is_interrupted:
+            session.exitstatus = pytest.ExitCode.INTERRUPTED
+        elif self._news.errors and passed:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        self._write_reports(session)
+
+    def _write_reports(self, session: pytest.Session) -> None:
+        for path in report_paths(self._config):
+            updating = is_update(self._config)
+            data = report_data(self._cells.values(), self._groups, updating, session.exitstatus)
+            try:
+                write_report(path, data)
+            except OSError as error:
+                self._news.errors.append(f"Cannot write the report {path}: {error.strerror}.")
+                session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
+            else:
+                self._reports.append(f"report: {display_path(path)}")
 
     def _save_logs(self, records: list[CellRecord]) -> None:
         if not records:
@@ -91,7 +118,7 @@ class HarnessSession:
         stats = terminalreporter.stats
         failed = stats.get("failed")
         if failed:
-            stats["failed"] = each_failure_once(failed, self._cells)
+            stats["failed"] = each_failure_once(failed, self._cells, self._groups)
             self._listed_failures = self._without_repeats_of_no_compiler(failed)
         try:
             yield
@@ -108,8 +135,20 @@ class HarnessSession:
             terminalreporter.section("failing cases by mode")
             for line in lines:
                 terminalreporter.line(line)
-        if lines := what_ran(self._cells):
-            terminalreporter.line(" ".join(lines))
+        if self._groups:
+            self._print_groups(terminalreporter)
+        for line in filter(None, [" ".join(what_ran(self._cells)), *self._reports]):
+            terminalreporter.line(line)
+
+    def _print_groups(self, terminalreporter: Any) -> None:
+        terminalreporter.section("changes by cause")
+        width, is_verbose = shutil.get_terminal_size().columns, self._config.option.verbose > 0
+        for line, style in group_lines(self._groups, width, whole=is_verbose):
+            terminalreporter.line(line, **{style: True} if style else {})
+        if changed := sum(len(cell.record.changes) for cell in self._cells.values()):
+            advice = "changed. See each with --harness-report=r.html; accept with --update-goldens"
+            ending = "changed, and accepted" if is_update(self._config) else advice
+            terminalreporter.line(f"{count(changed, 'graph')} {ending}.")
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:

@@ -10,36 +10,38 @@ from dataclasses import dataclass
 from typing import Any
 
 import pytest
+from packaging.version import Version
 
+from harness.changes.groups import Group
+from harness.limits import NEWEST_TESTED_TORCH
 from harness.modes import AXES, Mode, describe
 from harness.plugin.records import CellRecord
-from harness.report import INTERPRETED, NO_COMPILER, REPLAYED, count
+from harness.report import FINE_OUTCOMES, INTERPRETED, NO_COMPILER, OUTCOME_LETTERS, REPLAYED, count
 
-_LETTERS = {
-    "contract": "T",
-    "crash": "C",
-    "output": "O",
-    "mutation": "M",
-    "metadata": "D",
-    "aliasing": "A",
-    "gradient": "R",
-    "expectation": "E",
-    "golden": "G",
-    "error": "!",
-    "passed": ".",
-    "replayed": "r",
-    "known bug": "x",
-    "skipped": "s",
-    "not run": "-",
-}
-_FINE = ("passed", "replayed", "known bug", "skipped")
+_ROWS_OF_CHANGES = 8
 _DIFF_COLOURS = {"  +": "green", "  -": "red", "  @@": "cyan"}
 
 
 @dataclass
 class Cell:
+    nodeid: str
     record: CellRecord
-    outcome: str = "not run"  # A key of _LETTERS.
+    outcome: str = "not run"  # A key of OUTCOME_LETTERS.
+    text: str = ""  # Why it was skipped, is a known bug, or ended with no verdict.
+
+    def add(self, report: pytest.TestReport) -> None:
+        if outcome := _outcome_of(report, self.record):
+            self.outcome = outcome
+            if isinstance(report.longrepr, tuple):
+                self.text = report.longrepr[2]
+            elif not self.record.failures:
+                crash = getattr(report.longrepr, "reprcrash", None)
+                message = crash.message if crash else report.longreprtext
+                self.text = getattr(report, "wasxfail", message)
+
+    @property
+    def only_changed(self) -> bool:
+        return self.outcome == "golden" and bool(self.record.changes)
 
     @property
     def mode(self) -> Mode:
@@ -50,7 +52,7 @@ class Cell:
         return any(failure.message == NO_COMPILER for failure in self.record.failures)
 
 
-def outcome_of(report: pytest.TestReport, record: CellRecord) -> str | None:
+def _outcome_of(report: pytest.TestReport, record: CellRecord) -> str | None:
     """None for a set-up or teardown that went well."""
     if report.failed:
         if report.when == "call" and record.failures:
@@ -80,14 +82,22 @@ class _Explanation:
             writer.line(line, bold=line.startswith("["), **markup)
 
 
-def each_failure_once(reports: Sequence[Any], cells: Mapping[str, Cell]) -> list[Any]:
-    """One report for the modes of a case that fail alike. Other tests' reports stay as they are."""
+def each_failure_once(
+    reports: Sequence[Any], cells: Mapping[str, Cell], causes: Sequence[Group]
+) -> list[Any]:
+    """One report for the cells that fail, or change, alike. Other tests' stay as they are."""
+    groups_of = collections.defaultdict(list)
+    for number, cause in enumerate(causes):
+        for member in cause.members:
+            groups_of[member.case, member.mode].append(number)
     groups: dict[object, list[Any]] = {}
     for report in reports:
         cell = cells.get(report.nodeid)
         key: object = id(report)
         if cell and cell.lacks_compiler:
             key = NO_COMPILER
+        elif cell and cell.only_changed and report.when == "call":
+            key = frozenset(groups_of[cell.record.case, cell.record.mode])
         elif cell and cell.record.failures and report.when == "call":
             # However a broken contract shows in each mode, it is read once.
             failures = cell.record.failures
@@ -101,11 +111,16 @@ def each_failure_once(reports: Sequence[Any], cells: Mapping[str, Cell]) -> list
 
 
 def _stand_in(group: list[Any], cells: Mapping[str, Cell]) -> Any:
-    report = copy.copy(min(group, key=lambda each: cells[each.nodeid].mode.rank))
+    cases = {cells[each.nodeid].record.case for each in group}
+    shown = min(cases)
+    first = [each for each in group if cells[each.nodeid].record.case == shown]
+    report = copy.copy(min(first, key=lambda each: cells[each.nodeid].mode.rank))
     cell = cells[report.nodeid]
     text = str(report.longrepr)
     if cell.lacks_compiler:
         text = f"{NO_COMPILER}\n{count(len(group), 'cell')} could not run."
+    elif len(cases) > 1:
+        text += f"\n{len(group)} cells of {len(cases)} cases change alike."
     elif len(group) > 1:
         modes = [cells[each.nodeid].mode for each in group]
         ran = [each.mode for each in cells.values() if each.record.case == cell.record.case]
@@ -119,6 +134,11 @@ def what_ran(cells: Mapping[str, Cell]) -> list[str]:
     records = [cell.record for cell in cells.values() if cell.record.ran_on]
     places = collections.Counter(record.ran_on for record in records)
     lines = [f"{count(number, 'cell')} ran on {place}." for place, number in places.items()]
+    lines += [
+        f"torch {version} is newer than any that this release was tested with."
+        for version in sorted({record.torch for record in records})
+        if Version(version).release[:2] > NEWEST_TESTED_TORCH
+    ]
     ways = collections.Counter(record.how for record in records)
     if ways[INTERPRETED]:
         lines.append(f"In {ways[INTERPRETED]}, Triton kernels ran under Triton's interpreter.")
@@ -135,7 +155,13 @@ def grid(cells: Mapping[str, Cell]) -> list[str]:
     for cell in cells.values():
         if not cell.lacks_compiler and cell.outcome != "not run":
             rows.setdefault(cell.record.case, {})[cell.mode] = cell.outcome
-    failing = {case: row for case, row in sorted(rows.items()) if set(row.values()) - set(_FINE)}
+    failing = {
+        case: row for case, row in sorted(rows.items()) if set(row.values()) - set(FINE_OUTCOMES)
+    }
+    # After an upgrade these may be hundreds, and the groups say more.
+    worse = {cell.record.case for cell in cells.values() if _is_worse_than_a_change(cell)}
+    if len(failing) - len(worse) > _ROWS_OF_CHANGES:
+        failing = {case: row for case, row in failing.items() if case in worse}
     if not failing:
         return []
     tables: dict[tuple[str, ...], list[str]] = {}
@@ -146,8 +172,14 @@ def grid(cells: Mapping[str, Cell]) -> list[str]:
         )
         tables.setdefault(columns, _heading(columns)).extend(_row(case, row, columns))
     used = {outcome for row in failing.values() for outcome in row.values()} | {"not run"}
-    legend = "  ".join(f"{letter} {name}" for name, letter in _LETTERS.items() if name in used)
+    legend = "  ".join(
+        f"{letter} {name}" for name, letter in OUTCOME_LETTERS.items() if name in used
+    )
     return [*itertools.chain(*tables.values()), f"{legend}  (d default, i inference)"]
+
+
+def _is_worse_than_a_change(cell: Cell) -> bool:
+    return cell.outcome not in (*FINE_OUTCOMES, "not run") and not cell.only_changed
 
 
 def _heading(backends: Sequence[str]) -> list[str]:
@@ -160,9 +192,11 @@ def _row(case: str, row: Mapping[Mode, str], backends: Sequence[str]) -> Iterato
     blocks = []
     for backend in backends:
         pairs = [
-            " ".join(_LETTERS[row.get(Mode(backend, *words, grad), "not run")] for grad in AXES[2])
+            " ".join(
+                OUTCOME_LETTERS[row.get(Mode(backend, *words, grad), "not run")] for grad in AXES[2]
+            )
             for words in itertools.product(*AXES[:2])
         ]
         blocks.append(f"{'  '.join(pairs):21}")
-    failed = [mode for mode, outcome in row.items() if outcome not in _FINE]
+    failed = [mode for mode, outcome in row.items() if outcome not in FINE_OUTCOMES]
     yield f"{''.join(blocks)}{case}: {describe(failed, row)}"

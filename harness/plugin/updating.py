@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from harness.changes.edits import changes_between
 from harness.errors import display_path
 from harness.goldens.orphans import find_orphans
 from harness.goldens.store import GoldenError, Slot
@@ -33,6 +34,7 @@ def is_update(config: pytest.Config) -> bool:
 class GoldenNews:
     lines: list[str] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
+    is_interrupted: bool = False
 
 
 def settle_goldens(
@@ -86,13 +88,18 @@ def _record(
         if record.slot and record.graphs:
             by_slot.setdefault(record.slot, []).append(record)
     written = 0
-    for slot in sorted(by_slot, key=lambda slot: (slot.file, slot.line)):
+    for done, slot in enumerate(sorted(by_slot, key=lambda slot: (slot.file, slot.line))):
         in_whole = any(Path(slot.file).is_relative_to(project) for project in whole)
         try:
             line = _update(slot, by_slot[slot], inventory.slots.get(slot) if in_whole else None)
         except GoldenError as error:
             news.errors.append(str(error))
             continue
+        except KeyboardInterrupt:
+            left = count(len(by_slot) - done, "golden")
+            news.errors.append(f"Interrupted, with {left} still to update. Each file is whole.")
+            news.is_interrupted = True
+            return
         if line:
             news.lines.append(line)
             written += 1
@@ -104,13 +111,18 @@ def _record(
 
 
 def _update(slot: Slot, records: list[CellRecord], declared: list[Mode] | None) -> str | None:
-    golden = slot.read()
-    verb = "created" if golden.is_empty else "updated"
-    changed = sum(golden.record(Mode.parse(r.mode), r.version, r.graphs, r.device) for r in records)
-    dropped = len(golden.keep_only(declared, records[0].device)) if declared else 0
-    if not changed and not dropped:
-        return None
-    slot.write(golden)
+    with slot.editing() as current:
+        golden = current.read()
+        verb = "created" if golden.is_empty else "updated"
+        cells = [(Mode.parse(record.mode), record) for record in records]
+        earlier = [golden.graphs(mode, each.version, each.device) for mode, each in cells]
+        changed = sum(golden.record(mode, r.version, r.graphs, r.device) for mode, r in cells)
+        dropped = len(golden.keep_only(declared, records[0].device)) if declared else 0
+        if not changed and not dropped:
+            return None
+        current.write(golden)
+    for record, expected in zip(records, earlier, strict=True):
+        record.changes = changes_between(expected, record.graphs) if expected else []
     parts = [f"{count(changed, 'mode')} recorded"] if changed else []
     parts += [f"{count(dropped, 'mode')} dropped"] if dropped else []
     return f"{verb} {slot} ({', '.join(parts)})"

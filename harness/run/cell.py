@@ -20,6 +20,7 @@ from harness.declare.target import Target
 from harness.graphs.compilation import Compilation, canonical_by_stage
 from harness.graphs.parse import UnreadableGraphError
 from harness.modes import EAGER, Mode
+from harness.moved import raise_if_moved
 from harness.report import INTERPRETED, NO_COMPILER, REPLAYED, Failure
 from harness.run import confirm
 from harness.run.compiling import judge_breaks
@@ -147,6 +148,7 @@ class _Cell:
             except UnrepeatableInputsError as error:
                 self.unrepeatable = str(error)
             except Exception as error:
+                raise_if_moved(error)
                 index = len(self.calls) % len(eager)
                 where = " in its backward pass" if self.program and self.program.in_backward else ""
                 text = compiled_crash(error, where + call_label(spec, mode, index))

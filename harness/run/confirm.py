@@ -36,7 +36,10 @@ def missing_graphs(compilations: Sequence[Compilation], spec: Spec, mode: Mode) 
     if mode.backend in BACKENDS and not callable(spec.backend):
         for stage in _STAGES[mode.backend]:
             if not all(stage in compilation.logs for compilation in compilations):
-                return f"{mode.backend} logged no {stage} graph on torch {torch.__version__}"
+                return finding(
+                    f"{mode.backend} logged no {stage} graph on torch {torch.__version__}",
+                    [f"The harness reads it from TORCH_LOGS={stage}_graphs, which may have moved."],
+                )
     return None
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +17,7 @@ from harness.contracts.examining import RefusedError, distinct, examine
 from harness.declare.spec import Spec
 from harness.declare.target import Target
 from harness.graphs.canonical import display_op_name
+from harness.moved import raise_if_moved
 from harness.run.program import plan, running_eager
 
 
@@ -34,11 +35,10 @@ def check_contracts(target: Target, spec: Spec) -> Contracts:
     # The mode that makes the most calls, outside inference mode if the case runs there.
     mode = max(spec.modes, key=lambda mode: (mode.dynamic, not mode.inference))
     examiner = _Examiner()
-    # If the case raises, its eager run will too, and says so.
     with (
         isolated(),
         interpreting_triton(spec.device) as triton,
-        suppress(Exception, _UnsafeError),
+        _ending_quietly(),
         running_eager(target, spec, mode) as program,
     ):
         for index, inputs in enumerate(plan(spec, mode)):
@@ -50,6 +50,15 @@ def check_contracts(target: Target, spec: Spec) -> Contracts:
     if examiner.error:
         raise examiner.error
     return Contracts(distinct(examiner.breaches), list(dict.fromkeys(examiner.notes)))
+
+
+@contextmanager
+def _ending_quietly() -> Iterator[None]:
+    """If the case raises, its eager run will too, and says so."""
+    try:
+        yield
+    except (Exception, _UnsafeError) as error:
+        raise_if_moved(error)
 
 
 @dataclass

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from harness.compare.calls import Difference, compare_backward, compare_calls
+from harness.compare.calls import STORAGE_OF, Difference, compare_backward, compare_calls
 from harness.compare.snapshot import Call
 from harness.compare.undefined import Undefined
+from harness.compare.writes import map_writes
 from harness.declare.spec import Spec
 from harness.declare.target import Target
 from harness.modes import Mode
@@ -54,7 +55,10 @@ def find_differences(
                 details = [*each.details, *([_UNREPEATABLE] if unrepeatable else [])]
                 text = finding(each.headline + call_label(spec, mode, index), details)
                 evidence = Evidence(index, each.subject, each.partner, each.bounds)
-                yield Finding(each.kind, text, evidence=evidence)
+                path, writes = each.subject.removeprefix(STORAGE_OF), None
+                if each.kind == "mutation":
+                    writes = map_writes(path, eager[index], actual)
+                yield Finding(each.kind, text, evidence=evidence, writes=writes)
         reported |= {(each.kind, each.subject) for each in found}
 
 

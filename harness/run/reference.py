@@ -13,6 +13,7 @@ from harness.declare.spec import Spec
 from harness.declare.target import Target
 from harness.errors import did_you_mean
 from harness.modes import Mode
+from harness.moved import raise_if_moved
 from harness.run.crashes import eager_crash
 from harness.run.program import plan, running_eager
 
@@ -37,6 +38,7 @@ def run_eager(target: Target, spec: Spec, mode: Mode) -> list[Call]:
                 where = f"run in eager{context}, it"
                 calls.append(program.observe(arguments, index))
     except Exception as error:
+        raise_if_moved(error)
         if program and program.in_backward:
             where = f"{where}s backward pass"
         raise CaseAtFaultError(eager_crash(error, where)) from None

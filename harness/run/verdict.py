@@ -10,7 +10,7 @@ from harness._torch.settings import torch_version
 from harness.declare.known_bugs import KnownBug
 from harness.graphs.compilation import Compilation
 from harness.modes import EAGER, Mode
-from harness.report import KINDS, KINDS_WITH_RIGHT_VALUES, Failure, finding
+from harness.report import KINDS, KINDS_WITH_RIGHT_VALUES, Failure, Writes, finding
 
 _FINDINGS_SHOWN = 8
 
@@ -30,6 +30,7 @@ class Finding(NamedTuple):
     # False if the mode was not really tested, which no known bug can excuse.
     is_verdict: bool = True
     evidence: Evidence | None = None
+    writes: Writes | None = None
 
 
 @dataclass
@@ -37,6 +38,7 @@ class CellResult:
     failures: list[Failure] = field(default_factory=list)
     known: list[Failure] = field(default_factory=list)
     known_reasons: list[str] = field(default_factory=list)
+    fixed: list[str] = field(default_factory=list)  # If the only news is that bugs are gone.
     notes: list[str] = field(default_factory=list)
     graphs: dict[str, str] = field(default_factory=dict)  # Canonical text, by stage.
     log: str = ""
@@ -59,6 +61,7 @@ class CellResult:
         advice = (
             "Change its kinds= or match=." if unknown else "It may be fixed: narrow or remove it."
         )
+        self.fixed, is_sound = [], not unknown
         for bug in bugs:
             if any(bug.covers(*each[:2]) for each in known):
                 self.known_reasons.append(bug.reason)
@@ -66,6 +69,7 @@ class CellResult:
                 kinds = " or ".join(bug.kinds)
                 headline = f"The known bug does not show as {kinds} on torch {torch_version()}"
                 unknown.append(Finding("expectation", finding(headline, [bug.reason, advice])))
+                self.fixed += [bug.reason] * is_sound
         self.unexcused = unknown
         self.failures, self.known = _by_kind(mode, unknown), _by_kind(mode, known)
 

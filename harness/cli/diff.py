@@ -1,0 +1,158 @@
+"""`harness diff`: pairs the graphs of two saved logs, and prints what differs by cause."""
+
+from __future__ import annotations
+
+import functools
+import os
+import shutil
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+from harness.changes.edits import changes_between
+from harness.changes.groups import Member, group_changes, worst_first
+from harness.changes.printing import group_lines, place
+from harness.changes.rows import side_by_side, unified
+from harness.changes.statements import read_statements
+from harness.cli.logs import Log, LogError, LoggedGraph, read_log
+from harness.report import Edit, GraphChange, count
+from harness.stages import STAGES
+
+SAME, DIFFERENT, TROUBLE = 0, 1, 2
+
+_ESCAPES = {"bold": "1", "red": "31", "green": "32"}
+_Pair = tuple[LoggedGraph | None, LoggedGraph | None]
+
+
+def diff(old_name: str, new_name: str, verbose: bool = False) -> int:
+    try:
+        if old_name == new_name == "-":
+            raise LogError("only one of the logs can be standard input")
+        old, new = read_log(old_name), read_log(new_name)
+    except LogError as error:
+        print(f"harness diff: {error}", file=sys.stderr)
+        return TROUBLE
+    problems = [*old.problems, *new.problems]
+    pairs: list[_Pair] = []
+    for stage in STAGES:
+        sides = [[each for each in log.graphs if each.stage == stage] for log in (old, new)]
+        artifact = stage.removesuffix("_backward")
+        lacking = [log for log in (old, new) if artifact not in {g.stage for g in log.graphs}]
+        if any(sides) and lacking and stage == artifact:
+            problems.append(f"{lacking[0].name} has no {stage} graphs; they are not compared.")
+        elif not lacking:
+            for graphs in _by_rank(old, new, *sides):
+                pairs += _paired(*graphs)
+    members = [_member(pair, old, new) for pair in pairs if _texts(pair)[0] != _texts(pair)[1]]
+    groups = worst_first(group_changes(members))
+    print(_overview(old), _overview(new), sep="\n")
+    if old.devices != new.devices:
+        print("The logs are from different devices, which is not counted as a difference.")
+    for line, colour in group_lines(groups, shutil.get_terminal_size().columns, unit=""):
+        _print(line, colour)
+    for member in members if verbose else ():
+        assert member.change
+        _print(f"\n{place(member)}", "bold")
+        for line in unified(side_by_side(member.change.before, member.change.after)):
+            _print(line, {"+": "green", "-": "red"}.get(line[0], ""))
+    if members:
+        print(f"{len(members)} of {count(len(pairs), 'graph')} differ, in ", end="")
+        print(f"{count(len(groups), 'group')}.{'' if verbose else ' -v prints each diff whole.'}")
+    elif pairs:
+        print(f"No difference in {count(len(pairs), 'graph')}{' compared' if problems else ''}.")
+    sys.stdout.flush()
+    for problem in problems:
+        print(f"harness diff: {problem}", file=sys.stderr)
+    return DIFFERENT if members else TROUBLE if problems or not pairs else SAME
+
+
+def _print(line: str, colour: str) -> None:
+    is_coloured = colour and sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    print(f"\x1b[{_ESCAPES[colour]}m{line}\x1b[0m" if is_coloured else line)
+
+
+def _ranks(log: Log) -> list[int | None]:
+    return sorted({graph.rank for graph in log.graphs}, key=lambda rank: (rank is not None, rank))
+
+
+def _overview(log: Log) -> str:
+    stages = Counter(graph.stage for graph in log.graphs if graph.text)
+    listed = ", ".join(f"{stages[stage]} {stage}" for stage in STAGES if stages[stage])
+    ranks = f" from {len(_ranks(log))} ranks" if _ranks(log)[1:] else ""
+    return f"{log.name}: {count(stages.total(), 'graph')}{ranks} ({listed})"
+
+
+def _by_rank(
+    old: Log, new: Log, *sides: Sequence[LoggedGraph]
+) -> Iterator[list[list[LoggedGraph]]]:
+    """A rank that one log lacks is compared with that log's first."""
+    ranks = _ranks(old), _ranks(new)
+    wanted = (
+        tuple(rank if rank in known else known[0] for known in ranks)
+        for rank in (*ranks[0], *ranks[1])
+    )
+    for chosen in dict.fromkeys(wanted):
+        yield [
+            [graph for graph in side if graph.rank == rank]
+            for side, rank in zip(sides, chosen, strict=True)
+        ]
+
+
+def _paired(old: Sequence[LoggedGraph], new: Sequence[LoggedGraph]) -> Iterator[_Pair]:
+    """Equal graphs first, and then the most alike, whatever their order."""
+    waiting: defaultdict[str, list[LoggedGraph]] = defaultdict(list)
+    for graph in reversed(old):
+        waiting[graph.text].append(graph)
+    unread = len(waiting.pop("", [])), sum(not graph.text for graph in new)
+    right = {}
+    for graph in filter(lambda graph: graph.text, new):
+        if waiting[graph.text]:
+            yield waiting[graph.text].pop(), graph
+        else:
+            right[graph] = _features(graph.text)
+    left = {graph: _features(graph.text) for graphs in waiting.values() for graph in graphs}
+
+    def distance(pair: tuple[LoggedGraph, LoggedGraph]) -> tuple[object, ...]:
+        one, other = left[pair[0]], right[pair[1]]
+        shared = len(one & other)
+        likeness = shared / (len(one) + len(other) - shared)
+        return -likeness, pair[0].compile_id != pair[1].compile_id, pair[0].line, pair[1].line
+
+    for one, other in sorted(((one, other) for one in left for other in right), key=distance):
+        if one in left and other in right:
+            del left[one], right[other]
+            yield one, other
+    # What is left may be the partner of a graph that could not be read.
+    yield from ((graph, None) for graph in list(left)[unread[1] :])
+    yield from ((None, graph) for graph in list(right)[unread[0] :])
+
+
+def _features(text: str) -> frozenset[object]:
+    seen: Counter[object] = Counter()
+    found = []
+    for each in read_statements(text):
+        for feature in (each.op, each.type, (each.type, each.form)):
+            seen[feature] += 1
+            found.append((feature, seen[feature]))
+    return frozenset(map(hash, found))
+
+
+def _texts(pair: _Pair) -> list[str]:
+    return [graph.text if graph else "" for graph in pair]
+
+
+def _member(pair: _Pair, old: Log, new: Log) -> Member:
+    present = [(log, graph) for log, graph in zip((old, new), pair, strict=True) if graph]
+    log, graph = present[-1]
+    lines = " and ".join(f"{log.name}:{graph.line}" for log, graph in present)
+    rank = "" if graph.rank is None else f"rank {graph.rank}"
+    before, after = _texts(pair)
+    if len(present) == 2:
+        return Member(lines, rank, _change(graph.stage, before, after))
+    edit = Edit(f"a graph is only in {log.name}")
+    return Member(lines, rank, GraphChange(graph.stage, before, after, (edit,)))
+
+
+@functools.cache
+def _change(stage: str, before: str, after: str) -> GraphChange:
+    return changes_between({stage: before}, {stage: after})[0]

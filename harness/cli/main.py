@@ -1,0 +1,71 @@
+"""The arguments of the `harness` command."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import os
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from harness.cli.diff import TROUBLE, diff
+from harness.cli.versions import drop_versions
+from harness.goldens.table import Version
+
+
+def _version(text: str) -> Version:
+    if not (found := re.fullmatch(r"(\d+)\.(\d+)(\.\d+)?", text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a torch version such as 2.11")
+    return int(found[1]), int(found[2])
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="harness", description="Tools of torch-op-harness.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    logs = commands.add_parser(
+        "diff",
+        help="compare two saved graph logs",
+        description="Compare two saved outputs of TORCH_LOGS=post_grad_graphs or aot_graphs.",
+        epilog="Exits with 0 if the graphs are the same, 1 if they differ, and 2 on trouble.",
+    )
+    logs.add_argument("old", metavar="A", help="the earlier log; - for standard input")
+    logs.add_argument("new", metavar="B", help="the later log")
+    logs.add_argument("-v", "--verbose", action="store_true", help="print every diff whole")
+    drop = commands.add_parser(
+        "drop-versions",
+        help="remove torch versions from goldens",
+        description="Remove the graphs that only unsupported torch versions use.",
+    )
+    for side in ("before", "after"):
+        drop.add_argument(
+            f"--{side}", metavar="X.Y", type=_version, help=f"drop the versions {side} this one"
+        )
+    drop.add_argument(
+        "paths",
+        metavar="PATH",
+        nargs="*",
+        type=Path,
+        help="goldens, Python files with inline ones, or folders (default: goldens and cases)",
+    )
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    arguments = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        if arguments.command == "diff":
+            return diff(arguments.old, arguments.new, arguments.verbose)
+        oldest, newest = arguments.before, arguments.after
+        if not (oldest or newest):
+            parser.error("drop-versions needs --before or --after")
+        if oldest and newest and oldest > newest:
+            parser.error("--before is later than --after, so no version would be left")
+        return drop_versions(arguments.paths, oldest, newest)
+    except BrokenPipeError:  # As under `| head`. Python would complain again when it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return TROUBLE

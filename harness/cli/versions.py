@@ -1,0 +1,50 @@
+"""`harness drop-versions`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from harness.cli.diff import TROUBLE
+from harness.goldens.inline import InlineError
+from harness.goldens.orphans import is_ours
+from harness.goldens.paths import SUFFIX
+from harness.goldens.store import GoldenError, Slot, inline_slots
+from harness.goldens.table import Version
+from harness.report import count
+
+
+def drop_versions(paths: Sequence[Path], oldest: Version | None, newest: Version | None) -> int:
+    errors = [f"{path} does not exist." for path in paths if not path.exists()]
+    seen = written = 0
+    for slot in _slots(paths or [Path("goldens"), Path("cases")], errors):
+        seen += 1
+        try:
+            with slot.editing() as current:
+                golden = current.read()
+                if golden.keep_versions(oldest, newest):
+                    current.write(golden)
+                    written += 1
+                    print(f"updated {slot}")
+        except GoldenError as error:
+            errors.append(str(error))
+    if seen:
+        print(f"{count(written, 'golden')} written, of {seen}")
+    elif not errors:
+        errors.append("No golden was found. Run this beside goldens/, or name the folders.")
+    for message in errors:
+        print(f"harness drop-versions: {message}", file=sys.stderr)
+    return TROUBLE if errors else 0
+
+
+def _slots(paths: Sequence[Path], errors: list[str]) -> Iterator[Slot]:
+    for path in filter(Path.exists, paths):
+        for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
+            if file.suffix == ".py":
+                try:
+                    yield from inline_slots(file.absolute())
+                except (OSError, InlineError) as error:
+                    errors.append(f"Cannot read {file}: {error}.")
+            elif file == path or (file.suffix == SUFFIX and is_ours(file)):
+                yield Slot(str(file.absolute()))

@@ -1,0 +1,48 @@
+"""Where in an argument's storage each side wrote, coarsely enough to be drawn."""
+
+from __future__ import annotations
+
+import torch
+
+from harness.compare.snapshot import Call
+from harness.report import Writes
+
+_BOXES = 64
+_STEP = 1 << 22  # Elements compared at a time.
+
+
+def map_writes(path: str, eager: Call, compiled: Call) -> Writes | None:
+    """None unless the argument has a storage of one size before the call and after both."""
+    snapshots = eager.before, eager.after, compiled.after
+    views = [view for snapshot in snapshots if (view := snapshot.view(path))]
+    memories = [snapshot.storage(view) for snapshot, view in zip(snapshots, views, strict=False)]
+    if len(views) < 3 or len(set(map(len, memories))) > 1 or not views[0].fits(memories[0]):
+        return None
+    view, width = views[0], views[0].dtype.itemsize
+    elements = len(memories[0]) // width
+    before, one, other = (each[: elements * width].view(elements, width) for each in memories)
+    pairs = (one, before), (other, before), (one, other)
+    spans = [
+        (start + int(found[0]), start + int(found[-1]) + 1)
+        for start in range(0, elements, _STEP)
+        for pair in pairs
+        if len(found := _unequal(pair, start, start + _STEP).nonzero())
+    ]
+    if not spans:
+        return None
+    low, high = min(spans)[0], max(stop for _, stop in spans)
+    per_box = -(-(high - low) // _BOXES)
+    low = max(min(low - (_BOXES * per_box - (high - low)) // 2, elements - _BOXES * per_box), 0)
+    boxes = [(at, min(at + per_box, elements)) for at in range(low, elements, per_box)[:_BOXES]]
+    inside = torch.zeros(elements, dtype=torch.bool)
+    inside.as_strided(view.shape, view.strides, view.offset).fill_(True)
+    rows = [
+        [inside[start:stop].any() for start, stop in boxes],
+        *([_unequal(pair, *box).any() for box in boxes] for pair in pairs),
+    ]
+    flags = ["".join(str(int(flag)) for flag in row) for row in rows]
+    return Writes(path, str(view.dtype).removeprefix("torch."), elements, low, per_box, *flags)
+
+
+def _unequal(pair: tuple[torch.Tensor, torch.Tensor], start: int, stop: int) -> torch.Tensor:
+    return (pair[0][start:stop] != pair[1][start:stop]).any(-1)

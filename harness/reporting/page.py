@@ -1,0 +1,104 @@
+"""Renders the data of `--harness-report` as one page that needs no other file."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import itertools
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from importlib import resources
+from typing import Any
+
+import jinja2
+
+from harness.changes.rows import marked, side_by_side
+from harness.modes import AXES, BACKENDS, Mode, describe, matrix
+from harness.report import FINE_OUTCOMES, OUTCOME_LETTERS, count
+
+_Data = Mapping[str, Any]
+
+
+def render(data: _Data) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("harness.reporting"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(count=count, runs=_runs)
+    environment.globals.update(side_by_side=side_by_side, marked=marked)
+    assets = resources.files("harness.reporting") / "templates"
+    style, script = ((assets / name).read_text("utf-8") for name in ("page.css", "page.js"))
+    details: dict[str, int] = {}  # The modes of a case often fail alike.
+    cells = {(cell["case"], cell["mode"]): _with_detail(cell, details) for cell in data["cells"]}
+    groups = [_with_cases(group, number, cells) for number, group in enumerate(data["groups"], 1)]
+    return environment.get_template("page.html").render(
+        run=data,
+        groups=groups,
+        cells=cells,
+        tables=_tables(cells),
+        details=list(map(json.loads, details)),
+        outcomes=Counter(cell["outcome"] for cell in data["cells"]),
+        letters=OUTCOME_LETTERS,
+        fine=FINE_OUTCOMES,
+        axes=AXES,
+        style=style,
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+
+
+def _with_detail(cell: _Data, details: dict[str, int]) -> dict[str, Any]:
+    # A changed graph is shown side by side, in place of its message.
+    failures = [each for each in cell["failures"] if each["kind"] != "golden" or not cell["diffs"]]
+    detail = {key: cell[key] for key in ("reason", "diffs", "writes")}
+    detail["failures"] = [(each["kind"], each["message"]) for each in failures]
+    outcome = "accepted" if cell["outcome"] == "passed" and cell["diffs"] else cell["outcome"]
+    number = details.setdefault(json.dumps(detail), len(details))
+    return {**cell, "outcome": outcome, "detail": number, "groups": []}
+
+
+def _with_cases(group: _Data, number: int, cells: Mapping[Any, _Data]) -> dict[str, Any]:
+    modes: dict[str, set[Mode]] = {}
+    for member in group["members"]:
+        modes.setdefault(member["case"], set()).add(Mode.parse(member["mode"]))
+        cells[member["case"], member["mode"]]["groups"].append(number)
+    cases = {}
+    for case, chosen in modes.items():
+        among = [mode for mode in matrix(_backends(chosen)) if (case, str(mode)) in cells]
+        cases[case] = describe(chosen, among)
+    return {**group, "cases": cases}
+
+
+def _backends(modes: set[Mode]) -> tuple[str, ...]:
+    used = {mode.backend for mode in modes}
+    return BACKENDS if used <= set(BACKENDS) else tuple(sorted(used))
+
+
+def _tables(cells: Mapping[Any, _Data]) -> list[dict[str, Any]]:
+    """One for each set of backends, with the failing cases first."""
+    modes: dict[str, set[Mode]] = {}
+    failing = set()
+    for (case, mode), cell in cells.items():
+        modes.setdefault(case, set()).add(Mode.parse(mode))
+        failing |= set() if cell["outcome"] in FINE_OUTCOMES else {case}
+    cases: dict[tuple[str, ...], list[str]] = {}
+    for case in sorted(modes, key=lambda case: (case not in failing, case)):
+        cases.setdefault(_backends(modes[case]), []).append(case)
+    return [
+        {"backends": backends, "modes": list(map(str, matrix(backends))), "cases": names}
+        for backends, names in cases.items()
+    ]
+
+
+def _runs(flags: str) -> Iterator[tuple[int, int]]:
+    """The start and the length of each run of ones."""
+    start = 0
+    for flag, members in itertools.groupby(flags):
+        length = len(list(members))
+        if flag == "1":
+            yield start, length
+        start += length
