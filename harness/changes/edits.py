@@ -20,6 +20,8 @@ _MADE_FROM = {
     "post_grad_backward": "aot_backward",
 }
 _EDITORS = {"rewritten": "backend", "after_pass": "pass"}
+_SIZES = "size arithmetic"
+_RESPELLED_SIZE = Edit(f"{_SIZES} takes other steps")
 _OLD, _NEW = 0, 1
 _Place = tuple[int, int]  # A side, and a statement's index there.
 
@@ -74,8 +76,9 @@ class Comparison:
             if any(each.callee == DEF for side in statements for each in side):
                 found.append(Edit(f"there is a graph or subgraph {'more' if added else 'fewer'}"))
                 continue
-            found += new_copies(old, new, removed, added, is_final)
-            found.append(_replacement(*statements))
+            found += (copies := list(new_copies(old, new, removed, added, is_final)))
+            if len(copies) < len(removed) + len(added):
+                found.append(_replacement(*statements))
             gone += statements[_OLD]
             come += statements[_NEW]
         for index, edits in self.altered.items():
@@ -142,6 +145,9 @@ class Comparison:
     def _alterations(self, old_index: int, new_index: int) -> Iterator[Edit]:
         (olds, news), forward = self._sides, self._paired[_OLD]
         old, new = olds[old_index], news[new_index]
+        if old.type.startswith("Sym(") and old.type == new.type and old.form != new.form:
+            yield _RESPELLED_SIZE  # Its type is its value.
+            return
         yield from form_edits(old, new)
         if changed := type_changes(old, new):
             inherited = {
@@ -176,6 +182,8 @@ def compared(before: str, after: str) -> Comparison:
 
 def _replacement(removed: Sequence[Statement], added: Sequence[Statement]) -> Edit:
     gone, come = _names(removed), _names(added)
+    if set(gone | come) == {_SIZES} and not (gone and come):
+        return _RESPELLED_SIZE
     if gone and come:
         cause = f"{_listed(sorted(gone))} became {_listed(sorted(come))}"
         return Edit(cause, f"{_counted(gone)} became {_counted(come)}")
@@ -191,7 +199,7 @@ def _names(statements: Sequence[Statement]) -> Counter[str]:
 
 def _name(statement: Statement) -> str:
     if statement.is_size and statement.callee != INPUT:
-        return "size arithmetic"
+        return _SIZES
     return subject(statement) if statement.op == statement.callee else f"`{statement.op}`"
 
 

@@ -29,6 +29,7 @@ class Pairing:
         self._pair_anywhere(*values)
         self._pair_in_order(_text)
         self._pair_anywhere(*([*map(_text, side)] for side in (self.old, self.new)))
+        self._pair_in_order(lambda each: each.type if each.is_size else object())
         self._pair_in_order(lambda each: (each.op, each.form))
         self._pair_in_order(lambda each: each.op)
 

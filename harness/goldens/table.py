@@ -76,7 +76,8 @@ class Golden:
         """Returns whether anything changed. Each version in the range keeps its graphs."""
 
         def nearest_kept(version: Version) -> Version:
-            return min(max(version, oldest or version), newest or version)
+            version = max(version, oldest or version)
+            return min(version, newest or version)
 
         before = self.versions, self.histories
         self.versions = set(map(nearest_kept, self.versions))

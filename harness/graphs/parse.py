@@ -8,6 +8,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from harness import limits
+
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _CLASS = re.compile(r"class (\S+)\(torch\.nn\.Module\):")
 _OBJECT_REPR = re.compile(r"<(?:function |class )?([\w.]+)[^<>\n]* at 0x[0-9a-fA-F]+>")
@@ -120,6 +122,10 @@ def names_in(expression: ast.AST) -> list[str]:
 def parse_graph(log: str) -> Graph:
     """Parses one log record; what stands before its `class` line is ignored."""
     text = strip_colour(log)
+    if len(text) > limits.GRAPH_BYTES:
+        raise UnreadableGraphError(
+            f"it is larger than the limit of {limits.in_mib(limits.GRAPH_BYTES)}"
+        )
     start = _CLASS.search(text)
     if not start:
         raise UnreadableGraphError("the log holds no 'class ...(torch.nn.Module):' line")
@@ -127,12 +133,28 @@ def parse_graph(log: str) -> Graph:
     source = _CLASS.sub(lambda match: f"class {_identifier(match[1])}:", text[start.start() :])
     source = _OBJECT_REPR.sub(lambda match: _identifier(match[1]), source)
     source = _KEYWORD_ARGUMENT.sub(r"\1_ = ", source)
+    too_deep = UnreadableGraphError(f"it is nested more than {limits.NESTING} deep, the limit")
     try:
         module = ast.parse(source).body[0]
     except SyntaxError as error:
-        raise UnreadableGraphError(f"{error.msg} in {(error.text or '').strip()!r}") from None
+        if "too many" in error.msg:
+            raise too_deep from None
+        raise UnreadableGraphError(f"{error.msg} in {(error.text or '').strip()[:200]!r}") from None
+    except (RecursionError, MemoryError):
+        raise too_deep from None
+    except ValueError as error:  # A null byte.
+        raise UnreadableGraphError(str(error)) from None
+    if _is_deeper(module, limits.NESTING):
+        raise too_deep
     assert isinstance(module, ast.ClassDef)
     return _read_class(module)
+
+
+def _is_deeper(root: ast.AST, limit: int) -> bool:
+    level = [root]
+    for _ in range(limit):
+        level = [child for node in level for child in ast.iter_child_nodes(node)]
+    return bool(level)
 
 
 def _identifier(text: str) -> str:

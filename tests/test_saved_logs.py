@@ -1,0 +1,182 @@
+"""`harness diff`."""
+
+import itertools
+import os
+import subprocess
+import sys
+
+import pytest
+
+from harness import limits
+from harness.cli.main import main
+
+
+def record(op="sin", symbol="s77", title="AFTER POST GRAD"):
+    return f"""TRACED GRAPH
+ ===== {title} =====
+ /site/graph_module.py class <lambda>(torch.nn.Module):
+    def forward(self, arg0_1: "Sym({symbol})", arg1_1: "f32[{symbol}][1]cpu"):
+         # File: model.py:{len(symbol)} in forward, code: return x.{op}()
+        {op}: "f32[{symbol}][1]cpu" = torch.ops.aten.{op}.default(arg1_1);  arg1_1 = None
+
+        mul: "f32[{symbol}][1]cpu" = torch.ops.aten.mul.Tensor({op}, 2);  {op} = None
+        return (mul,)
+
+""".split("\n")[:-1]
+
+
+def prefixed(lines, pid=7, before="", artifact="post_grad_graphs"):
+    own = f"V0301 10:11:12.131000 {pid} torch/_inductor/compile_fx.py:12] [0/0] [__{artifact}] "
+    return [before + own + line for line in lines]
+
+
+PLAIN = [*record(), *record("cos")]
+NOISE = ["INFO 03-01 loading weights", '    File "x.py", line 3', "", "100%|###| 1/1\r", "é"]
+
+
+@pytest.fixture
+def diff(tmp_path, capsys):
+    def run(old, new, *options):
+        for name, log in (("a.log", old), ("b.log", new)):
+            data = log if isinstance(log, bytes) else ("\n".join(log) + "\n").encode()
+            (tmp_path / name).write_bytes(data)
+        status = main(["diff", *options, str(tmp_path / "a.log"), str(tmp_path / "b.log")])
+        return status, "".join(capsys.readouterr())
+
+    return run
+
+
+def alternating(*logs):
+    return [line for lines in zip(*logs, strict=False) for line in lines]
+
+
+FORMS = {
+    "no prefix": lambda lines: lines,
+    "torch's prefix": prefixed,
+    "first line only": lambda lines: [
+        f"2026-03-01 10:11:12,131 - DEBUG - {line}" if line == "TRACED GRAPH" else line
+        for line in lines
+    ],
+    "torch 2.2": lambda lines: [
+        f"[2024-03-01 10:11:12,131] [0/0] torch._inductor.compile_fx.__post_grad_graphs: [INFO] {x}"
+        for x in lines
+    ],
+    "docker": lambda lines: prefixed(lines, before="2026-03-01T10:11:12.123456789Z "),
+    "timestamps alone": lambda lines: [f"2026-03-01T10:11:12.1234567Z {line}" for line in lines],
+    "vLLM": lambda lines: prefixed(lines, before="\x1b[1;36m(Worker_TP0 pid=7)\x1b[0;0m "),
+    "colour": lambda lines: [x.replace("mul", "\x1b[32mmul\x1b[0m") for x in prefixed(lines)],
+    "CRLF": lambda lines: [f"{line}\r" for line in prefixed(lines)],
+    "UTF-16": lambda lines: "\r\n".join(prefixed(lines)).encode("utf-16"),
+    "UTF-16 with no mark": lambda lines: "\r\n".join(prefixed(lines)).encode("utf-16-le"),
+    "Latin-1": lambda lines: "\n".join(["é", *prefixed(lines)]).encode("latin-1"),
+    "other output": lambda lines: alternating(prefixed(lines), itertools.cycle(NOISE)),
+    "other output, no prefix": lambda lines: alternating(lines, itertools.cycle(NOISE)),
+    "other artifacts": lambda lines: [
+        *prefixed(record("tan", title="__compiled_fn_1"), artifact="graph_code"),
+        *prefixed(lines),
+        *prefixed(["    x = 1"], artifact="output_code"),
+    ],
+    "ranks": lambda lines: alternating(
+        prefixed(lines, 7, "[rank0]:"), ["", *prefixed(lines, 8, "[rank1]:")]
+    ),
+    "ranks alone": lambda lines: alternating(*([f"[rank{n}]:{x}" for x in lines] for n in (0, 1))),
+    "another order": lambda lines: lines[10:] + lines[:10],
+}
+
+
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+def test_logs_as_people_have_them(diff, form):
+    status, output = diff(PLAIN, form([*record(symbol="s5"), *record("cos", "s5")]))
+    assert (status, "No difference" in output) == (0, True)
+    status, output = diff(PLAIN, form([*record(), *record("exp")]))
+    assert status == 1 and "1. [change] `aten.cos` became `aten.exp`" in output
+    assert " 2. " not in output
+
+
+def test_a_change_on_one_rank(diff):
+    def ranks(*ops):
+        return alternating(*(prefixed(record(op), n, f"[rank{n}]:") for n, op in enumerate(ops)))
+
+    status, output = diff(ranks("sin", "cos"), ranks("sin", "sin"), "-v")
+    assert status == 1 and "[rank 1]" in output and "[rank 0]" not in output
+    assert "\n-    t0: f32[s0][1] = aten.cos(arg0)" in output
+
+
+def test_changed_graphs_find_their_partners_in_any_order(diff):
+    new = [line.replace(", 2)", ", 3)") for line in [*record("cos"), *record()]]
+    status, output = diff(PLAIN, new)
+    assert status == 1 and "2 became 3: 2 graphs" in output and "in 1 group" in output
+
+
+def test_a_graph_on_one_side_only(diff):
+    status, output = diff(PLAIN, [*PLAIN, *record()])
+    assert status == 1 and "a graph is only in" in output
+
+
+def test_a_log_cut_anywhere_in_its_last_graph_says_so_and_is_never_the_same(diff):
+    first, last = ("\n".join(prefixed(record(op))) + "\n" for op in ("sin", "cos"))
+    for end in range(last.index("GRAPH") + 5, last.index("(mul,)") + 6):
+        status, output = diff(PLAIN, (first + last[:end]).encode())
+        assert status in (1, 2) and "cut short" in output, last[:end]
+
+
+def test_a_cut_before_a_subgraph(diff):
+    cond = [
+        "        true_graph_0 = self.true_graph_0",
+        "        cond = torch.ops.higher_order.cond(mul, true_graph_0, true_graph_0, ())",
+    ]
+    assert "cut short" in diff(PLAIN, [*record(), *record()[:-2], *cond, *record()[-2:]])[1]
+
+
+@pytest.mark.parametrize(
+    ("log", "cause"),
+    [
+        (NOISE, "no whole graph was found"),
+        (b"", "no whole graph was found"),
+        (bytes(range(256)), "no whole graph was found"),
+        (record(title="Forward graph 0"), "has no post_grad graphs"),
+        (
+            [*record(), *(x.replace("= torch", "= = torch") for x in record("cos"))],
+            "cannot be read",
+        ),
+    ],
+)
+def test_trouble_is_status_2(diff, log, cause):
+    status, output = diff(PLAIN, log)
+    assert status == 2 and cause in output
+
+
+def test_a_missing_file(tmp_path, capsys):
+    assert main(["diff", str(tmp_path / "gone.log"), str(tmp_path)]) == 2
+    assert "gone.log: No such file" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("limit", ["LOG_BYTES", "GRAPH_BYTES"])
+def test_limits_on_size(diff, monkeypatch, limit):
+    monkeypatch.setattr(limits, limit, 200)
+    status, output = diff(PLAIN, PLAIN)
+    assert status == 2 and "larger than the limit" in output
+
+
+@pytest.mark.parametrize(
+    "deep", ["[" * 60 + "2" + "]" * 60, "(" * 999, "2+" * 99999 + "2", "-" * 9999 + "2"], ids=len
+)
+def test_limits_on_nesting(diff, deep):
+    nested = [line.replace(", 2)", f", {deep})") for line in record("cos")]
+    status, output = diff(PLAIN, [*record(), *nested])
+    assert status == 2 and "nested more than 50 deep" in output and len(output) < 1000
+
+
+def test_a_real_log_and_no_torch_in_the_command(tmp_path):
+    program = "import torch; torch.compile(lambda x: x.sin(), backend='aot_eager')(torch.ones(2))"
+    environment = {**os.environ, "TORCH_LOGS": "aot_graphs"}
+    log = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True)
+    (tmp_path / "a.log").write_bytes(log.stderr)
+    (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
+    result = subprocess.run(
+        [sys.executable, "-m", "harness", "diff", "a.log", "-"],
+        input=log.stderr.replace(b"aten.sin", b"aten.cos"),
+        cwd=tmp_path,
+        capture_output=True,
+    )
+    assert result.returncode == 1 and b"`aten.sin` became `aten.cos`" in result.stdout
