@@ -75,6 +75,13 @@ def fuzz(session: nox.Session) -> None:
 
 
 @nox.session
+def bench(session: nox.Session) -> None:
+    """Time the harness against a loop by hand. `-- scale` and `-- size` measure its growth."""
+    session.install(TORCH, "-e", ".")
+    session.run("python", "bench/run.py", *session.posargs)
+
+
+@nox.session
 def catalogue(session: nox.Session) -> None:
     """Generate the catalogue's page and data from cases/known_bugs."""
     session.install(TORCH, "-e", ".")

@@ -61,7 +61,8 @@ if not TYPE_CHECKING:  # A visible __getattr__ would hide users' typos from thei
         if name not in _HOMES:
             raise AttributeError(f"module 'harness' has no attribute {name!r}")
         try:
-            return getattr(import_module(f"harness.{_HOMES[name]}"), name)
+            with import_module("harness.heap").not_collecting():
+                return getattr(import_module(f"harness.{_HOMES[name]}"), name)
         except (ImportError, AttributeError) as error:
             import_module("harness.moved").raise_if_moved(error)
             raise

@@ -14,6 +14,7 @@ from harness.blame.explaining import Explainer
 from harness.declare.spec import Options, Spec, parse_options, require_device
 from harness.declare.target import Target, check_target, own_name
 from harness.errors import DeclarationError, points_at_user
+from harness.heap import collecting_only_new_objects, with_room_for_frames
 from harness.modes import EAGER, Mode
 from harness.moved import UnsupportedTorchError, raise_if_moved
 from harness.report import REPLAYED, Failure, Report
@@ -42,7 +43,8 @@ class CaseRun:
 
     @functools.cached_property
     def contracts(self) -> Contracts:
-        return check_contracts(self.target, self.spec)
+        with collecting_only_new_objects():
+            return check_contracts(self.target, self.spec)
 
     @functools.cached_property
     def _explainer(self) -> Explainer:
@@ -60,7 +62,7 @@ class CaseRun:
 
     def _judged_or_unsupported(self, mode: Mode) -> CellResult:
         try:
-            return self._judged(mode)
+            return with_room_for_frames(lambda: self._judged(mode))
         except Exception as error:
             raise_if_moved(error)
             raise

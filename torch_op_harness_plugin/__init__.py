@@ -43,6 +43,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help="write the run as one .html page, or as .json; may be repeated",
     )
     group.addoption(
+        "--harness-shard",
+        metavar="K/N",
+        help="run the Kth of N parts of the tests; no two parts update the same golden",
+    )
+    group.addoption(
         "--harness-repro",
         metavar="DIR",
         help="write the reproducers of failures under DIR (default: in pytest's cache folder)",
@@ -127,6 +132,10 @@ def pytest_configure(config: pytest.Config) -> None:
         from harness.plugin.device_session import DeviceSession
 
         config.pluginmanager.register(DeviceSession(config), "torch-op-harness-device")
+    if (shard := config.getoption("--harness-shard")) is not None:
+        from harness.plugin.sharding import Sharding
+
+        config.pluginmanager.register(Sharding(shard), "torch-op-harness-shard")
     if config.getoption("--harness-audit"):
         from harness.plugin.audit_session import AuditSession
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import copy
-import gc
+import functools
+import importlib
 import logging
 import random
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy
@@ -16,7 +18,6 @@ import torch
 
 from harness._torch.settings import CONFIGS
 
-_FROZEN_AT_START = 10_000  # Python itself freezes a few hundred objects.
 _SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
     (torch.get_default_dtype, torch.set_default_dtype),
     (torch.get_num_threads, torch.set_num_threads),
@@ -26,7 +27,10 @@ _SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
 
 
 def seed(value: int) -> None:
-    torch.manual_seed(value)
+    if torch.accelerator.is_available():
+        torch.manual_seed(value)
+    else:  # The general form formats a traceback for each kind of device that is absent.
+        torch.default_generator.manual_seed(value)
     numpy.random.seed(value)
     random.seed(value)
 
@@ -36,8 +40,7 @@ def isolated() -> Iterator[None]:
     with ExitStack() as stack:
         for read, write in _SWITCHES:
             stack.callback(_restore, read, write, read())
-        for config in CONFIGS.values():
-            stack.callback(_restore_settings, config, _read_settings(config))
+        stack.callback(_restore_settings, _read_settings())
         stack.enter_context(warnings.catch_warnings())
         # torch's use of its own deprecated code would be a crash under `-W error`.
         warnings.filterwarnings("ignore", category=DeprecationWarning, module=r"torch\.")
@@ -49,20 +52,6 @@ def isolated() -> Iterator[None]:
         stack.callback(torch.compiler.reset)
         stack.enter_context(_trace_log_kept_from_pytest())
         yield
-
-
-@contextmanager
-def collecting_only_new_objects() -> Iterator[None]:
-    """A full collection walks all of torch's objects, and takes as long as a compile."""
-    if gc.get_freeze_count() > _FROZEN_AT_START:  # Someone else has frozen the heap.
-        yield
-        return
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.collect()
-        gc.unfreeze()
 
 
 @contextmanager
@@ -108,24 +97,41 @@ def _set_function_modes(modes: list[Any]) -> None:
         torch._C._push_on_torch_function_stack(mode)
 
 
-def _read_settings(config: Any) -> dict[str, tuple[Any, Any]]:
+@functools.cache
+def _settings() -> list[tuple[Any, str, Any]]:
+    """The module, name and entry of each setting. An alias stands as what it names."""
+    found = []
+    for config in CONFIGS.values():
+        for name, entry in config._config.items():
+            owner = config
+            while entry.alias:
+                module, _, name = entry.alias.rpartition(".")
+                owner = importlib.import_module(module)
+                entry = owner._config[name]
+            if isinstance(entry.default, dict | list | set) and not entry.hide:
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore")  # Deprecated settings warn when read.
+                    getattr(owner, name)  # A container is made when it is first read.
+            found.append((owner, name, entry))
+    return found
+
+
+def _assigned(entry: Any) -> Any:
+    """Ten times as fast as the module's own attribute. It may be torch's mark for "not set"."""
+    value = entry.user_override
+    return value.get() if isinstance(value, ContextVar) else value
+
+
+def _read_settings() -> list[tuple[Any, Any]]:
     """Each setting's value, and for a container its contents too."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Deprecated settings warn when read.
-        values = {
-            name: getattr(config, name) for name, entry in config._config.items() if not entry.hide
-        }
-    return {
-        name: (value, copy.copy(value) if type(value) in (dict, list, set) else value)
-        for name, value in values.items()
-    }
+    values = [_assigned(entry) for _, _, entry in _settings()]
+    return [(each, copy.copy(each) if type(each) in (dict, list, set) else each) for each in values]
 
 
-def _restore_settings(config: Any, saved: dict[str, tuple[Any, Any]]) -> None:
-    for name, (now, _) in _read_settings(config).items():
-        value, contents = saved.get(name, (now, now))
+def _restore_settings(saved: list[tuple[Any, Any]]) -> None:
+    for (config, name, entry), (value, contents) in zip(_settings(), saved, strict=True):
         if contents is not value and contents != value:
             value.clear()
             (value.extend if isinstance(value, list) else value.update)(contents)
-        if now is not value:
+        if _assigned(entry) is not value:
             setattr(config, name, value)

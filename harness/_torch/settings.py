@@ -13,6 +13,9 @@ import torch._functorch.config
 import torch._inductor.config
 from packaging.version import Version
 
+from harness._torch.bookkeeping import without_bookkeeping
+from harness._torch.vector_probe import probing_once
+
 V2_SETTING = "enable_auto_functionalized_v2"
 
 CONFIGS: dict[str, Any] = {
@@ -28,6 +31,7 @@ _FORCED_OFF = {
         "automatic_dynamic_local_pgo",
         "automatic_dynamic_remote_pgo",
         "caching_precompile",
+        "run_gc_after_compile",  # Only for speed: a cell ends with a collection.
         "suppress_errors",
     ),
     "functorch": ("enable_autograd_cache", "enable_remote_autograd_cache"),
@@ -77,10 +81,7 @@ def configured(
             for entry in filter(None, map(CONFIGS[config]._config.get, names)):
                 # A patch would lose to TORCHINDUCTOR_FX_GRAPH_CACHE=1 and to a backend's own.
                 stack.enter_context(mock.patch.object(entry, "env_value_force", False))
-        # It only measures the guards for a log, and flushes the CPU's cache to do so.
-        unprofiled = mock.patch(
-            "torch._dynamo.guards.profile_guard_manager", lambda *_: 0.0, create=True
-        )
-        stack.enter_context(unprofiled)
+        stack.enter_context(without_bookkeeping())
+        stack.enter_context(probing_once())
         torch.compiler.reset()
         yield

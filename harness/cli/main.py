@@ -13,6 +13,7 @@ from pathlib import Path
 from harness.cli.diff import TROUBLE, diff
 from harness.cli.versions import drop_versions
 from harness.goldens.table import Version
+from harness.heap import not_collecting
 
 
 def _version(text: str) -> Version:
@@ -59,7 +60,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         if arguments.command == "diff":
-            return diff(arguments.old, arguments.new, arguments.verbose)
+            with not_collecting():
+                return diff(arguments.old, arguments.new, arguments.verbose)
         oldest, newest = arguments.before, arguments.after
         if not (oldest or newest):
             parser.error("drop-versions needs --before or --after")

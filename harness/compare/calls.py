@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from harness.compare.layout import aliasing_differences, label, metadata_differences
+from harness.compare.memory import equal, slabs, unequal
 from harness.compare.snapshot import AS_PASSED, Call, Plain, View, whole_elements
 from harness.compare.tolerance import Tolerance, largest
 from harness.compare.undefined import Undefined
@@ -115,7 +116,7 @@ class _Comparison:
     def _elements(self, path: str, one: View, other: View) -> None:
         eager_bytes, compiled_bytes = self.eager.after.bytes(one), self.compiled.after.bytes(other)
         same_signs = (one.conjugated, one.negated) == (other.conjugated, other.negated)
-        if same_signs and torch.equal(eager_bytes, compiled_bytes):
+        if same_signs and equal(eager_bytes, compiled_bytes):
             return
         start = self._start(path, one)
         start_bytes = self.eager.before.bytes(start) if start else None
@@ -128,8 +129,8 @@ class _Comparison:
         rtol, atol = self.tolerance.bounds(path, eager)
         reason = f" (rtol {rtol:.2g}, atol {atol:.2g})" if rtol or atol else ""
         if start_bytes is not None and not self.tolerance.named(path):
-            writes = ((each != start_bytes).any(-1) for each in (eager_bytes, compiled_bytes))
-            if unlike := _unlike_writes(*writes):
+            unlike = _unlike_writes(start_bytes, eager_bytes, compiled_bytes)
+            if unlike:
                 rtol, atol, reason = 0, 0, f"; {unlike}"
 
         mask = differing(eager, compiled, rtol, atol)
@@ -140,8 +141,8 @@ class _Comparison:
                 if masks is self.undefined.open_to_nan and eager.is_floating_point():
                     garbage = garbage & ~widened(compiled).isfinite()
                 mask &= ~garbage
-        if mask.any():
-            text = f"differs in {int(mask.sum())} of {count(mask.numel(), 'element')}{reason}"
+        if number := int(mask.count_nonzero()):
+            text = f"differs in {number} of {count(mask.numel(), 'element')}{reason}"
             details = list_elements(path, mask, eager, compiled, before)
             details += rounding_hint(eager, compiled, rtol, atol)
             self._add(path, text, details=details, bounds=(rtol, atol))
@@ -174,9 +175,9 @@ class _Comparison:
             text = f"has a storage of {len(eager)} bytes in eager, {len(compiled)} compiled"
             self._add(path, text, kind="metadata")
             return
-        if torch.equal(eager, compiled):
+        if equal(eager, compiled):
             return
-        mask = eager != compiled
+        mask = unequal(eager, compiled)
         for each in covering.values():
             if each.fits(mask):
                 each.bytes_in(mask).fill_(False)
@@ -196,18 +197,24 @@ class _Comparison:
             f"{path} has shape {list(view.shape)}, strides {list(view.strides)} "
             f"and offset {view.offset} in this storage"
         )
-        text = f"its storage differs outside its view, in {count(int(mask.sum()), 'element')}"
+        elements = count(int(mask.count_nonzero()), "element")
+        text = f"its storage differs outside its view, in {elements}"
         headline = f"{label(path, self.eager)}: {text}"
         self.found.append(Difference("mutation", STORAGE_OF + path, headline, details))
 
 
-def _unlike_writes(eager: torch.Tensor, compiled: torch.Tensor) -> str:
-    """Rounding cannot explain a lost, stray or misplaced write, however small."""
-    if (eager & compiled).any():
-        return ""
-    if not eager.any():
+def _unlike_writes(start: torch.Tensor, eager: torch.Tensor, compiled: torch.Tensor) -> str:
+    """Rounding cannot explain a lost, stray or misplaced write, however small. Takes bytes."""
+    eager_writes = compiled_writes = False
+    for slab in slabs(start[..., 0]):
+        one, other = ((each[slab] != start[slab]).any(-1) for each in (eager, compiled))
+        if (one & other).any():
+            return ""
+        eager_writes |= bool(one.any())
+        compiled_writes |= bool(other.any())
+    if not eager_writes:
         return "eager does not write to it"
-    if not compiled.any():
+    if not compiled_writes:
         return "the compiled code does not write to it"
     return "the compiled code writes to other elements than eager"
 

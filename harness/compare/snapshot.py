@@ -9,6 +9,7 @@ import torch
 
 from harness._torch.tensors import storage_bytes
 from harness.compare.leaves import as_tensor, summary
+from harness.compare.memory import kept
 
 Plain = int | float | complex | str
 
@@ -81,9 +82,9 @@ class Snapshot:
             memory = storage_bytes(tensor)
             index = indices.setdefault((tensor.device, memory.data_ptr()), len(indices))
             if index == len(snapshot.storages):
-                snapshot.storages.append(memory.to("cpu", copy=True))
+                snapshot.storages.append(kept(memory))
             elif len(memory) > len(snapshot.storages[index]):
-                snapshot.storages[index] = memory.to("cpu", copy=True)
+                snapshot.storages[index] = kept(memory)
             snapshot.leaves[path] = View(
                 index,
                 tensor.dtype,

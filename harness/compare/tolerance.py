@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from harness.compare.memory import slabs
 from harness.compare.values import widened
 from harness.errors import DeclarationError
 
@@ -82,9 +83,7 @@ def _default(eager: torch.Tensor) -> tuple[float, float]:
         # Inductor skips the roundings between fused ops, so an element near zero can be off by
         # a few roundings of a typical one. A fixed atol would pass anything on small values.
         rtol = 2 * torch.finfo(eager.dtype).eps
-        sizes = eager.to(torch.complex64 if eager.is_complex() else torch.float32).abs()
-        sizes = sizes[sizes.isfinite() & (sizes > 0)]
-        return rtol, 2 * rtol * min(float(sizes.median()), 1.0) if len(sizes) else 0.0
+        return rtol, 2 * rtol * min(_typical(eager), 1.0)
     if eager.dtype in _FP8:
         # One step of the mantissa, and the smallest subnormal.
         step = 2.0 ** -(3 if "e4m3" in str(eager.dtype) else 2)
@@ -100,9 +99,18 @@ def _for_gradient(eager: torch.Tensor, scale: float) -> tuple[float, float]:
     return rtol, max(atol, rtol * largest(eager) / 2)
 
 
+def _typical(values: torch.Tensor) -> float:
+    """The median size, without zeros. Of more than one slab, that of an even sample."""
+    step, sample = len(list(slabs(values))), [torch.empty(0, dtype=torch.float32, device="cpu")]
+    for slab in slabs(values):
+        sizes = values[slab].to(torch.complex64 if values.is_complex() else torch.float32).abs()
+        sample.append(sizes[sizes.isfinite() & (sizes > 0)][::step].to("cpu", copy=True))
+    return float(sizes.median()) if len(sizes := torch.cat(sample)) else 0.0
+
+
 def largest(values: torch.Tensor) -> float:
-    sizes = widened(values).abs()
-    return float(sizes.nan_to_num(0, 0).max()) if sizes.numel() else 0.0
+    sizes = (widened(values[slab]).abs().nan_to_num(0, 0) for slab in slabs(values))
+    return max((float(each.max()) for each in sizes), default=0.0)
 
 
 def _reach(key: int | str, path: str) -> int:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from harness.compare.memory import slabs
 from harness.compare.snapshot import Snapshot
 
 Masks = dict[str, torch.Tensor]  # By path, a flag for each byte of the tensor's whole storage.
@@ -28,7 +29,8 @@ def unstable_bytes(runs: Sequence[Snapshot]) -> Masks:
         for run in runs[1:]:
             other = run.view(path)
             if other and len(run.storage(other)) == len(memory):
-                mask |= run.storage(other) != memory
+                for slab in slabs(memory):
+                    mask[slab] |= run.storage(other)[slab] != memory[slab]
         if mask.any():
             masks[path] = mask
     return masks

@@ -6,6 +6,8 @@ from collections.abc import Callable
 
 import torch
 
+from harness.compare.memory import slabs
+
 _SHOWN = 4
 
 
@@ -20,6 +22,15 @@ def differing(
     eager: torch.Tensor, compiled: torch.Tensor, rtol: float, atol: float
 ) -> torch.Tensor:
     """A mask. NaN equals only NaN, and an infinity only itself."""
+    mask = torch.empty(eager.shape, dtype=torch.bool, device=eager.device)
+    for slab in slabs(eager):
+        mask[slab] = _differing(eager[slab], compiled[slab], rtol, atol)
+    return mask
+
+
+def _differing(
+    eager: torch.Tensor, compiled: torch.Tensor, rtol: float, atol: float
+) -> torch.Tensor:
     if eager.is_complex():
         parts = [torch.view_as_real(widened(each)) for each in (eager, compiled)]
         same_parts = torch.isclose(parts[1], parts[0], 0, 0, equal_nan=True).all(-1)
@@ -42,13 +53,17 @@ def rounding_hint(
     eager: torch.Tensor, compiled: torch.Tensor, rtol: float, atol: float
 ) -> list[str]:
     """Says what tolerance would pass, if the differences are small enough to be rounding."""
-    expected = widened(eager)
-    gaps = (widened(compiled) - expected).abs()
-    if differing(eager, compiled, rtol, atol)[~gaps.isfinite()].any():
-        return []
-    largest = float(gaps[gaps.isfinite()].max())
+    largest = scale = 0.0
+    for slab in slabs(eager):
+        expected = widened(eager[slab])
+        gaps = (widened(compiled[slab]) - expected).abs()
+        finite = gaps.isfinite()
+        if not finite.all() and _differing(eager[slab], compiled[slab], rtol, atol)[~finite].any():
+            return []
+        largest = max(largest, float(gaps.where(finite, 0).max()))
+        scale = max(scale, float(expected.abs().where(finite, 0).max()))
     # Up to a hundred times the tolerance, but no more than a twentieth, of the largest value.
-    limit = min(100 * rtol, 0.05) * float(expected[gaps.isfinite()].abs().max())
+    limit = min(100 * rtol, 0.05) * scale
     is_quantised = eager.dtype in (torch.int8, torch.uint8)
     if largest > (1 if is_quantised else limit):
         return []
@@ -66,9 +81,13 @@ def list_elements(
     before: torch.Tensor | None = None,
 ) -> list[str]:
     """A line for each of the first few elements in `mask`."""
-    positions = mask.nonzero()
+    positions: list[list[int]] = []  # The first few, and the last.
+    for slab in slabs(mask):
+        found = mask[slab].nonzero()
+        corner = torch.tensor([part.start for part in slab], dtype=found.dtype, device=found.device)
+        positions += (torch.cat([found[:_SHOWN], found[_SHOWN:][-1:]]) + corner).tolist()
     lines = []
-    for position in positions[:_SHOWN].tolist():
+    for position in positions[:_SHOWN]:
         index = tuple(position)
         label = f"{name}[{', '.join(map(str, index))}]" if index else name
         show = _formatter(eager[index].item(), compiled[index].item())
@@ -79,8 +98,8 @@ def list_elements(
             line += f", before the call {show(before[index].item())}"
         lines.append(line)
     if len(positions) > _SHOWN:
-        last = ", ".join(map(str, positions[-1].tolist()))
-        lines.append(f"and {len(positions) - _SHOWN} more, up to {name}[{last}]")
+        last = ", ".join(map(str, positions[-1]))
+        lines.append(f"and {int(mask.count_nonzero()) - _SHOWN} more, up to {name}[{last}]")
     return lines
 
 

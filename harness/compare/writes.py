@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import torch
 
+from harness.compare.memory import equal, slabs
 from harness.compare.snapshot import Call
 from harness.report import Writes
 
 _BOXES = 64
-_STEP = 1 << 22  # Elements compared at a time.
 
 
 def map_writes(path: str, eager: Call, compiled: Call) -> Writes | None:
@@ -23,10 +23,10 @@ def map_writes(path: str, eager: Call, compiled: Call) -> Writes | None:
     before, one, other = (each[: elements * width].view(elements, width) for each in memories)
     pairs = (one, before), (other, before), (one, other)
     spans = [
-        (start + int(found[0]), start + int(found[-1]) + 1)
-        for start in range(0, elements, _STEP)
-        for pair in pairs
-        if len(found := _unequal(pair, start, start + _STEP).nonzero())
+        (part.start + int(found[0]), part.start + int(found[-1]) + 1)
+        for (part,) in slabs(before[:, 0])
+        for first, second in pairs
+        if len(found := (first[part] != second[part]).any(-1).nonzero())
     ]
     if not spans:
         return None
@@ -37,12 +37,8 @@ def map_writes(path: str, eager: Call, compiled: Call) -> Writes | None:
     inside = torch.zeros(elements, dtype=torch.bool)
     inside.as_strided(view.shape, view.strides, view.offset).fill_(True)
     rows = [
-        [inside[start:stop].any() for start, stop in boxes],
-        *([_unequal(pair, *box).any() for box in boxes] for pair in pairs),
+        [bool(inside[start:stop].any()) for start, stop in boxes],
+        *([not equal(*(each[slice(*box)] for each in pair)) for box in boxes] for pair in pairs),
     ]
     flags = ["".join(str(int(flag)) for flag in row) for row in rows]
     return Writes(path, str(view.dtype).removeprefix("torch."), elements, low, per_box, *flags)
-
-
-def _unequal(pair: tuple[torch.Tensor, torch.Tensor], start: int, stop: int) -> torch.Tensor:
-    return (pair[0][start:stop] != pair[1][start:stop]).any(-1)

@@ -11,6 +11,7 @@ import torch
 from harness._torch.interception import Args, Kwargs
 from harness._torch.library import Op, schema_of
 from harness._torch.tensors import is_plain, negated_view
+from harness.compare.memory import copy_into
 from harness.compare.snapshot import Snapshot, View, whole_elements
 from harness.graphs.canonical import display_op_name
 
@@ -70,7 +71,10 @@ class OpCall:
         tensors = {}
         for path, view in self.views.items():
             if view.storage not in copies:
-                copies[view.storage] = self.memory.storage(view).to(view.device, copy=True)
+                original = self.memory.storage(view)
+                copies[view.storage] = copy_into(
+                    torch.empty_like(original, device=view.device), original
+                )
             flat = whole_elements(copies[view.storage], view.dtype)
             base = torch.empty(0, dtype=view.dtype, device=view.device)
             if sum(other.storage == view.storage for other in self.views.values()) == 1 and (
@@ -132,7 +136,7 @@ class Guarded:
         self.margin = min(max(len(original), 1 << 14), 1 << 20) // 512 * 512
         size = len(original) + 2 * self.margin
         self.block = torch.full((size,), GUARD_BYTE, dtype=torch.uint8, device=device)
-        self.inside = self.block[self.margin : -self.margin].copy_(original)
+        self.inside = copy_into(self.block[self.margin : -self.margin], original)
         # A storage of its own keeps the tensors' offsets, and torch's bounds checks, as they were.
         self.storage: Any = self.block.untyped_storage()[self.margin : size - self.margin]
 

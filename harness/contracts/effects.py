@@ -11,6 +11,7 @@ import torch
 from harness._torch.library import is_composite, schema_of
 from harness._torch.tensors import is_plain, version
 from harness._torch.trials import run_kernel
+from harness.compare.memory import unequal
 from harness.contracts.breach import Breach, Rule
 from harness.contracts.calls import GUARD_BYTE, Guarded, OpCall, Tensors, argument_of, leaves
 from harness.report import count
@@ -83,11 +84,11 @@ def _writes_to_storage(outcome: Outcome, storage: int) -> Iterator[Breach]:
     views = {path: view for path, view in call.views.items() if view.storage == storage}
     original = call.memory.storages[storage]
     mutated = [path for path in call.mutated if path in views]
-    changed = guarded.inside.cpu() != original
+    changed = unequal(guarded.inside, original)
     for path in mutated:
         views[path].bytes_in(changed).fill_(False)
     for path in (path for path in views if path not in mutated):
-        written = int(views[path].bytes_in(changed).any(-1).sum())
+        written = int(views[path].bytes_in(changed).any(-1).count_nonzero())
         if written or path in outcome.bumped:
             yield _undeclared_write(outcome, path, written)
     for view in views.values():
@@ -95,7 +96,7 @@ def _writes_to_storage(outcome: Outcome, storage: int) -> Iterator[Breach]:
     margins = guarded.block[: guarded.margin], guarded.block[-guarded.margin :]
     places = {
         "before the start of its storage": int((margins[0] != GUARD_BYTE).sum()),
-        "in the gaps of its view or beside it": int(changed.sum()),
+        "in the gaps of its view or beside it": int(changed.count_nonzero()),
         "past the end of its storage": int((margins[1] != GUARD_BYTE).sum()),
     }
     if found := [f"{count(size, 'byte')} {where}" for where, size in places.items() if size]:

@@ -23,6 +23,8 @@ from harness.contracts.schemas import schema_breaches
 from harness.errors import first_line
 from harness.moved import raise_if_moved
 
+_LARGEST_FOR_OPCHECK = 1 << 28
+
 
 class RefusedError(Exception):
     """The real kernel raised. The cause is chained."""
@@ -76,7 +78,8 @@ def _grown(call: OpCall) -> Breach:
 
 def _opcheck_breaches(call: OpCall) -> Iterator[Breach]:
     """opcheck has the last word on what it alone compares, such as a fake kernel's aliasing."""
-    if is_composite(call.op):
+    # It holds seven copies of the arguments at once.
+    if is_composite(call.op) or sum(map(len, call.memory.storages)) > _LARGEST_FOR_OPCHECK:
         return
     tests = ["test_schema", "test_faketensor"]
     for complaint in opcheck_complaints(call.op, *call.bind(call.tensors()), tests):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import copy
 import keyword
 import re
 from collections.abc import Sequence
@@ -54,6 +53,7 @@ class _Printer(ast.NodeTransformer):
         self._counters = counters
         self._names: dict[str, str] = {}
         self._sizes: dict[str, str] = {}
+        self._taken: set[str] = set()
 
     def function(
         self, graph: Graph, name: str, dynamo: Graph | None = None, order: Sequence[str] = ()
@@ -70,19 +70,17 @@ class _Printer(ast.NodeTransformer):
         return [f"def {name}({', '.join(parameters)}):", *(f"    {line}" for line in body)]
 
     def _unused_name(self, name: str) -> str:
-        while _GENERATED_NAME.fullmatch(name) or keyword.iskeyword(name) or self._taken(name):
+        while _GENERATED_NAME.fullmatch(name) or keyword.iskeyword(name) or name in self._taken:
             name += "_"
+        self._taken.add(name)
         return name
-
-    def _taken(self, name: str) -> bool:
-        return name in self._names.values()
 
     def _bind(self, old: str, new: str, annotation: str) -> str:
         self._names[old] = new
         return f"{new}: {self._symbols.annotation(annotation)}" if annotation else new
 
     def _statements(self, graph: Graph) -> list[str]:
-        used = {*names_in(graph.result), *(n for node in graph.nodes for n in names_in(node.value))}
+        used = {*names_in(graph.result), *(n for node in graph.nodes for n in node.reads)}
         lines = []
         temporaries = 0
         for node in ordered_nodes(graph, list(self._names)):
@@ -103,7 +101,17 @@ class _Printer(ast.NodeTransformer):
         return lines
 
     def _print(self, expression: ast.expr) -> str:
-        return ast.unparse(self.visit(copy.deepcopy(expression)))
+        return ast.unparse(self.visit(expression))
+
+    def generic_visit(self, node: ast.AST) -> ast.AST:
+        """Makes a new node, since the graph is read again."""
+
+        def visited(value: object) -> object:
+            if isinstance(value, list):
+                return list(map(visited, value))
+            return self.visit(value) if isinstance(value, ast.AST) else value
+
+        return type(node)(**{name: visited(value) for name, value in ast.iter_fields(node)})
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
         if node.id in self._sizes:
@@ -126,16 +134,19 @@ class _Printer(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> ast.AST:
         if self._is_own_device(node):
             return ast.Name("device")
-        node.keywords = [
-            item
+        keywords = [
+            self._renumbered(item)
             for item in node.keywords
             if not (item.arg == "device" and self._is_own_device(item.value))
         ]
-        for item in node.keywords:
-            if item.arg in _PROCESS_COUNTERS:
-                seen = self._counters.setdefault(item.arg, {})
-                item.value = ast.Constant(seen.setdefault(ast.unparse(item.value), len(seen)))
-        return self.generic_visit(node)
+        return self.generic_visit(ast.Call(node.func, node.args, keywords))
+
+    def _renumbered(self, item: ast.keyword) -> ast.keyword:
+        if item.arg not in _PROCESS_COUNTERS:
+            return item
+        seen = self._counters.setdefault(item.arg, {})
+        number = seen.setdefault(ast.unparse(item.value), len(seen))
+        return ast.keyword(item.arg, ast.Constant(number))
 
     def _is_own_device(self, node: ast.expr) -> bool:
         return (

@@ -11,7 +11,8 @@ from harness.graphs.types import scalar_expression
 
 def ordered_nodes(graph: Graph, inputs: list[str]) -> list[Node]:
     """`inputs` are the graph's input names, in the order in which they are printed."""
-    return _sizes_at_first_use(_sorted_write_backs(graph, inputs), graph.result)
+    positions = {name: index for index, name in enumerate(inputs)}
+    return _sizes_at_first_use(_sorted_write_backs(graph, positions), graph.result)
 
 
 def computes_size(node: Node) -> bool:
@@ -34,23 +35,24 @@ def _sizes_at_first_use(nodes: list[Node], result: ast.expr) -> list[Node]:
         is_used = node.name in asked or node.name in needed
         if is_used and (computes_size(node) or (only_asked and is_view(node))):
             movable[node.name] = node
-        (asked if node.name in movable else needed).update(names_in(node.value))
+        (asked if node.name in movable else needed).update(node.reads)
 
     fixed = [node for node in nodes if node.name not in movable]
     ordered = []
     end = Node("", "", result)
     for user in [*fixed, end]:
-        pending = [user]
+        pending = [(user, iter(user.reads))]
         while pending:
-            waiting = next((name for name in names_in(pending[-1].value) if name in movable), None)
+            waiting = next((name for name in pending[-1][1] if name in movable), None)
             if waiting:
-                pending.append(movable.pop(waiting))
+                node = movable.pop(waiting)
+                pending.append((node, iter(node.reads)))
             else:
-                ordered.append(pending.pop())
+                ordered.append(pending.pop()[0])
     return ordered[:-1]
 
 
-def _sorted_write_backs(graph: Graph, inputs: list[str]) -> list[Node]:
+def _sorted_write_backs(graph: Graph, inputs: dict[str, int]) -> list[Node]:
     """Orders the final `copy_`s into inputs as the inputs are, unless their order matters."""
     start = len(graph.nodes)
     while start and _writes_back(graph.nodes[start - 1], inputs):
@@ -62,12 +64,12 @@ def _sorted_write_backs(graph: Graph, inputs: list[str]) -> list[Node]:
     independent = len(targets) == len(tail) and not any(
         name in results or (owners.get(name) in targets and owners[name] != argument_name(node, 0))
         for node in tail
-        for name in names_in(node.value)
+        for name in node.reads
     )
     if independent:
-        tail.sort(key=lambda node: inputs.index(argument_name(node, 0)))
+        tail.sort(key=lambda node: inputs[argument_name(node, 0)])
     return graph.nodes[:start] + tail
 
 
-def _writes_back(node: Node, inputs: list[str]) -> bool:
+def _writes_back(node: Node, inputs: dict[str, int]) -> bool:
     return builtin_name(node) == "copy_" and argument_name(node, 0) in inputs

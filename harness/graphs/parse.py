@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import keyword
 import re
 from collections.abc import Iterator
@@ -40,7 +41,11 @@ class Node:
     type: str
     value: ast.expr
 
-    @property
+    @functools.cached_property
+    def reads(self) -> list[str]:
+        return names_in(self.value)
+
+    @functools.cached_property
     def target(self) -> str:
         """The op that the node calls, as `namespace.name[.overload]`; else empty."""
         return op_name(self.value.func) if isinstance(self.value, ast.Call) else ""
@@ -111,8 +116,12 @@ def strip_colour(text: str) -> str:
 
 
 def op_name(expression: ast.expr) -> str:
-    name = ast.unparse(expression) if isinstance(expression, ast.Attribute) else ""
-    return name.removeprefix("torch.ops.") if name.startswith("torch.ops.") else ""
+    parts = []
+    while isinstance(expression, ast.Attribute):
+        parts.append(expression.attr)
+        expression = expression.value
+    is_op = isinstance(expression, ast.Name) and (expression.id, *parts[-1:]) == ("torch", "ops")
+    return ".".join(reversed(parts[:-1])) if is_op else ""
 
 
 def names_in(expression: ast.AST) -> list[str]:

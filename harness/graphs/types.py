@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import re
 
 _SYMBOL = re.compile(r"\b(s|u|zf|zuf)\d+\b")
@@ -61,14 +62,18 @@ class Symbols:
         return self.rename(text)
 
     def expression(self, text: str) -> str:
-        renamed = self.rename(text)
-        if not _SYMBOL.search(renamed):
-            return renamed
-        try:
-            tree = ast.parse(renamed, mode="eval")
-        except SyntaxError:
-            return renamed
-        return re.sub(r" (\*+|/+) ", r"\1", ast.unparse(_OrderOperands().visit(tree)))
+        return _ordered(self.rename(text))
+
+
+@functools.lru_cache(maxsize=1024)
+def _ordered(expression: str) -> str:
+    if not _SYMBOL.search(expression):
+        return expression
+    try:
+        tree = _OrderOperands().visit(ast.parse(expression, mode="eval"))
+        return re.sub(r" (\*+|/+) ", r"\1", ast.unparse(tree))
+    except (SyntaxError, RecursionError, MemoryError):
+        return expression
 
 
 class _OrderOperands(ast.NodeTransformer):

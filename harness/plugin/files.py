@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import importlib
 import importlib.util
+import os
 import re
 import sys
 from collections.abc import Iterable
@@ -15,7 +16,12 @@ import pytest
 
 from harness.errors import DeclarationError, display_path
 from harness.graphs.inputs import MODULE_SUFFIX
+from harness.heap import not_collecting
 from torch_op_harness_plugin.discovery import imported_modules
+
+# No pool of compilers, and no threads that spin, in each worker. The number of threads stays,
+# since Inductor generates other code for one.
+_SHARING_CORES = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE"}
 
 
 class CaseFile(pytest.Module):
@@ -30,8 +36,12 @@ class CaseFile(pytest.Module):
 
     def collect(self) -> Iterable[pytest.Item | pytest.Collector]:
         __tracebackhide__ = True
+        if hasattr(self.config, "workerinput") and "torch" not in sys.modules:
+            for name, value in _SHARING_CORES.items():
+                os.environ.setdefault(name, value)
         try:
-            return super().collect()
+            with not_collecting():
+                return super().collect()
         except DeclarationError as error:
             raise self.CollectError(str(error)) from None
 

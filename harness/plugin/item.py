@@ -19,7 +19,8 @@ from harness.declare.cases import Case
 from harness.goldens.diff import describe_changes, describe_missing, lost_edit
 from harness.goldens.store import GoldenError, Slot
 from harness.modes import Mode
-from harness.plugin.records import RECORD, CellRecord
+from harness.plugin.faults import default_timeout, under_name
+from harness.plugin.records import RECORD, SHARD_KEY, CellRecord
 from harness.plugin.updating import is_update
 from harness.report import REPLAYED, Failure
 from harness.run.verdict import CellResult
@@ -117,7 +118,8 @@ def make_items(module: pytest.Module, cells: Sequence[CellTest]) -> list[pytest.
     name, case = cells[0].shared.name, cells[0].case
 
     def test(harness_cell: CellTest, request: pytest.FixtureRequest) -> None:
-        harness_cell.run(request.node)
+        item, place = request.node, case.location
+        under_name(item.name, place.file, place.line, lambda: harness_cell.run(item))
 
     parameters = pytest.mark.parametrize("harness_cell", cells, ids=repr)
     here = test.__code__.replace(co_filename=case.location.file, co_firstlineno=case.location.line)
@@ -138,4 +140,9 @@ def make_items(module: pytest.Module, cells: Sequence[CellTest]) -> list[pytest.
         assert isinstance(cell, CellTest)
         params = f"[{cell.shared.spec.params_id}]" if cell.shared.spec.params_id else ""
         item.stash[RECORD] = CellRecord(f"{module.nodeid}::{name}{params}", str(cell.mode))
+        is_inline = cell.slot and cell.slot.inline is not None
+        item.stash[SHARD_KEY] = module.nodeid if is_inline else item.stash[RECORD].case
+        if not item.get_closest_marker("timeout"):
+            for mark in default_timeout(module.config):
+                item.add_marker(mark)
     return items

@@ -64,6 +64,7 @@ class CellRecord:
 
 
 RECORD = pytest.StashKey[CellRecord]()
+SHARD_KEY = pytest.StashKey[str]()  # Equal for the cells whose goldens lie in one file.
 
 
 @dataclass

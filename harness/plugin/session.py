@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import shutil
 from collections.abc import Generator
 from pathlib import Path
@@ -12,7 +13,9 @@ import pytest
 from harness.changes.groups import Group
 from harness.changes.printing import group_lines
 from harness.errors import display_path
+from harness.heap import exit_without_collecting
 from harness.plugin.causes import group_cells
+from harness.plugin.faults import Faults
 from harness.plugin.logs import save_log
 from harness.plugin.records import RECORD, CellRecord, Inventory
 from harness.plugin.report_data import report_data, report_paths, write_report
@@ -34,6 +37,8 @@ class HarnessSession:
         self._reports: list[str] = []
         self._listed_failures: list[Any] = []
         config.pluginmanager.register(self, "torch-op-harness-session")
+        config.pluginmanager.register(Faults(config, self._cells.__contains__))
+        exit_without_collecting()
 
     def pytest_deselected(self) -> None:
         self.inventory.deselected = True
@@ -75,6 +80,7 @@ class HarnessSession:
         if self._is_worker:
             inventory = self.inventory.to_wire(self._config.rootpath)
             vars(self._config)["workeroutput"]["harness_inventory"] = inventory
+            gc.freeze()  # pytest's last collections take a second, and nobody hears of them.
             return
         records = [cell.record for cell in self._cells.values()]
         passed = exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)

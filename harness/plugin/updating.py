@@ -21,6 +21,7 @@ from harness.report import count
 # Options with which a run may leave out cells.
 _NARROWING = (
     *("keyword", "markexpr", "deselect", "ignore", "ignore_glob", "lf", "stepwise"),
+    "harness_shard",
     *("collectonly", "setuponly", "setupplan"),
 )
 

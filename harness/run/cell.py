@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import torch
 
 from harness._torch.capture import Capture, capturing
-from harness._torch.isolation import collecting_only_new_objects, dispatch_state_restored, isolated
+from harness._torch.isolation import dispatch_state_restored, isolated
 from harness._torch.settings import configured
 from harness._torch.triton_cpu import interpreting_triton
 from harness.compare.snapshot import Call
@@ -19,6 +19,7 @@ from harness.declare.spec import Spec
 from harness.declare.target import Target
 from harness.graphs.compilation import Compilation, canonical_by_stage
 from harness.graphs.parse import UnreadableGraphError
+from harness.heap import collecting_only_new_objects
 from harness.modes import EAGER, Mode
 from harness.moved import raise_if_moved
 from harness.report import INTERPRETED, NO_COMPILER, REPLAYED, Failure
@@ -171,6 +172,7 @@ class _Cell:
                 self.result.argument_order = program.argument_order
                 self.shapes = self.shapes or confirm.ShapeEvidence(arguments.values())
                 self.calls.append(program.observe(arguments, index, eager[index]))
+                del arguments  # Before the next are made.
         self.compilations, self.breaks = capture.compilations, capture.breaks
         if self._watches_kernels:
             # From the start again, since a module may have room for no more calls than eager made.

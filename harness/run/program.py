@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from harness._torch.devices import running_on
 from harness._torch.isolation import seed
 from harness._torch.tensors import FillEmpty, is_marked_dynamic, storage_bytes
 from harness.compare.leaves import as_tensor, walk
+from harness.compare.memory import copy_into, equal, holds_large_copies, slabs
 from harness.compare.snapshot import AS_PASSED, Call, Snapshot, whole_elements
 from harness.compare.values import has_arithmetic
 from harness.declare.factory import Inputs
@@ -89,6 +91,8 @@ class Program:
     _made: dict[int, object] = field(default_factory=dict)
 
     def arguments(self, inputs: Inputs, index: int) -> Arguments:
+        if holds_large_copies():  # A compile leaves the last call's arguments in cycles.
+            gc.collect()
         seed(INPUT_SEEDS + index)
         with running_on(self.device), FillEmpty(fill_with_pattern):
             args, kwargs = inputs.make()
@@ -205,9 +209,10 @@ def fill_with_pattern(tensor: torch.Tensor) -> None:
     memory = storage_bytes(tensor)
     if has_arithmetic(tensor.dtype):
         memory = whole_elements(memory, tensor.dtype)
-    period = torch.arange(1, 62, device=memory.device)
-    period = period % 2 if tensor.dtype == torch.bool else period
-    memory.copy_(period.to(memory.dtype).repeat(len(memory) // len(period) + 1)[: len(memory)])
+    for (part,) in slabs(memory):
+        places = torch.arange(part.start, min(part.stop, len(memory)), device=memory.device)
+        values = places % 61 + 1
+        memory[part] = (values % 2 if tensor.dtype == torch.bool else values).to(memory.dtype)
 
 
 def _impose(start: Snapshot, passed: Mapping[str, Any]) -> None:
@@ -223,5 +228,5 @@ def _impose(start: Snapshot, passed: Mapping[str, Any]) -> None:
                 f"`{path}` has another shape, layout or dtype than before"
             )
         size = min(len(memory), len(wanted))
-        if not torch.equal(memory[:size].cpu(), wanted[:size]):
-            memory[:size].copy_(wanted[:size])
+        if not equal(memory[:size], wanted[:size]):
+            copy_into(memory[:size], wanted[:size])

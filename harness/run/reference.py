@@ -37,6 +37,7 @@ def run_eager(target: Target, spec: Spec, mode: Mode) -> list[Call]:
                 arguments = program.arguments(inputs, index)
                 where = f"run in eager{context}, it"
                 calls.append(program.observe(arguments, index))
+                del arguments  # Before the next are made.
     except Exception as error:
         raise_if_moved(error)
         if program and program.in_backward:

@@ -12,6 +12,7 @@ import torch
 
 from harness._torch.tensors import storage_bytes
 from harness.compare.leaves import as_tensor, children, walk
+from harness.compare.memory import copy_into, equal, kept
 from harness.run.captured import Variable, captured_variables
 
 
@@ -47,7 +48,7 @@ def _save(value: object, undo: ExitStack) -> None:
     if isinstance(value, torch.Generator):
         undo.callback(value.set_state, value.get_state())
     elif (tensor := as_tensor(value)) is not None:
-        undo.callback(_restore_tensor, tensor, tensor.data, storage_bytes(tensor).clone())
+        undo.callback(_restore_tensor, tensor, tensor.data, kept(storage_bytes(tensor)))
     else:
         for container in _containers(value):
             undo.callback(_refill, container, copy.copy(container))
@@ -77,5 +78,5 @@ def _restore_tensor(tensor: torch.Tensor, original: torch.Tensor, saved: torch.T
     if original.untyped_storage().nbytes() < len(saved):
         original.untyped_storage().resize_(len(saved))
     memory = storage_bytes(original)[: len(saved)]
-    if not torch.equal(memory, saved):
-        memory.copy_(saved)
+    if not equal(memory, saved):
+        copy_into(memory, saved)

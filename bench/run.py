@@ -1,0 +1,77 @@
+"""Measures the figures in docs/performance.md. Each is a ratio or a difference within one run."""
+
+import argparse
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+PYTEST = ["-m", "pytest", "-q", "-p", "no:cacheprovider"]
+RUNNERS = {"by hand": ["by_hand.py"], "pytest": PYTEST, "pytest -n 2": [*PYTEST, "-n", "2"]}
+
+
+def run(folder, arguments, cache="cache", **variables):
+    """The seconds that a whole process takes, and its output."""
+    environment = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": str(folder / cache), **variables}
+    # Inductor keeps its precompiled headers under the temporary folder, whatever the cache is.
+    environment["TMPDIR"] = environment["TORCHINDUCTOR_CACHE_DIR"]
+    (folder / cache).mkdir(exist_ok=True)
+    start = time.perf_counter()
+    done = subprocess.run(
+        [sys.executable, *arguments], cwd=folder, env=environment, capture_output=True, text=True
+    )
+    if done.returncode:
+        sys.exit(f"{' '.join(arguments)} failed:\n{done.stdout}{done.stderr[-4000:]}")
+    return time.perf_counter() - start, done.stdout
+
+
+def speed(folder, rounds):
+    run(folder, [*PYTEST, "-n", "2", "--update-goldens"])
+    seconds = {(state, name): [] for state in ("cold", "warm") for name in RUNNERS}
+    for number in range(rounds):
+        names = list(RUNNERS)[:: -1 if number % 2 else 1]
+        for state in ("cold", "warm"):  # The second run has the first one's cache.
+            for index, name in enumerate(names):
+                seconds[state, name].append(run(folder, RUNNERS[name], f"{number}-{index}")[0])
+    for (state, name), times in seconds.items():
+        ratios = [one / base for one, base in zip(times, seconds[state, "by hand"], strict=True)]
+        spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        print(f"{state} {name:12} {statistics.median(times):5.1f} s   ratio {spread}")
+
+
+def scale(folder, rounds):
+    run(folder, [*PYTEST, "-n", "2", "--update-goldens"])
+    for golden in list(folder.glob("goldens/cells/*_0.golden")):
+        name, text = golden.stem, golden.read_text()
+        for copy in (f"{name[:-1]}{number}" for number in range(1, 16)):
+            golden.with_stem(copy).write_text(text.replace(f"def {name}(", f"def {copy}("))
+    one = run(folder, PYTEST)[0]
+    _, output = run(folder, [*PYTEST, "-p", "marks", "-s"], BENCH_COPIES="16")
+    marks = [line.split()[1:] for line in output.splitlines() if line.startswith("mark ")]
+    seconds, memory = ({int(each[0]): float(each[at]) for each in marks} for at in (1, 2))
+    print(f"1,280 cells take {seconds[1280] / one:.1f} times as long as a run of 128")
+    tenths = seconds[256] - seconds[128], seconds[2048] - seconds[1920]
+    print(f"the last 128 of 2,048 cells take {tenths[1] / tenths[0]:.2f} of the second 128")
+    print(f"memory after 2,000 cells is {memory[2000] / memory[200]:.2f} of that after 200")
+
+
+def size(folder, rounds):
+    peak = int(run(folder, ["large_argument.py"])[1])
+    print(f"a 1 GiB argument peaks {peak / 1e9:.2f} GB above the idle process")
+    ratio = float(run(folder, ["large_graph.py"])[1])
+    print(f"a 10,000-node graph takes {ratio:.1f} times as long as a 1,000-node one")
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (speed, scale, size)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", nargs="?", choices=list(parts), default="speed")
+    parser.add_argument("--rounds", type=int, default=3, help="of the comparison of speed")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = shutil.copytree(Path(__file__).parent, Path(scratch, "bench"))
+        parts[arguments.part](copy, max(arguments.rounds, 1))

@@ -1,0 +1,82 @@
+"""Copies and comparisons whose memory does not grow with the tensors.
+
+A cell keeps each storage as it was before and after each call, on both sides. Large copies lie in
+temporary files, and are in memory one slab at a time.
+"""
+
+from __future__ import annotations
+
+import itertools
+import mmap
+import tempfile
+import weakref
+from collections.abc import Iterator
+from contextlib import suppress
+
+import torch
+
+LARGE_BYTES = 1 << 26
+SLAB_ELEMENTS = 1 << 22
+
+Slab = tuple[slice, ...]
+
+_mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+
+
+def kept(memory: torch.Tensor) -> torch.Tensor:
+    """A copy of these bytes on the CPU, which must not be written to."""
+    if len(memory) > LARGE_BYTES and hasattr(mmap, "MADV_DONTNEED"):
+        with suppress(OSError), tempfile.TemporaryFile() as file:  # A full disk leaves memory.
+            for slab in slabs(memory):
+                file.write(memory[slab].cpu().numpy().data)
+            file.flush()
+            _mappings.add(mapping := mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+            return torch.frombuffer(mapping, dtype=torch.uint8)
+    return memory.to("cpu", copy=True)
+
+
+def holds_large_copies() -> bool:
+    return bool(_mappings)
+
+
+def slabs(tensor: torch.Tensor) -> Iterator[Slab]:
+    """Indices that cover the tensor once and keep its dimensions, in the order of its memory."""
+    steps, room = [1] * tensor.dim(), SLAB_ELEMENTS
+    order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))
+    for dim in reversed(order):
+        steps[dim] = max(min(tensor.size(dim), room), 1)
+        room //= steps[dim]
+    for starts in itertools.product(*(range(0, tensor.size(dim), steps[dim]) for dim in order)):
+        start = dict(zip(order, starts, strict=True))
+        try:
+            yield tuple(slice(start[dim], start[dim] + steps[dim]) for dim in range(len(order)))
+        finally:
+            for mapping in _mappings:
+                mapping.madvise(mmap.MADV_DONTNEED)
+
+
+def equal(one: torch.Tensor, other: torch.Tensor) -> bool:
+    if one.shape != other.shape:
+        return False
+    if one.numel() > SLAB_ELEMENTS and _are_words(one) and _are_words(other):
+        one, other = (each.view(-1).view(torch.int64) for each in (one, other))  # Much faster.
+    return all(torch.equal(one[slab].cpu(), other[slab].cpu()) for slab in slabs(one))
+
+
+def _are_words(tensor: torch.Tensor) -> bool:
+    is_aligned = tensor.numel() % 8 == tensor.storage_offset() % 8 == 0
+    return tensor.dtype == torch.uint8 and tensor.is_contiguous() and is_aligned
+
+
+def unequal(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    """A mask on the CPU."""
+    mask = torch.empty(one.shape, dtype=torch.bool, device="cpu")
+    for slab in slabs(one):
+        mask[slab] = one[slab].cpu() != other[slab].cpu()
+    return mask
+
+
+def copy_into(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    for slab in slabs(source):
+        target[slab] = source[slab]
+    return target

@@ -1,0 +1,69 @@
+"""A kernel that kills its process, or never returns, fails its own cell."""
+
+from __future__ import annotations
+
+import faulthandler
+import os
+import types
+from collections.abc import Callable, Generator
+from typing import Any
+
+import pytest
+
+from harness.plugin.records import RECORD
+
+_GRACE = 5  # Seconds, for pytest-timeout to act first.
+
+
+def default_timeout(config: pytest.Config) -> list[pytest.MarkDecorator]:
+    """No mark if the user has set a timeout, or switched the plugin off."""
+    if not config.pluginmanager.has_plugin("timeout"):
+        return []
+    chosen = config.getoption("timeout"), os.environ.get("PYTEST_TIMEOUT"), config.getini("timeout")
+    return [] if any(each not in (None, "") for each in chosen) else [pytest.mark.timeout(600)]
+
+
+def under_name(name: str, path: str, line: int, task: Callable[[], None]) -> None:
+    """A process that dies prints only its stack, so the cell's name is put there."""
+    __tracebackhide__ = True
+    code = (lambda task: task()).__code__.replace(
+        co_name=name, co_filename=path, co_firstlineno=line
+    )
+    types.FunctionType(code, {"__tracebackhide__": True})(task)
+
+
+class Faults:
+    def __init__(self, config: pytest.Config, is_cell: Callable[[str], bool]) -> None:
+        self._config = config
+        self._is_cell = is_cell
+        self._terminal: int | None = None
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_handlecrashitem(self, crashitem: str) -> None:
+        """xdist gives up after four deaths per worker, and one kernel dies in all 16 modes."""
+        controller = self._config.pluginmanager.get_plugin("dsession")
+        if self._is_cell(crashitem) and self._config.option.maxworkerrestart is None:
+            limit = vars(controller).get("_max_worker_restart")
+            vars(controller)["_max_worker_restart"] = limit and limit + 1
+
+    @pytest.hookimpl(wrapper=True, optionalhook=True)
+    def pytest_timeout_set_timer(
+        self, item: pytest.Item, settings: Any
+    ) -> Generator[None, Any, Any]:
+        """Its signal waits for a C++ kernel to return. This watchdog needs nothing from Python."""
+        from pytest_timeout import is_debugging
+
+        if RECORD in item.stash and not is_debugging():
+            self._terminal = os.dup(2)
+            faulthandler.dump_traceback_later(
+                settings.timeout + _GRACE, file=self._terminal, exit=True
+            )
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, optionalhook=True)
+    def pytest_timeout_cancel_timer(self) -> Generator[None, Any, Any]:
+        if self._terminal is not None:
+            faulthandler.cancel_dump_traceback_later()
+            os.close(self._terminal)
+            self._terminal = None
+        return (yield)
