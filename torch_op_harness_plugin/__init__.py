@@ -211,6 +211,12 @@ class _Gate:
             self._start().add_report(report)
 
     @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        root = self._config.rootpath
+        if node.gateway.spec.chdir and root in getattr(node.nodemanager, "roots", ()):
+            node.workerinput["harness_copied_as"] = root.name  # By --rsyncdir.
+
+    @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
         if inventory := getattr(node, "workeroutput", {}).get("harness_inventory"):
             self._start().inventory.merge(inventory, self._config.rootpath)

@@ -23,9 +23,15 @@ def is_golden(path: Path) -> bool:
         return False
 
 
+def root_of(config: pytest.Config) -> Path:
+    """pytest's root, or on a worker that was sent the project, the copy of the controller's."""
+    copied_as = getattr(config, "workerinput", {}).get("harness_copied_as")
+    return config.invocation_params.dir / copied_as if copied_as else config.rootpath
+
+
 def cases_folder(path: Path, config: pytest.Config) -> Path | None:
     """The `cases/` folder that holds the file. Folders above the project do not count."""
-    root = config.rootpath
+    root = root_of(config)
     for folder in reversed(path.parents):
         if folder.name != "cases":
             continue

@@ -17,7 +17,7 @@ from harness.declare.target import own_name
 from harness.goldens.paths import SUFFIX, file_stems, golden_folder
 from harness.goldens.store import Slot
 from harness.plugin.item import CellTest, make_items, marks_of
-from torch_op_harness_plugin.discovery import cases_folder
+from torch_op_harness_plugin.discovery import cases_folder, root_of
 
 if TYPE_CHECKING:
     from harness.plugin.session import HarnessSession
@@ -73,7 +73,7 @@ def _project_of(path: Path, config: pytest.Config) -> Path:
     """The folder that holds `goldens/`: beside `cases/`, or else pytest's root."""
     if folder := cases_folder(path, config):
         return folder.parent
-    return config.rootpath if path.is_relative_to(config.rootpath) else path.parent
+    return root if path.is_relative_to(root := root_of(config)) else path.parent
 
 
 def _reproducer_folder(module: pytest.Module) -> Callable[[], Path]:

@@ -118,7 +118,7 @@ def make_items(module: pytest.Module, cells: Sequence[CellTest]) -> list[pytest.
     name, case = cells[0].shared.name, cells[0].case
 
     def test(harness_cell: CellTest, request: pytest.FixtureRequest) -> None:
-        item, place = request.node, case.location
+        item, place = request.node, harness_cell.case.location
         under_name(item.name, place.file, place.line, lambda: harness_cell.run(item))
 
     parameters = pytest.mark.parametrize("harness_cell", cells, ids=repr)

@@ -22,6 +22,7 @@ from harness.plugin.report_data import report_data, report_paths, write_report
 from harness.plugin.summary import Cell, each_failure_once, grid, what_ran
 from harness.plugin.updating import GoldenNews, is_update, settle_goldens
 from harness.report import REPLAYED, count
+from torch_op_harness_plugin.discovery import root_of
 
 
 class HarnessSession:
@@ -51,7 +52,7 @@ class HarnessSession:
         record = item.stash.get(RECORD, None)
         if record and call.when != "teardown":
             # Set-up's report names the cell, in case the worker dies before it sends another.
-            vars(report)["harness_cell"] = record.to_wire(self._config.rootpath)
+            vars(report)["harness_cell"] = record.to_wire(root_of(self._config))
             item.stash[RECORD] = CellRecord(record.case, record.mode)
             if record.failures and (crash := getattr(report.longrepr, "reprcrash", None)):
                 # On CI, pytest's short summary would print the whole message for each mode.
@@ -78,7 +79,7 @@ class HarnessSession:
         for path in self._imported:
             self.inventory.modules.setdefault(path, [])
         if self._is_worker:
-            inventory = self.inventory.to_wire(self._config.rootpath)
+            inventory = self.inventory.to_wire(root_of(self._config))
             vars(self._config)["workeroutput"]["harness_inventory"] = inventory
             gc.freeze()  # pytest's last collections take a second, and nobody hears of them.
             return
