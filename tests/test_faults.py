@@ -191,7 +191,7 @@ def test_fifty_kills_in_the_middle_of_writing(tmp_path):
     assert len(seen) > 1
     (tmp_path / ".harness-draft.tmp").write_text("left by a kill")
     record("a")
-    assert sorted(os.listdir(tmp_path)) == ["a.golden", "b.golden", "c.golden"]
+    assert {path.name for path in tmp_path.iterdir()} == {"a.golden", "b.golden", "c.golden"}
 
 
 @pytest.mark.parametrize("can_lock_folders", [True, False])

@@ -42,7 +42,7 @@ def holds_large_copies() -> bool:
 def slabs(tensor: torch.Tensor) -> Iterator[Slab]:
     """Indices that cover the tensor once and keep its dimensions, in the order of its memory."""
     steps, room = [1] * tensor.dim(), SLAB_ELEMENTS
-    order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))
+    order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim])
     for dim in reversed(order):
         steps[dim] = max(min(tensor.size(dim), room), 1)
         room //= steps[dim]

@@ -51,7 +51,7 @@ class Faults:
         self, item: pytest.Item, settings: Any
     ) -> Generator[None, Any, Any]:
         """Its signal waits for a C++ kernel to return. This watchdog needs nothing from Python."""
-        from pytest_timeout import is_debugging
+        from pytest_timeout import is_debugging  # type: ignore[import-untyped]
 
         if RECORD in item.stash and not is_debugging():
             self._terminal = os.dup(2)
