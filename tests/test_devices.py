@@ -75,13 +75,15 @@ def test_refusals(nvidia_smi, project, monkeypatch):
 
 
 def test_nox_refuses_before_it_installs_and_passes_arguments_on(nvidia_smi, monkeypatch):
-    def session(function):
-        return function
+    def session(*given, **options):
+        return given[0] if given and callable(given[0]) else session
 
     monkeypatch.setitem(
         sys.modules,
         "nox",
-        SimpleNamespace(session=session, options=SimpleNamespace(), Session=None),
+        SimpleNamespace(
+            session=session, parametrize=session, options=SimpleNamespace(), Session=None
+        ),
     )
     cuda = runpy.run_path(str(Path(__file__).parent.parent / "noxfile.py"))["cuda"]
 

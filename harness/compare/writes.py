@@ -15,8 +15,10 @@ def map_writes(path: str, eager: Call, compiled: Call) -> Writes | None:
     """None unless the argument has a storage of one size before the call and after both."""
     snapshots = eager.before, eager.after, compiled.after
     views = [view for snapshot in snapshots if (view := snapshot.view(path))]
-    memories = [snapshot.storage(view) for snapshot, view in zip(snapshots, views, strict=False)]
-    if len(views) < 3 or len(set(map(len, memories))) > 1 or not views[0].fits(memories[0]):
+    if len(views) < len(snapshots):
+        return None
+    memories = [snapshot.storage(view) for snapshot, view in zip(snapshots, views, strict=True)]
+    if len(set(map(len, memories))) > 1 or not views[0].fits(memories[0]):
         return None
     view, width = views[0], views[0].dtype.itemsize
     elements = len(memories[0]) // width

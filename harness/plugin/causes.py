@@ -35,7 +35,8 @@ def _causes(cell: Cell) -> Iterator[_Cause]:
         yield groups.WRONG, _title_of_wrong(wrong), "\n".join(map(str, wrong))
     for failure in record.failures:
         if failure.kind == "contract":
-            yield groups.WRONG, f"broken contract: {_headline(failure)}", _details(failure)
+            op = re.match(r"\S+::\S+", failure.message)
+            yield groups.WRONG, f"{op[0]} breaks its contract" if op else _headline(failure), ""
         elif failure.kind == "expectation" and record.fixed:
             yield groups.FIXED, f"a known bug is gone: {'; '.join(record.fixed)}", _details(failure)
         elif failure.kind == "expectation":
