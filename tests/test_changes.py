@@ -63,6 +63,15 @@ def test_a_size_that_takes_other_steps_or_has_another_value():
     assert "Sym(s0 + 14)" in str(edits(before, grid("t1: Sym(s0 + 14) = s0 + 14")))
 
 
+def test_the_elements_of_a_result_go_with_their_op():
+    def wrapped(op):
+        return graph(f"t0 = auto_functionalized({op}, x=x)", f"t1: {F} = t0[1]", "return (t1,)")
+
+    assert edits(wrapped("lib.a"), wrapped("lib.b")) == ["`lib.a` became `lib.b`"]
+    other = wrapped("lib.a").replace("t0[1]", "t0[2]")
+    assert edits(wrapped("lib.a"), other) == ["an element of a result: _[1] became _[2]"]
+
+
 def test_moved_statements():
     lines = ["lib.first(x)", "lib.second(x)"]
     assert edits(graph(*lines), graph(*lines[::-1])) == ["statements are in another order"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
-from harness.changes.statements import DEF, INPUT, Statement, read_statements
+from harness.changes.statements import DEF, GETITEM, INPUT, Statement, read_statements
 
 
 def in_common(old: Sequence[Hashable], new: Sequence[Hashable]) -> Iterator[tuple[int, int]]:
@@ -32,6 +32,16 @@ class Pairing:
         self._pair_in_order(lambda each: each.type if each.is_size else object())
         self._pair_in_order(lambda each: (each.op, each.form))
         self._pair_in_order(lambda each: each.op)
+        for old, new in list(self.forward.items()):
+            if self.old[old].callee == GETITEM and not self._share_source(old, new):
+                del self.forward[old], self.backward[new]
+
+    def _share_source(self, old: int, new: int) -> bool:
+        """Elements of two ops' results look alike, but each belongs to its op."""
+        sources = self.old[old].operands[:1], self.new[new].operands[:1]
+        return not all(sources) or (
+            sources[0][0] in self.forward and sources[1][0] in self.backward
+        )
 
     def _pair(self, old: int, new: int) -> None:
         self.forward[old], self.backward[new] = new, old

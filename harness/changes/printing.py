@@ -35,8 +35,20 @@ def group_lines(
         first, *others = _causes(group.title)
         yield f"{number:>2}. [{group.severity}] {first}: {extent(group, unit)}", "bold"
         yield from ((f"{_INDENT}and {cause}", "") for cause in others)
-        for causes in _causes("; ".join(group.also)) if group.also else ():
-            yield f"{_INDENT}also {causes}", ""
+        for index, edit in enumerate(group.also):
+            # The costly ones come first.
+            if not (
+                whole
+                or index < 1
+                or len(group.also) == 2
+                or edit.startswith(("new copy", "lost fusion"))
+            ):
+                yield (
+                    f"{_INDENT}and {count(len(group.also) - index, 'other edit')}; -v lists all",
+                    "",
+                )
+                break
+            yield f"{_INDENT}also {edit}", ""
         example = group.example
         yield f"{_INDENT}e.g. {place(example)}", ""
         for line in _example(example, None if whole else room):

@@ -48,7 +48,7 @@ def diff(old_name: str, new_name: str, verbose: bool = False) -> int:
     print(_overview(old), _overview(new), sep="\n")
     if old.devices != new.devices:
         print("The logs are from different devices, which is not counted as a difference.")
-    for line, colour in group_lines(groups, shutil.get_terminal_size().columns, unit=""):
+    for line, colour in group_lines(groups, shutil.get_terminal_size().columns, verbose, ""):
         _print(line, colour)
     for member in members if verbose else ():
         assert member.change
