@@ -82,7 +82,10 @@ def _example(member: Member, room: int | None) -> list[str]:
         left = room - len(shown)
         removed, added = ([line for line in hunk if line[0] == sign] for sign in "-+")
         if len(hunk) > left:
-            removed, added = (sorted(side, key=is_harmless) for side in (removed, added))
+            removed, added = (
+                sorted(side, key=lambda line: (is_harmless(line), line.endswith("]")))
+                for side in (removed, added)
+            )
         removed = removed[: max(left // 2, left - len(added))]
         shown += removed + added[: left - len(removed)]
     return shown
