@@ -157,6 +157,41 @@ def test_what_counts_as_a_lost_fusion():
     assert change.edits[0].text == "lost fusion: your pass no longer changes the graph"
 
 
+def costs(before, after):
+    return [text for text in edits(before, after) if text.startswith(("new copy", "lost"))]
+
+
+def test_copies_that_grow_add_up_or_hide_in_a_subgraph():
+    clones = [f"t{n}: {F} = aten.clone(x)" for n in range(3)]
+    assert costs(graph(), graph(*clones)) == ["new copy: `aten.clone` of 48 bytes"]
+    one = graph(clones[0])
+    assert costs(one, one.replace("f32", "f64")) == ["new copy: `aten.clone` of 32 bytes"]
+    assert costs(graph(), f"{graph()}\n{one}") == ["new copy: `aten.clone` of 16 bytes"]
+    real = graph(f"t0: {F} = aten.sin(x)", "aten.copy_(x, t0)")
+    assert costs(graph("aten.copy_(x, x)"), real) == ["new copy: `aten.copy_` of 16 bytes"]
+    put = graph(f"t0: {F} = aten.index_put_(x, y)", "return (t0,)")
+    assert costs(put, put.replace("put_", "put")) == ["new copy: `aten.index_put` of 16 bytes"]
+    shapes = ("f32[s0, 8][8, 1]", "f32[8*s0][1]")
+    assert not costs(*(graph(f"t0: {shape} = aten.clone(x)") for shape in shapes))
+
+
+def test_a_fusion_is_judged_apart_from_other_edits():
+    def chains(first, second):
+        lines = []
+        for start, ops in (("x", first), ("y", second)):
+            for op in ops.split():
+                lines.append(f"t{len(lines)}: {F} = {op}({start})")
+                start = f"t{len(lines) - 1}"
+            lines.append(f"lib.keep({start})")
+        return graph(*lines)
+
+    split = chains("aten.addmm", "aten.neg"), chains("aten.mm aten.add", "")
+    assert costs(*split) == ["lost fusion: `aten.addmm`"]
+    assert not costs(chains("lib.a", "aten.silu"), chains("lib.b", "aten.sigmoid aten.mul"))
+    for kernel in ("triton_kernel_wrapper_mutation", "flex_attention"):
+        assert costs(chains(kernel, ""), chains("aten.bmm aten.exp", ""))
+
+
 def test_one_graph_with_other_numbers_does_not_hide_in_a_group():
     members = [member(f"case{n}", BASE, BASE.replace("t0, 2", "t0, 2.0")) for n in range(30)]
     members.append(member("odd", BASE, BASE.replace("t0, 2", "t0, 4")))

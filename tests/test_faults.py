@@ -15,7 +15,9 @@ from pathlib import Path
 import pytest
 
 from harness import limits
-from harness.goldens.store import Slot, inline_slots
+from harness.goldens.store import GoldenError, Slot, inline_slots
+from harness.goldens.table import Golden
+from harness.goldens.text import MAGIC
 from harness.modes import matrix
 
 CASES = """
@@ -216,6 +218,16 @@ def test_updates_at_once_lose_nothing(tmp_path, monkeypatch, is_inline, can_lock
         list(pool.map(update, matrix()))
     golden = (inline_slots(source)[0] if is_inline else slot).read()
     assert all(golden.graphs(mode, (2, 13)) for mode in matrix())
+
+
+def test_an_inline_golden_that_has_moved_during_the_run_is_not_overwritten(tmp_path):
+    source, texts = tmp_path / "ops.py", [f"{MAGIC} {name}" for name in "ab"]
+    lines = [f"{name} = Expect({text!r})\n" for name, text in zip("ab", texts, strict=True)]
+    source.write_text("".join(lines))
+    slot = Slot.of_literal(source, 1, texts[0])
+    source.write_text("".join(lines[::-1]))
+    with pytest.raises(GoldenError, match="edited during the run"), slot.editing() as current:
+        current.write(Golden())
 
 
 def everything(root):

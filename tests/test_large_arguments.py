@@ -5,6 +5,7 @@ import torch
 
 from harness import check
 from harness.compare import memory
+from harness.compare.tolerance import Tolerance
 
 
 def writes(change):
@@ -56,3 +57,14 @@ def test_a_copy_is_in_a_file_unless_the_disk_is_full(monkeypatch):
     assert memory.holds_large_copies() and memory.equal(copy, original)
     monkeypatch.setattr("tempfile.TemporaryFile", full_disk)
     assert memory.equal(memory.kept(original), original)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("size", [1, 2, 99, 100])
+def test_the_scale_of_a_tolerance_is_the_median_of_all_slabs(monkeypatch, dtype, size):
+    monkeypatch.setattr(memory, "SLAB_ELEMENTS", 7)
+    values = (torch.rand(size, generator=torch.Generator().manual_seed(size)) - 0.5).to(dtype)
+    padded = torch.cat([values, torch.tensor([0, torch.nan, -torch.inf], dtype=dtype)])
+    rtol, atol = Tolerance().bounds("x", padded)
+    assert atol == 2 * rtol * float(values.float().abs().median())
+    assert Tolerance().bounds("x", padded[size:])[1] == 0

@@ -80,6 +80,11 @@ FORMS = {
         prefixed(lines, 7, "[rank0]:"), ["", *prefixed(lines, 8, "[rank1]:")]
     ),
     "ranks alone": lambda lines: alternating(*([f"[rank{n}]:{x}" for x in lines] for n in (0, 1))),
+    "a warning, no prefix": lambda lines: [*lines[:9], "  warnings.warn(", " 10%|#", *lines[9:]],
+    "unterminated output": lambda lines: [
+        f"rank=8 compiling{x}" if x.endswith("GRAPH") else x for x in prefixed(lines)
+    ],
+    "Ray": lambda lines: [f"{x} [repeated 3x across cluster]" for x in prefixed(lines)],
     "another order": lambda lines: lines[10:] + lines[:10],
 }
 
@@ -118,6 +123,28 @@ def test_a_log_cut_anywhere_in_its_last_graph_says_so_and_is_never_the_same(diff
     for end in range(last.index("GRAPH") + 5, last.index("(mul,)") + 6):
         status, output = diff(PLAIN, (first + last[:end]).encode())
         assert status in (1, 2) and "cut short" in output, last[:end]
+
+
+def test_what_is_lost_is_never_the_same(diff):
+    ranks = [prefixed(record(op), n, f"[rank{n}]:") for n, op in enumerate(["sin", "cos"])]
+    both = [*ranks[0], *ranks[1]]
+    for at, status in ((4, 0), (5, 2)):  # Rank 1 cuts into a comment, or into a statement.
+        head, tail = ranks[0][at][:-9], ranks[0][at][-9:]
+        mixed = [*ranks[0][:at], head + ranks[1][0], *ranks[1][1:], tail, *ranks[0][at + 1 :]]
+        assert diff(both, mixed)[0] == status
+    status, output = diff([x.replace("cos", "sin") for x in both], ranks[0])
+    assert status == 2 and "no graph of rank 1" in output
+    for lines in (PLAIN, prefixed(PLAIN)):
+        status, output = diff(lines[4:], lines[4:])
+        assert status == 2 and "lost its beginning" in output
+
+
+def test_a_graph_that_leaves_the_gpu_and_integers_that_trade_places(diff):
+    on_gpu = [line.replace("cpu", "cuda:0") for line in PLAIN]
+    assert diff(on_gpu, PLAIN)[0] == 0 and diff(on_gpu, on_gpu[:10] + PLAIN[10:])[0] == 1
+    sizes = [x.replace("self, ", 'self, n: "Sym(s1)", m: "Sym(s2)", ') for x in record()]
+    old, new = ([x.replace(", 2)", f", {pair})") for x in sizes] for pair in ("n, m", "m, n"))
+    assert diff(old, new)[0] == 1
 
 
 def test_a_cut_before_a_subgraph(diff):

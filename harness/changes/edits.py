@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from harness.changes.alterations import form_edits, subject, type_changes, type_edit
-from harness.changes.costs import lost_fusions, new_copies
+from harness.changes.costs import copy_edits, lost_fusions, new_copies
 from harness.changes.pairing import Pairing, in_common
 from harness.changes.statements import DEF, GETITEM, INPUT, Statement, read_statements
 from harness.report import FUSION, Edit, GraphChange
@@ -69,22 +69,25 @@ class Comparison:
         old, new = self._sides
         is_final = stage.startswith("post_grad")
         found: list[Edit] = []
-        gone: list[Statement] = []
-        come: list[Statement] = []
+        copies = []
+        patches = []
+        whole: tuple[list[int], list[int]] = [], []  # Graphs that only one side has.
         for removed, added in self._patches().values():
-            statements = [old[at] for at in removed], [new[at] for at in added]
-            if any(each.callee == DEF for side in statements for each in side):
+            patch = [old[at] for at in removed], [new[at] for at in added]
+            patches.append(patch)
+            if any(each.callee == DEF for side in patch for each in side):
                 found.append(Edit(f"there is a graph or subgraph {'more' if added else 'fewer'}"))
+                whole[_OLD].extend(removed)
+                whole[_NEW].extend(added)
                 continue
-            found += (copies := list(new_copies(old, new, removed, added, is_final)))
-            if len(copies) < len(removed) + len(added):
-                found.append(_replacement(*statements))
-            gone += statements[_OLD]
-            come += statements[_NEW]
-        for index, edits in self.altered.items():
-            found += [*new_copies(old, new, [index], [self._paired[_OLD][index]], is_final), *edits]
-        traced = {each.op for each in read_statements(source)} if source and gone else None
-        found[:0] = lost_fusions(gone, come, traced)
+            copies += (own := list(new_copies(old, new, removed, added, is_final)))
+            if len(own) < len(removed) + len(added):
+                found.append(_replacement(*patch))
+        for removed, added in [whole, *(([a], [b]) for a, b in sorted(self._paired[_OLD].items()))]:
+            copies += new_copies(old, new, removed, added, is_final)
+        found += [edit for edits in self.altered.values() for edit in edits]
+        traced = {each.op for each in read_statements(source)} if source and patches else None
+        found[:0] = [*lost_fusions(patches, traced), *copy_edits(copies)]
         if self._is_reordered:
             found.append(Edit("statements are in another order"))
         return list(dict.fromkeys(found)) or [Edit("only names or spelling differ")]

@@ -43,7 +43,8 @@ class Statement:
 
     @property
     def is_custom(self) -> bool:
-        return not self.builtin and ("." in self.op or self.op != self.callee)
+        is_kernel = self.callee.startswith(("triton_kernel_wrapper", "flex_attention"))
+        return is_kernel or (not self.builtin and "." in self.op)
 
     @property
     def is_size(self) -> bool:

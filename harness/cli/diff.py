@@ -33,6 +33,10 @@ def diff(old_name: str, new_name: str, verbose: bool = False) -> int:
         print(f"harness diff: {error}", file=sys.stderr)
         return TROUBLE
     problems = [*old.problems, *new.problems]
+    for log, other in ((old, new), (new, old)):
+        missing = [rank for rank in _ranks(other) if rank not in _ranks(log)]
+        if missing and None not in (*missing, *_ranks(log)):
+            problems.append(f"{log.name} has no graph of rank {', '.join(map(str, missing))}.")
     pairs: list[_Pair] = []
     for stage in STAGES:
         sides = [[each for each in log.graphs if each.stage == stage] for log in (old, new)]
@@ -46,7 +50,7 @@ def diff(old_name: str, new_name: str, verbose: bool = False) -> int:
     members = [_member(pair, old, new) for pair in pairs if _texts(pair)[0] != _texts(pair)[1]]
     groups = worst_first(group_changes(members))
     print(_overview(old), _overview(new), sep="\n")
-    if old.devices != new.devices:
+    if old.device != new.device:
         print("The logs are from different devices, which is not counted as a difference.")
     for line, colour in group_lines(groups, shutil.get_terminal_size().columns, verbose, ""):
         _print(line, colour)
@@ -72,7 +76,10 @@ def _print(line: str, colour: str) -> None:
 
 
 def _ranks(log: Log) -> list[int | None]:
-    return sorted({graph.rank for graph in log.graphs}, key=lambda rank: (rank is not None, rank))
+    return sorted(
+        {graph.rank for graph in log.graphs if graph.stage},
+        key=lambda rank: (rank is not None, rank),
+    )
 
 
 def _overview(log: Log) -> str:

@@ -15,8 +15,9 @@ from harness import limits
 from harness.goldens.files import encoding_of
 from harness.graphs.canonical import canonical
 from harness.graphs.parse import Graph, UnreadableGraphError, parse_graph
-from harness.graphs.saved import LogTooLargeError, SavedGraph, saved_graphs
+from harness.graphs.saved import CUT_SHORT, LogTooLargeError, SavedGraph, saved_graphs
 
+_SUBGRAPH = re.compile(r"graph|^sdpa_|_body")
 _ON_GPU = re.compile(r"\](cuda|xpu|mps|hpu|npu):\d")
 
 
@@ -36,23 +37,23 @@ class LoggedGraph:
 @dataclass
 class Log:
     name: str
+    device: str
     graphs: list[LoggedGraph] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
-    devices: set[str] = field(default_factory=set)
 
 
 def read_log(name: str) -> Log:
-    log = Log(name)
     try:
-        for saved in saved_graphs(_lines(name)):
-            text = _canonical_or_problem(saved, log)
-            log.graphs.append(
-                LoggedGraph(saved.stage, saved.rank, saved.line, saved.compile_id, text)
-            )
+        found = saved_graphs(_lines(name))
     except OSError as error:
         raise LogError(f"{name}: {error.strerror}") from None
     except LogTooLargeError as error:
         raise LogError(f"{name}: {error}") from None
+    gpus = filter(None, (_ON_GPU.search(each.text) for each in found))
+    log = Log(name, next((gpu[1] for gpu in gpus), "cpu"))
+    for saved in found:
+        text = _canonical_or_problem(saved, log)
+        log.graphs.append(LoggedGraph(saved.stage, saved.rank, saved.line, saved.compile_id, text))
     if not any(graph.text for graph in log.graphs):
         advice = (
             f"{name}: no whole graph was found. Save the standard error of a run with "
@@ -60,7 +61,6 @@ def read_log(name: str) -> Log:
             "TORCHINDUCTOR_AUTOGRAD_CACHE=0, since a cache hit logs nothing."
         )
         raise LogError("\n".join([*log.problems, advice]))
-    log.graphs.sort(key=lambda graph: graph.line)
     return log
 
 
@@ -80,17 +80,13 @@ def _lines(name: str) -> Iterator[str]:
 
 
 def _canonical_or_problem(saved: SavedGraph, log: Log) -> str:
-    gpu = _ON_GPU.search(saved.text)
-    device = gpu[1] if gpu else "cpu"
-    ends_well = bool(saved.lines) and saved.lines[-1].lstrip().startswith("return")
+    cause = saved.damage or CUT_SHORT
     try:
-        if ends_well and (text := _canonical(saved.text, device)):
-            log.devices.add(device)
+        if saved.has_returned and not saved.damage and (text := _canonical(saved.text, log.device)):
             return text
-        cause = "is cut short"
     except UnreadableGraphError as error:
-        is_cut = saved.is_last and saved.lines[-1].strip()[:60] in str(error)
-        cause = "is cut short" if is_cut else f"cannot be read ({error})"
+        if saved.lines[-1].strip()[:60] not in str(error):
+            cause = f"cannot be read ({error})"
     what = f"{saved.stage} graph".strip()
     log.problems.append(f"{log.name}: the {what} on line {saved.line} {cause}; it is not compared.")
     return ""
@@ -99,7 +95,8 @@ def _canonical_or_problem(saved: SavedGraph, log: Log) -> str:
 @functools.lru_cache(maxsize=16)  # Ranks log the same graphs.
 def _canonical(text: str, device: str) -> str:
     graph = parse_graph(text)
-    return canonical(graph, "graph", device=device) if all(map(_is_whole, graph.walk())) else ""
+    is_whole = all(map(_is_whole, graph.walk()))
+    return canonical(graph, "graph", device=device, sizes_in_order=True) if is_whole else ""
 
 
 def _is_whole(graph: Graph) -> bool:
@@ -117,4 +114,4 @@ def _is_whole(graph: Graph) -> bool:
         if node.name in handed_on and not node.type and isinstance(node.value, ast.Attribute)
     }
     is_bare = isinstance(graph.result, ast.Constant) and graph.result.value is None
-    return not is_bare and not {name for name in needed if "graph" in name} - set(graph.subgraphs)
+    return not is_bare and not set(filter(_SUBGRAPH.search, needed)) - set(graph.subgraphs)

@@ -100,12 +100,15 @@ def _for_gradient(eager: torch.Tensor, scale: float) -> tuple[float, float]:
 
 
 def _typical(values: torch.Tensor) -> float:
-    """The median size, without zeros. Of more than one slab, that of an even sample."""
-    step, sample = len(list(slabs(values))), [torch.empty(0, dtype=torch.float32, device="cpu")]
+    """The median size, without zeros. Sixteen bits have few enough values to count each."""
+    dtype = torch.float16 if values.is_complex() else values.dtype
+    counts = torch.zeros(1 << 15, dtype=torch.int64, device=values.device)
     for slab in slabs(values):
-        sizes = values[slab].to(torch.complex64 if values.is_complex() else torch.float32).abs()
-        sample.append(sizes[sizes.isfinite() & (sizes > 0)][::step].to("cpu", copy=True))
-    return float(sizes.median()) if len(sizes := torch.cat(sample)) else 0.0
+        sizes = values[slab].to(torch.complex64 if values.is_complex() else dtype).abs().to(dtype)
+        patterns = sizes[sizes.isfinite() & (sizes > 0)].view(torch.int16)
+        counts += patterns.bincount(minlength=len(counts))
+    middle = (2 * counts.cumsum(0) >= counts.sum()).nonzero()[0]
+    return float(middle.to(torch.int16).view(dtype))
 
 
 def largest(values: torch.Tensor) -> float:

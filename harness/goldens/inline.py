@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import ast
 import codecs
+import functools
+import hashlib
 import io
 import re
 import textwrap
@@ -33,6 +35,18 @@ def find_ordinal(source: bytes, line: int, text: str) -> int | None:
 def read_literals(source: bytes) -> list[tuple[int, str]]:
     """The line and the text of each `Expect` literal."""
     return [(call.lineno, str(each.value)) for call, each in _literals(_decode(source)[0])]
+
+
+@functools.lru_cache(maxsize=1)
+def skeleton(source: bytes) -> str:
+    """Stays the same while nothing but the texts of the `Expect` literals is edited."""
+    text = _decode(source)[0]
+    places = {(literal.lineno, literal.col_offset) for _, literal in _literals(text)}
+    tree = ast.parse(text)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Constant) and (node.lineno, node.col_offset) in places:
+            node.value = ""
+    return hashlib.sha256(ast.dump(tree).encode(errors="replace")).hexdigest()
 
 
 def replace_literal(source: bytes, ordinal: int | None, old: str, new: str) -> bytes:

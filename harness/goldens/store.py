@@ -11,7 +11,13 @@ from pathlib import Path
 from harness import limits
 from harness.errors import display_path
 from harness.goldens.files import LOCKED_DRAFT, decode, locked, write_atomically
-from harness.goldens.inline import InlineError, find_ordinal, read_literals, replace_literal
+from harness.goldens.inline import (
+    InlineError,
+    find_ordinal,
+    read_literals,
+    replace_literal,
+    skeleton,
+)
 from harness.goldens.table import Golden
 from harness.goldens.text import (
     MAGIC,
@@ -36,16 +42,16 @@ class Slot:
     line: int = 0
     inline: str | None = None
     ordinal: int | None = None
-    among: int = 0  # How many literals the file has.
+    skeleton: str = ""  # Of its file.
 
     @classmethod
     def of_literal(cls, source: Path, line: int, text: str) -> Slot:
         try:
             code = source.read_bytes()
-            ordinal, among = find_ordinal(code, line, text), len(read_literals(code))
+            ordinal, around = find_ordinal(code, line, text), skeleton(code)
         except (OSError, InlineError):
-            ordinal, among = None, 0  # It can still be compared.
-        return cls(str(source), line, text, ordinal, among)
+            ordinal, around = None, ""  # It can still be compared.
+        return cls(str(source), line, text, ordinal, around)
 
     def __str__(self) -> str:
         path = display_path(Path(self.file))
@@ -93,9 +99,9 @@ class Slot:
     def _refreshed(self) -> Slot:
         if self.ordinal is not None:
             with suppress(OSError, InlineError):  # Writing will say so.
-                literals = read_literals(Path(self.file).read_bytes())
-                if len(literals) == self.among and MAGIC in literals[self.ordinal][1]:
-                    return replace(self, inline=literals[self.ordinal][1])
+                if skeleton(code := Path(self.file).read_bytes()) == self.skeleton:
+                    text = read_literals(code)[self.ordinal][1]
+                    return replace(self, inline=text) if MAGIC in text else self
         return self
 
     def write(self, golden: Golden) -> None:
@@ -117,7 +123,7 @@ def inline_slots(source: Path) -> list[Slot]:
     code = source.read_bytes()
     literals = read_literals(code) if MAGIC.encode() in code else []
     return [
-        Slot(str(source), line, text, ordinal, len(literals))
+        Slot(str(source), line, text, ordinal, skeleton(code))
         for ordinal, (line, text) in enumerate(literals)
         if MAGIC in text
     ]

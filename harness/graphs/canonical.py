@@ -39,9 +39,19 @@ def canonical(
     dynamo: Graph | None = None,
     argument_order: Sequence[str] = (),
     device: str = "cpu",
+    sizes_in_order: bool = False,
 ) -> str:
-    """`dynamo` is the Dynamo graph that `graph` came from: it has the user's argument names."""
-    printer = _Printer(Symbols(device), device, {})
+    """`dynamo` is the Dynamo graph that `graph` came from: it has the user's argument names.
+
+    Without it, only `sizes_in_order` tells apart two integer inputs that are no tensor's size.
+    """
+    symbols = Symbols(device)
+    if sizes_in_order:
+        read = {name for node in graph.nodes for name in node.reads}
+        for item in sorted(graph.inputs, key=lambda item: bool(scalar_expression(item.type))):
+            if item.name in read or not scalar_expression(item.type):
+                symbols.rename(item.type)
+    printer = _Printer(symbols, device, {})
     return "\n".join(printer.function(graph, name, dynamo, argument_order))
 
 

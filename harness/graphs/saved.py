@@ -2,34 +2,41 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from harness import limits
 from harness.graphs.parse import strip_colour
 
-_START = "TRACED GRAPH"
 _TITLE = re.compile(r"\s*===== (.+?) =====")
 _TITLES = {"Forward graph": "aot", "Backward graph": "aot_backward", "AFTER POST GRAD": "post_grad"}
+_WANTED = ("", "aot_graphs", "post_grad_graphs")
+# As torch prints an artifact's name, or as the end of its logger's.
 _ARTIFACT = re.compile(
-    r"\[__(?P<name>\w+)\] ?"  # As torch prints it.
-    r"|\.__(?P<logger>\w*graph\w*)(?:[:\] -]+\[?(?:DEBUG|INFO)\]?)?\]?(?::| -)? ?"  # Or by logger.
+    r"\[__(\w+)\] ?|\.__(\w*graph\w*)(?:[:\] -]+\[?(?:DEBUG|INFO)\]?)?\]?(?::| -)? ?"
 )
-_OWN_PREFIX = re.compile(r"\b[VDIWEC]\d{4} [\d:.]+ (?P<pid>\d+) \S+:\d+\] ")
+_OWN_PREFIX = re.compile(r"(?:\[rank\d+\]:)?[VDIWEC]\d{4} \d\d:[\d:.]+ +(\d+) \S+:\d+\] ")
 _COMPILE_ID = re.compile(r"\[(!?[\d/]+/\d+)(?:_\d+)?\]")
-# What launchers, containers and CI put before a line.
+# What launchers, containers and CI put before a line, and what Ray puts after one.
 _WRAPPING = re.compile(
     r"(?:\[?\d{4}-\d\d-\d\d[T ][\d:.,]+(?:Z|[+-]\d\d:?\d\d)?\]? ?(?:std(?:out|err) [FP] )?"
     r"|\[\d\d:\d\d:\d\d[\d.]*\] ?|\[(?:rank|default) ?\d+\]:?|\[\d+,\d+\]<std\w+>:"
     r"|\([^()]*pid=\d+[^()]*\) ?|[\w.-]+ +\| | *\d+: )*"
 )
+_REPEATED = re.compile(r" \[repeated \d+x across cluster\].*")
 _RANKS = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (r"rank[ =_]?(\d+)", r"[_ ]TP(\d+)", r"\[default(\d+)\]", r"^ *(\d+): ")
 ]
 _PID = re.compile(r"pid=(\d+)")
-_CODE = re.compile(r"\s*class \S+\(torch\.nn\.Module\):|    ")
+_CLASS = re.compile(r"(\s*)(?:\S.* )?class \S+\(torch\.nn\.Module\):")
+_STATEMENT = re.compile(r" {8,}(?:return\b|\w+(?:: .*?)? = )")
+_TRACEBACK_OR_BAR = re.compile(r" {0,7}(?! |def forward\()")
+
+CUT_SHORT = "is cut short"
 
 
 class LogTooLargeError(ValueError):
@@ -39,92 +46,101 @@ class LogTooLargeError(ValueError):
 @dataclass
 class SavedGraph:
     line: int
-    rank: int | None
-    compile_id: str
-    stage: str = ""  # Empty until its title has been read.
+    rank: int | None = None
+    compile_id: str = ""
+    stage: str = ""
+    is_marked: bool = False  # Whether each of its lines names its artifact.
+    damage: str = ""
     lines: list[str] = field(default_factory=list)
     size: int = 0
-    is_last: bool = False  # Whether the log ends before anything shows that the graph has.
 
     @property
     def text(self) -> str:
         return "\n".join(self.lines)
 
+    @property
+    def has_returned(self) -> bool:
+        return bool(self.lines) and self.lines[-1].lstrip().startswith("return")
 
-def saved_graphs(lines: Iterable[str]) -> Iterator[SavedGraph]:
-    """The AOT and post-grad graphs. The lines of several processes may alternate."""
-    reading: dict[tuple[int | None, str], tuple[SavedGraph, str]] = {}
+
+class _Line(NamedTuple):
+    number: int
+    prefix: str
+    artifact: str
+    text: str
+    is_whole: bool  # False if another process's line begins inside it.
+
+    @property
+    def source(self) -> tuple[int | None, str]:
+        ranks = (pattern.search(self.prefix) for pattern in _RANKS)
+        process = _OWN_PREFIX.search(self.prefix) or _PID.search(self.prefix)
+        return next((int(each[1]) for each in ranks if each), None), process[1] if process else ""
+
+
+def saved_graphs(lines: Iterable[str]) -> list[SavedGraph]:
+    """The AOT and post-grad graphs, and their wrecks. Several processes' lines may alternate."""
+    graphs: list[SavedGraph] = []
+    reading: dict[tuple[int | None, str], SavedGraph] = {}
+    announced = 0  # A graph begins at its title, since its first line may follow other output.
+    for line in _split(lines):
+        graph = reading.get(source := line.source)
+        if line.text.endswith("TRACED GRAPH") and (line.artifact or line.text == "TRACED GRAPH"):
+            announced = line.number
+        elif title := _TITLE.match(line.text):
+            stage = next((each for name, each in _TITLES.items() if title[1].startswith(name)), "")
+            if stage or announced:
+                found = _COMPILE_ID.search(line.prefix)
+                graph = SavedGraph(line.number, source[0], found[1] if found else "", stage)
+                graph.is_marked, reading[source], announced = bool(line.artifact), graph, 0
+                graphs += [graph] * bool(stage)
+        elif graph and graph.is_marked == bool(line.artifact) and _belongs(graph, line.text):
+            _add(graph, line)
+        elif _is_stray(line, is_first=not reading) and not (graph and graph.damage):
+            graph = SavedGraph(line.number, source[0], damage="has lost its beginning")
+            graph.is_marked, reading[source] = bool(line.artifact), graph
+            graphs.append(graph)
+        elif graph and not graph.is_marked and not line.artifact and _CLASS.match(line.text):
+            reading[source] = SavedGraph(line.number)  # Of another kind, whose title is unknown.
+    return graphs + [SavedGraph(announced, damage=CUT_SHORT)] * bool(announced)
+
+
+def _split(lines: Iterable[str]) -> Iterator[_Line]:
     for number, raw in enumerate(lines, 1):
-        prefix, artifact, text = _split(strip_colour(raw).rstrip())
-        rank, process = _source(prefix)
-        key = rank, process
-        if key not in reading and not artifact:
-            # A formatter of the user's own marks only a record's first line.
-            key = next((each for each in reversed(reading) if rank in (None, each[0])), key)
-        if text.endswith(_START) and not text.startswith("    "):
-            if key in reading:
-                yield from _wanted(reading.pop(key)[0])
-            rank, process = _source(prefix if artifact else raw)
-            found = _COMPILE_ID.search(prefix)
-            graph = SavedGraph(number, rank, found[1] if found else "")
-            if (rank, process) in reading:
-                yield from _wanted(reading.pop((rank, process))[0])
-            reading[rank, process] = graph, artifact
-        elif key in reading:
-            graph, marked = reading[key]
-            if not graph.stage and (title := _TITLE.match(text)):
-                names = (stage for name, stage in _TITLES.items() if title[1].startswith(name))
-                graph.stage = next(names, "other")
-                reading[key] = graph, artifact  # The second line shows how all others are marked.
-            elif artifact == marked and _belongs(graph, text, bool(marked)):
-                _add(graph, text)
-            elif artifact == marked and marked and text and graph.lines:
-                yield from _wanted(reading.pop(key)[0])
-    for graph, _ in reading.values():
-        graph.is_last = True
-        yield from _wanted(graph)
+        whole = _REPEATED.sub("", strip_colour(raw).rstrip())
+        # Processes that share a pipe cut into each other's lines.
+        cuts = [0, *[each.start() for each in _OWN_PREFIX.finditer(whole)][1:], None]
+        for start, stop in itertools.pairwise(cuts):
+            piece = whole[start:stop]
+            found = _ARTIFACT.search(piece, 0, 600) or _WRAPPING.match(piece)
+            assert found
+            artifact = next(filter(None, found.groups()), "")
+            if artifact in _WANTED:
+                yield _Line(number, piece[: found.end()], artifact, piece[found.end() :], not stop)
 
 
-def _wanted(graph: SavedGraph) -> Iterator[SavedGraph]:
-    if graph.stage != "other":
-        yield graph
+def _belongs(graph: SavedGraph, text: str) -> bool:
+    if found := _CLASS.match(text):
+        return not graph.lines or len(found[1]) >= 4
+    if not graph.lines or graph.has_returned:
+        return False
+    return text.startswith(" ") if graph.is_marked else not _TRACEBACK_OR_BAR.match(text)
 
 
-def _split(line: str) -> tuple[str, str, str]:
-    """The prefix, the artifact that it names, and the rest."""
-    if found := _ARTIFACT.search(line, 0, 600):
-        return line[: found.end()], found["name"] or found["logger"], line[found.end() :]
-    wrapping = _WRAPPING.match(line)
-    assert wrapping
-    return wrapping[0], "", line[wrapping.end() :]
+def _is_stray(line: _Line, is_first: bool) -> bool:
+    """A statement of a graph whose title is gone, as after `tail`."""
+    is_ours = line.artifact or (is_first and "torch.ops.aten" in line.text)
+    return bool(is_ours and _STATEMENT.match(line.text))
 
 
-def _source(prefix: str) -> tuple[int | None, str]:
-    ranks = (pattern.search(prefix) for pattern in _RANKS)
-    rank = next((int(found[1]) for found in ranks if found), None)
-    process = _OWN_PREFIX.search(prefix) or _PID.search(prefix)
-    return rank, process[1] if process else ""
-
-
-def _belongs(graph: SavedGraph, text: str, is_marked: bool) -> bool:
-    if not graph.lines:
-        return "(torch.nn.Module):" in text
-    if is_marked or not _CODE.match(text):
-        return text.startswith(" ")
-    # With no mark, other output may be indented too, as a traceback is.
-    indent, last = len(text) - len(text.lstrip()), graph.lines[-1].lstrip()
-    if last.startswith("return"):
-        return bool(re.match(r"\s+class \S+\(torch\.nn\.Module\):", text))
-    return indent >= 8 or text.lstrip().startswith("def forward(")
-
-
-def _add(graph: SavedGraph, text: str) -> None:
-    if graph.stage == "other" or text.lstrip().startswith("#"):
+def _add(graph: SavedGraph, line: _Line) -> None:
+    if line.text.lstrip().startswith("#"):
         return
-    graph.size += len(text)
+    if not line.is_whole:
+        graph.damage = f"has another process's output inside line {line.number}"
+    graph.size += len(line.text)
     if graph.size > limits.GRAPH_BYTES:
         raise LogTooLargeError(
             f"the graph on line {graph.line} is larger than the limit of "
             f"{limits.in_mib(limits.GRAPH_BYTES)}"
         )
-    graph.lines.append(text)
+    graph.lines.append(line.text)
