@@ -54,7 +54,15 @@ def collecting_only_new_objects() -> Iterator[None]:
 @functools.cache
 def exit_without_collecting() -> None:
     """Python would otherwise spend seconds taking torch's modules apart."""
-    atexit.register(gc.freeze)
+    atexit.register(_before_exit)
+
+
+def _before_exit() -> None:
+    # A library built with nanobind, such as a newer Triton, would list its objects as leaked.
+    if any(each.__module__ == "nanobind" for each in object.__subclasses__()):
+        gc.unfreeze()
+    else:
+        gc.freeze()
 
 
 def _is_frozen() -> bool:

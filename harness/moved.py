@@ -7,7 +7,13 @@ import traceback
 from pathlib import Path
 
 _PRIVATE = Path(__file__).parent / "_torch"
-_HELPERS = ("/unittest/mock.py", "/contextlib.py", "/_config_module.py", "/torch/__init__.py")
+_HELPERS = (
+    "/importlib/__init__.py",
+    "/unittest/mock.py",
+    "/contextlib.py",
+    "/_config_module.py",
+    "/torch/__init__.py",
+)
 
 
 class UnsupportedTorchError(RuntimeError):

@@ -105,8 +105,8 @@ def _settings() -> list[tuple[Any, str, Any]]:
         for name, entry in config._config.items():
             owner = config
             while entry.alias:
-                module, _, name = entry.alias.rpartition(".")
-                owner = importlib.import_module(module)
+                module, _, name = entry.alias.partition(".config.")  # The name may have dots.
+                owner = importlib.import_module(f"{module}.config")
                 entry = owner._config[name]
             if isinstance(entry.default, dict | list | set) and not entry.hide:
                 with warnings.catch_warnings():
