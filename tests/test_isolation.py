@@ -128,3 +128,14 @@ def test_disabled_logging_hides_no_graph():
 def test_nothing_reaches_the_users_log(caplog, capfd):
     assert check(bumped, vector, modes=f"aot_eager-{ONE}").ok
     assert not caplog.records and "GRAPH" not in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_cell_leaves_no_shapes_or_guards_in_memory(backend):
+    def alive():
+        assert check(bumped, vector, modes=f"{backend}-dynamic-default").ok
+        gc.collect()
+        names = (type(each).__name__ for each in gc.get_objects())
+        return sum(name in ("ShapeEnv", "CheckFunctionManager") for name in names)
+
+    assert alive() >= alive()

@@ -16,6 +16,7 @@ from typing import Any
 import numpy
 import torch
 
+from harness._torch.leftovers import forgetting_compiles
 from harness._torch.settings import CONFIGS
 
 _SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
@@ -49,7 +50,7 @@ def isolated() -> Iterator[None]:
         gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
         stack.enter_context(torch.random.fork_rng(devices=gpus))
         stack.enter_context(dispatch_state_restored())
-        stack.callback(torch.compiler.reset)
+        stack.enter_context(forgetting_compiles())
         stack.enter_context(_trace_log_kept_from_pytest())
         yield
 
