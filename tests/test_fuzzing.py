@@ -17,6 +17,7 @@ from harness.fuzzing.syntax import Expr, Input, OpCall, Program
 from harness.fuzzing.trials import Trial
 from harness.fuzzing.vocabulary import VIEWS
 from harness.modes import Mode
+from harness.plugin import fuzz_session, fuzz_summary
 from harness.reproducing.confirming import Reproducer
 
 
@@ -65,7 +66,16 @@ lossy = fuzz("(Tensor(a!) x) -> ()", backend=BACKEND, modes="static-v2-default",
 """
 
 
+def progress_after_two_programs(board, seconds):
+    """How many have run at a given second depends on the machine, and one is worded otherwise."""
+    deadline = time.monotonic() + 30
+    while board.tally()["ran"] < 2 and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return fuzz_summary.progress(board, seconds)
+
+
 def test_a_timed_run_of_the_users_backend(project, monkeypatch):
+    monkeypatch.setattr(fuzz_session, "progress", progress_after_two_programs)
     monkeypatch.delenv("CI", raising=False)  # Where Hypothesis has no database.
     project.write("cases/aimed.py", TARGET.replace("BACKEND", "loses_writes"))
     result = project.run("-n2", "--harness-fuzz=30", "--harness-fuzz-out=my findings")
