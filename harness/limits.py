@@ -10,5 +10,5 @@ LOG_BYTES = 4096 * MIB
 NESTING = 50  # Of subgraphs, and of the expressions in one statement.
 
 
-def in_mib(size: int) -> str:
-    return f"{size // MIB:,} MiB"
+def larger_than(limit: int) -> str:
+    return f"larger than the limit of {limit // MIB:,} MiB"

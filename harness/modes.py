@@ -56,6 +56,12 @@ def matrix(backends: Iterable[str] = BACKENDS) -> list[Mode]:
     return [Mode(*words) for words in itertools.product(backends, *AXES)]
 
 
+def backends_of(modes: Iterable[Mode]) -> tuple[str, ...]:
+    """The columns of a grid that shows these modes. The default backends come together."""
+    used = {mode.backend for mode in modes}
+    return BACKENDS if used <= set(BACKENDS) else tuple(sorted(used))
+
+
 def parse_selector(selector: object, backends: Sequence[str]) -> list[Words]:
     """Reads a `modes=` value as alternatives, each a set of words that must all hold."""
     texts = [selector] if isinstance(selector, str) else selector

@@ -174,8 +174,8 @@ def capturing(allows_breaks: bool = False, has_own_backend: bool = False) -> Ite
         loggers = {
             name: name.rpartition(".__")[2] for name in log_registry.get_artifact_log_qnames()
         }
-        for artifact in sorted(listeners.keys() - loggers.values()):
-            raise UnsupportedTorchError(f"torch._logging has no artifact {artifact!r}")
+        if missing := listeners.keys() - loggers.values():
+            raise UnsupportedTorchError(f"torch._logging has no artifact {min(missing)!r}")
         for name, artifact in loggers.items():
             if artifact in listeners:
                 stack.enter_context(_tapped(logging.getLogger(name), *listeners[artifact]))

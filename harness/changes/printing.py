@@ -10,7 +10,7 @@ from harness.changes.rows import CHANGED, side_by_side, unified
 from harness.report import count
 
 _FEW_GROUPS = 4
-_COLOURS = {"+": "green", "-": "red"}
+SIGN_COLOURS = {"+": "green", "-": "red"}
 _INDENT = " " * 5
 
 
@@ -53,7 +53,7 @@ def group_lines(
         yield f"{_INDENT}e.g. {place(example)}", ""
         for line in _example(example, None if whole else room):
             cut = line if whole or len(line) <= width - 5 else f"{line[: max(width - 8, 40)]}..."
-            yield _INDENT + cut, _COLOURS.get(line[:1], "") if example.change else ""
+            yield _INDENT + cut, SIGN_COLOURS.get(line[:1], "") if example.change else ""
 
 
 def _causes(title: str) -> list[str]:

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 
 from harness.changes.edits import changes_between
 from harness.changes.groups import Member, group_changes, worst_first
-from harness.changes.printing import group_lines, place
+from harness.changes.printing import SIGN_COLOURS, group_lines, place
 from harness.changes.rows import side_by_side, unified
 from harness.changes.statements import read_statements
 from harness.cli.logs import Log, LogError, LoggedGraph, read_log
@@ -58,7 +58,7 @@ def diff(old_name: str, new_name: str, verbose: bool = False) -> int:
         assert member.change
         _print(f"\n{place(member)}", "bold")
         for line in unified(side_by_side(member.change.before, member.change.after)):
-            _print(line, {"+": "green", "-": "red"}.get(line[0], ""))
+            _print(line, SIGN_COLOURS.get(line[0], ""))
     if members:
         print(f"{len(members)} of {count(len(pairs), 'graph')} differ, in ", end="")
         print(f"{count(len(groups), 'group')}.{'' if verbose else ' -v prints each diff whole.'}")

@@ -65,9 +65,7 @@ def read_log(name: str) -> Log:
 
 
 def _lines(name: str) -> Iterator[str]:
-    too_large = LogTooLargeError(
-        f"it is larger than the limit of {limits.in_mib(limits.LOG_BYTES)}"
-    )
+    too_large = LogTooLargeError(f"it is {limits.larger_than(limits.LOG_BYTES)}")
     if name != "-" and Path(name).stat().st_size > limits.LOG_BYTES:
         raise too_large
     with open(sys.stdin.fileno() if name == "-" else name, "rb") as file:  # noqa: PTH123

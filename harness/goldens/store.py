@@ -27,7 +27,7 @@ from harness.goldens.text import (
     parse_golden,
 )
 
-_LIMIT = f"the limit of {limits.in_mib(limits.GOLDEN_BYTES)}"
+_TOO_LARGE = limits.larger_than(limits.GOLDEN_BYTES)
 _parse_once = functools.lru_cache(maxsize=1)(parse_golden)
 
 
@@ -81,7 +81,7 @@ class Slot:
             return self.inline if MAGIC in self.inline or "<<<<<<<" in self.inline else None
         try:
             if Path(self.file).stat().st_size > limits.GOLDEN_BYTES:
-                raise DamagedGoldenError(f"it is larger than {_LIMIT}")
+                raise DamagedGoldenError(f"it is {_TOO_LARGE}")
             return decode(Path(self.file).read_bytes())
         except FileNotFoundError:
             return None
@@ -108,7 +108,7 @@ class Slot:
         """Only while `editing`."""
         path, text = Path(self.file), format_golden(golden)
         if len(data := text.encode()) > limits.GOLDEN_BYTES:
-            raise GoldenError(f"Cannot write the golden {self}: it would be larger than {_LIMIT}.")
+            raise GoldenError(f"Cannot write the golden {self}: it would be {_TOO_LARGE}.")
         try:
             if self.inline is not None:
                 data = replace_literal(path.read_bytes(), self.ordinal, self.inline, text)

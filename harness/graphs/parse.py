@@ -132,9 +132,7 @@ def parse_graph(log: str) -> Graph:
     """Parses one log record; what stands before its `class` line is ignored."""
     text = strip_colour(log)
     if len(text) > limits.GRAPH_BYTES:
-        raise UnreadableGraphError(
-            f"it is larger than the limit of {limits.in_mib(limits.GRAPH_BYTES)}"
-        )
+        raise UnreadableGraphError(f"it is {limits.larger_than(limits.GRAPH_BYTES)}")
     start = _CLASS.search(text)
     if not start:
         raise UnreadableGraphError("the log holds no 'class ...(torch.nn.Module):' line")

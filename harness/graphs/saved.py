@@ -140,7 +140,6 @@ def _add(graph: SavedGraph, line: _Line) -> None:
     graph.size += len(line.text)
     if graph.size > limits.GRAPH_BYTES:
         raise LogTooLargeError(
-            f"the graph on line {graph.line} is larger than the limit of "
-            f"{limits.in_mib(limits.GRAPH_BYTES)}"
+            f"the graph on line {graph.line} is {limits.larger_than(limits.GRAPH_BYTES)}"
         )
     graph.lines.append(line.text)

@@ -14,7 +14,7 @@ from packaging.version import Version
 
 from harness.changes.groups import Group
 from harness.limits import NEWEST_TESTED_TORCH
-from harness.modes import AXES, Mode, describe
+from harness.modes import AXES, Mode, backends_of, describe
 from harness.plugin.records import CellRecord
 from harness.report import FINE_OUTCOMES, INTERPRETED, NO_COMPILER, OUTCOME_LETTERS, REPLAYED, count
 
@@ -166,10 +166,7 @@ def grid(cells: Mapping[str, Cell]) -> list[str]:
         return []
     tables: dict[tuple[str, ...], list[str]] = {}
     for case, row in failing.items():
-        backends = {mode.backend for mode in row}
-        columns = (
-            ("aot_eager", "inductor") if backends <= {"aot_eager", "inductor"} else (*backends,)
-        )
+        columns = backends_of(row)
         tables.setdefault(columns, _heading(columns)).extend(_row(case, row, columns))
     used = {outcome for row in failing.values() for outcome in row.values()} | {"not run"}
     legend = "  ".join(

@@ -14,7 +14,7 @@ from typing import Any
 import jinja2
 
 from harness.changes.rows import marked, side_by_side
-from harness.modes import AXES, BACKENDS, Mode, describe, matrix
+from harness.modes import AXES, Mode, backends_of, describe, matrix
 from harness.report import FINE_OUTCOMES, OUTCOME_LETTERS, count
 
 _Data = Mapping[str, Any]
@@ -68,14 +68,9 @@ def _with_cases(group: _Data, number: int, cells: Mapping[Any, _Data]) -> dict[s
         cells[member["case"], member["mode"]]["groups"].append(number)
     cases = {}
     for case, chosen in modes.items():
-        among = [mode for mode in matrix(_backends(chosen)) if (case, str(mode)) in cells]
+        among = [mode for mode in matrix(backends_of(chosen)) if (case, str(mode)) in cells]
         cases[case] = describe(chosen, among)
     return {**group, "cases": cases}
-
-
-def _backends(modes: set[Mode]) -> tuple[str, ...]:
-    used = {mode.backend for mode in modes}
-    return BACKENDS if used <= set(BACKENDS) else tuple(sorted(used))
 
 
 def _tables(cells: Mapping[Any, _Data]) -> list[dict[str, Any]]:
@@ -87,7 +82,7 @@ def _tables(cells: Mapping[Any, _Data]) -> list[dict[str, Any]]:
         failing |= set() if cell["outcome"] in FINE_OUTCOMES else {case}
     cases: dict[tuple[str, ...], list[str]] = {}
     for case in sorted(modes, key=lambda case: (case not in failing, case)):
-        cases.setdefault(_backends(modes[case]), []).append(case)
+        cases.setdefault(backends_of(modes[case]), []).append(case)
     return [
         {"backends": backends, "modes": list(map(str, matrix(backends))), "cases": names}
         for backends, names in cases.items()
