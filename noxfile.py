@@ -52,7 +52,7 @@ def versions(session: nox.Session, torch: str) -> None:
 @nox.session
 def cuda(session: nox.Session) -> None:
     """Run the cases and a short fuzz on the GPU. With `-- --installed`, use the torch at hand."""
-    gpus = runpy.run_path(str(Path(__file__).parent / "harness" / "gpus.py"))
+    gpus = runpy.run_path(str(Path(__file__).parent / "harness" / "system" / "gpus.py"))
     try:
         gpus["free_memory"]()
     except gpus["NoGpuError"] as error:

@@ -2,11 +2,11 @@
 
 import time
 
-from harness.changes.edits import changes_between, compared
-from harness.changes.rows import side_by_side
 from harness.graphs.canonical import canonical
+from harness.graphs.diff.edits import changes_between, compared
+from harness.graphs.diff.rows import side_by_side
 from harness.graphs.parse import parse_graph
-from harness.heap import collecting_only_new_objects
+from harness.system.heap import collecting_only_new_objects
 
 TYPE = '"f32[s3, 8][8, 1]cpu"'
 

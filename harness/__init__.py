@@ -4,15 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from harness.api.case import case
+    from harness.api.check import check
+    from harness.api.known_bug import known_bug
+    from harness.api.op import op
     from harness.auditing.auditing import audit
-    from harness.checking import check
-    from harness.declare.cases import case
-    from harness.declare.expectations import calls, compiles, counter, matches, no_copies, pieces
-    from harness.declare.known_bugs import known_bug
-    from harness.declare.ops import op
-    from harness.errors import DeclarationError
+    from harness.checks.expectations import calls, compiles, counter, matches, no_copies, pieces
     from harness.fuzzing.target import fuzz
-    from harness.report import AuditReport, Blame, Failure, Report
+    from harness.model.errors import DeclarationError
+    from harness.model.report import AuditReport, Blame, Failure, Report
 
 __all__ = [
     "AuditReport",
@@ -36,23 +36,23 @@ __all__ = [
 
 # Names load on first use, so that importing this package does not import torch.
 _HOMES = {
-    "AuditReport": "report",
-    "Blame": "report",
-    "DeclarationError": "errors",
-    "Failure": "report",
-    "Report": "report",
+    "AuditReport": "model.report",
+    "Blame": "model.report",
+    "DeclarationError": "model.errors",
+    "Failure": "model.report",
+    "Report": "model.report",
     "audit": "auditing.auditing",
-    "calls": "declare.expectations",
-    "case": "declare.cases",
-    "check": "checking",
-    "compiles": "declare.expectations",
-    "counter": "declare.expectations",
+    "calls": "checks.expectations",
+    "case": "api.case",
+    "check": "api.check",
+    "compiles": "checks.expectations",
+    "counter": "checks.expectations",
     "fuzz": "fuzzing.target",
-    "known_bug": "declare.known_bugs",
-    "matches": "declare.expectations",
-    "no_copies": "declare.expectations",
-    "op": "declare.ops",
-    "pieces": "declare.expectations",
+    "known_bug": "api.known_bug",
+    "matches": "checks.expectations",
+    "no_copies": "checks.expectations",
+    "op": "api.op",
+    "pieces": "checks.expectations",
 }
 
 if not TYPE_CHECKING:  # A visible __getattr__ would hide users' typos from their type checker.
@@ -61,10 +61,10 @@ if not TYPE_CHECKING:  # A visible __getattr__ would hide users' typos from thei
         if name not in _HOMES:
             raise AttributeError(f"module 'harness' has no attribute {name!r}")
         try:
-            with import_module("harness.heap").not_collecting():
+            with import_module("harness.system.heap").not_collecting():
                 return getattr(import_module(f"harness.{_HOMES[name]}"), name)
         except (ImportError, AttributeError) as error:
-            import_module("harness.moved").raise_if_moved(error)
+            import_module("harness._torch.moved").raise_if_moved(error)
             raise
 
 

@@ -13,9 +13,9 @@ from torch._inductor import compile_fx
 from torch._inductor.fx_passes import post_grad
 
 from harness import check, op
-from harness.blame import explaining
-from harness.blame.stages import Locator
-from harness.reproducing.confirming import Reproducer
+from harness.diagnose import explaining
+from harness.diagnose.blame import Locator
+from harness.diagnose.reproducer.confirming import Reproducer
 
 INDUCTOR = "inductor-static-v2-default"
 aten = torch.ops.aten

@@ -5,8 +5,8 @@ import dataclasses
 import catalogue
 import pytest
 
-from harness.checking import CaseRun
-from harness.declare.cases import REGISTRY
+from harness.api.case import REGISTRY
+from harness.api.check import CaseRun
 
 
 def test_the_page_and_the_data_are_not_stale():

@@ -2,10 +2,10 @@
 
 import pytest
 
-from harness.changes.edits import changes_between
-from harness.changes.groups import Member, group_changes, worst_first
-from harness.changes.printing import group_lines
-from harness.changes.rows import side_by_side, unified
+from harness.graphs.diff.edits import changes_between
+from harness.graphs.diff.rows import side_by_side, unified
+from harness.reporting.group_lines import group_lines
+from harness.reporting.groups import Member, group_changes, worst_first
 
 F = "f32[4][1]"
 

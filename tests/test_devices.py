@@ -10,14 +10,15 @@ import pytest
 import torch
 from planting import bumped, check, vector
 
-from harness import DeclarationError, gpus
-from harness.declare.spec import parse_options
+from harness import DeclarationError
+from harness.api.options import parse_options
+from harness.engine.play import plan
 from harness.goldens.table import Golden
 from harness.goldens.text import format_golden, parse_golden
 from harness.graphs.compilation import Compilation
-from harness.modes import Mode
-from harness.run.confirm import skipped_cuda_graphs
-from harness.run.program import plan
+from harness.model.modes import Mode
+from harness.runners.confirm import skipped_cuda_graphs
+from harness.system import gpus
 
 MODE, NOW, LATER = Mode.parse("inductor-static-v2-default"), (2, 13), (2, 16)
 

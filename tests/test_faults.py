@@ -14,11 +14,11 @@ from pathlib import Path
 
 import pytest
 
-from harness import limits
 from harness.goldens.store import GoldenError, Slot, inline_slots
 from harness.goldens.table import Golden
 from harness.goldens.text import MAGIC
-from harness.modes import matrix
+from harness.model import limits
+from harness.model.modes import matrix
 
 CASES = """
 for name in ("a", "b", "c", "d"):
@@ -157,7 +157,7 @@ def test_ctrl_c_during_the_run_records_what_ran_and_removes_nothing(outdated):
 UPDATER = """
 import itertools, sys
 from harness.goldens.store import Slot
-from harness.modes import matrix
+from harness.model.modes import matrix
 
 print(flush=True)
 for turn, name in ((turn, name) for turn in itertools.count(int(sys.argv[1])) for name in "abc"):

@@ -10,15 +10,16 @@ import faults_in_torch
 import pytest
 
 from harness import DeclarationError, fuzz
-from harness.fuzzing import lane
+from harness.diagnose.reproducer.confirming import Reproducer
+from harness.fuzzing import worker as lane
 from harness.fuzzing.board import Board
 from harness.fuzzing.steering import Steering
 from harness.fuzzing.syntax import Expr, Input, OpCall, Program
 from harness.fuzzing.trials import Trial
 from harness.fuzzing.vocabulary import VIEWS
-from harness.modes import Mode
-from harness.plugin import fuzz_session, fuzz_summary
-from harness.reproducing.confirming import Reproducer
+from harness.model.modes import Mode
+from harness.plugin import fuzz as fuzz_session
+from harness.reporting import fuzz_summary
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from harness.goldens.paths import file_stems
 from harness.goldens.store import GoldenError, Slot
 from harness.goldens.table import Golden
 from harness.goldens.text import format_golden, parse_golden
-from harness.modes import Mode, matrix
+from harness.model.modes import Mode, matrix
 
 # Written by a release, and never to be rewritten: every later release must read it.
 FORMAT_1 = (Path(__file__).parent / "formats" / "format-1.golden").read_text(encoding="utf-8")

@@ -8,7 +8,7 @@ import torch
 from planting import ONE, bump, bumped, check, check_planted, failing_modes, only_failure, vector
 
 from harness import op
-from harness._torch.settings import torch_version
+from harness._torch.compiler.settings import torch_version
 
 SEEN = []
 
@@ -194,7 +194,7 @@ def test_capturing_no_graph_fails():
 
 def test_a_lost_log_fails(monkeypatch):
     monkeypatch.delitem(
-        pytest.importorskip("harness._torch.capture")._ARTIFACTS, "post_grad_graphs"
+        pytest.importorskip("harness._torch.compiler.capture")._ARTIFACTS, "post_grad_graphs"
     )
     report = check(bumped, vector, modes=f"inductor-{ONE}")
     assert "logged no post_grad graph" in only_failure(report, "crash")

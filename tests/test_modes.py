@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.modes import BACKENDS, cover, describe, matrix, select
+from harness.model.modes import BACKENDS, cover, describe, matrix, select
 
 
 def test_words_must_all_hold_and_a_list_is_any():

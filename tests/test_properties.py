@@ -6,15 +6,15 @@ from contextlib import suppress
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from harness.changes.edits import changes_between
-from harness.changes.rows import CHANGED, side_by_side
 from harness.goldens.paths import file_stems
 from harness.goldens.table import Golden
 from harness.goldens.text import format_golden, parse_golden
 from harness.graphs.canonical import canonical
+from harness.graphs.diff.edits import changes_between
+from harness.graphs.diff.rows import CHANGED, side_by_side
 from harness.graphs.parse import UnreadableGraphError, parse_graph
 from harness.graphs.saved import saved_graphs
-from harness.modes import matrix
+from harness.model.modes import matrix
 
 seeded = settings(derandomize=True, deadline=None, max_examples=100, database=None)
 INPUTS = 2

@@ -8,7 +8,7 @@ from selenium import webdriver
 from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.support.select import Select
 
-from harness.modes import matrix
+from harness.model.modes import matrix
 from harness.reporting.page import render
 
 CASES = """

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from harness import limits
 from harness.cli.main import main
+from harness.model import limits
 
 
 def record(op="sin", symbol="s77", title="AFTER POST GRAD"):

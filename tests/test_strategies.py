@@ -7,18 +7,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness import DeclarationError, fuzz
-from harness._torch.trials import functionalizes
-from harness.blame.features import FEATURES
-from harness.blame.tracing import Trace
-from harness.contracts.calls import OpCall
-from harness.contracts.examining import examine
-from harness.declare.sources import run_source
+from harness._torch.ops.running import functionalizes
+from harness.checks.contracts.calls import OpCall
+from harness.checks.contracts.examining import examine
+from harness.checks.contracts.of_case import check_contracts
+from harness.diagnose.features import FEATURES
+from harness.diagnose.tracing import Trace
+from harness.engine.generated_code import run_source
 from harness.fuzzing.batches import batch
 from harness.fuzzing.evaluating import evaluate
 from harness.fuzzing.shrinking import shrink
 from harness.fuzzing.signatures import LITERALS, Signature, parsed, unwrap
-from harness.modes import matrix
-from harness.run.contracts import check_contracts
+from harness.model.modes import matrix
 from harness.strategies import Program, op_for, programs, schemas, traits, unsupported
 
 

@@ -8,11 +8,11 @@ import torch
 from torch._logging._internal import log_registry
 
 from harness import check, known_bug
+from harness._torch.moved import UnsupportedTorchError
 from harness.cli.main import main
 from harness.goldens.table import Golden
 from harness.goldens.text import format_golden, parse_golden
-from harness.modes import matrix
-from harness.moved import UnsupportedTorchError
+from harness.model.modes import matrix
 
 CASES = """
 @op("(Tensor(a!) x) -> ()")
@@ -173,7 +173,7 @@ def test_a_log_or_a_setting_that_has_moved_is_named(monkeypatch):
 def test_a_name_that_is_needed_on_import(monkeypatch):
     import harness
 
-    for name in ("checking", "run.cell", "_torch.capture"):
+    for name in ("api.check", "checks.judging", "_torch.compiler.capture"):
         monkeypatch.delitem(sys.modules, f"harness.{name}")
     monkeypatch.delattr("torch._guards.TracingContext")
     with pytest.raises(UnsupportedTorchError, match="TracingContext"):
@@ -181,7 +181,7 @@ def test_a_name_that_is_needed_on_import(monkeypatch):
 
 
 def test_a_newer_torch_runs_and_says_so(project, monkeypatch):
-    monkeypatch.setattr("harness.plugin.summary.NEWEST_TESTED_TORCH", (2, 0))
+    monkeypatch.setattr("harness.reporting.terminal.NEWEST_TESTED_TORCH", (2, 0))
     project.write("cases/ops.py", "f = case(inputs=vector, modes=ONE, golden=False)(lambda x: -x)")
     result = project.run()
     result.assert_outcomes(passed=1)

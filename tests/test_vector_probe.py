@@ -6,7 +6,7 @@ import threading
 import pytest
 from torch._inductor import config, cpu_vec_isa
 
-from harness._torch.vector_probe import probing_once
+from harness._torch.compiler.vector_probe import probing_once
 
 
 @pytest.mark.parametrize("answer, probes", [(True, 1), (False, 2)])

@@ -1,4 +1,4 @@
-"""Generates docs/known-bugs.md and harness/blame/catalogue.json from cases/known_bugs."""
+"""Generates docs/known-bugs.md and harness/diagnose/catalogue.json from cases/known_bugs."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from dataclasses import asdict
 from pathlib import Path
 from types import ModuleType
 
-from harness.blame.catalogue import Entry, Occurrence
-from harness.blame.features import FEATURES
-from harness.declare.cases import REGISTRY
+from harness.api.case import REGISTRY
+from harness.diagnose.catalogue import Entry, Occurrence
+from harness.diagnose.features import FEATURES
 
 ROOT = Path(__file__).parent.parent
 FOLDER = ROOT / "cases" / "known_bugs"
@@ -68,7 +68,7 @@ def generated() -> dict[Path, str]:
     data = json.dumps(list(map(asdict, entries.values())), indent=1)
     return {
         ROOT / "docs" / "known-bugs.md": "\n".join(page) + "\n",
-        ROOT / "harness" / "blame" / "catalogue.json": data + "\n",
+        ROOT / "harness" / "diagnose" / "catalogue.json": data + "\n",
     }
 
 

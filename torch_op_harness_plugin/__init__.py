@@ -121,7 +121,7 @@ def pytest_xdist_auto_num_workers(config: pytest.Config) -> Generator[None, int,
     workers = yield
     if config.getoption("--harness-device") == "cpu":
         return workers
-    from harness.plugin.device_session import room_for_workers
+    from harness.plugin.device import room_for_workers
 
     return max(min(workers, sum(room_for_workers(config))), 1)
 
@@ -129,19 +129,19 @@ def pytest_xdist_auto_num_workers(config: pytest.Config) -> Generator[None, int,
 def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(_Gate(config), "torch-op-harness-gate")
     if config.getoption("--harness-device") == "cuda":
-        from harness.plugin.device_session import DeviceSession
+        from harness.plugin.device import DeviceSession
 
         config.pluginmanager.register(DeviceSession(config), "torch-op-harness-device")
     if (shard := config.getoption("--harness-shard")) is not None:
-        from harness.plugin.sharding import Sharding
+        from harness.plugin.shard import Sharding
 
         config.pluginmanager.register(Sharding(shard), "torch-op-harness-shard")
     if config.getoption("--harness-audit"):
-        from harness.plugin.audit_session import AuditSession
+        from harness.plugin.audit import AuditSession
 
         config.pluginmanager.register(AuditSession(config), "torch-op-harness-audit")
     if config.getoption("--harness-fuzz") is not None:
-        from harness.plugin.fuzz_session import FuzzSession
+        from harness.plugin.fuzz import FuzzSession
 
         config.pluginmanager.register(FuzzSession(config), "torch-op-harness-fuzz")
 
@@ -163,7 +163,7 @@ class _Gate:
 
     def pytest_sessionstart(self) -> None:
         if self._config.getoption("--harness-report") and not hasattr(self._config, "workerinput"):
-            from harness.plugin.report_data import check_report_paths
+            from harness.reporting.data import check_report_paths
 
             check_report_paths(self._config)
             self._start()
@@ -178,7 +178,7 @@ class _Gate:
         collectors = yield
         if not is_case_file(file_path, self._config):
             return collectors
-        from harness.plugin.files import CaseFile
+        from harness.plugin.case_file import CaseFile
 
         others = [each for each in collectors if type(each) is not pytest.Module]
         return [*others, CaseFile.from_parent(parent, path=file_path)]

@@ -16,8 +16,8 @@ from typing import Any
 import numpy
 import torch
 
-from harness._torch.leftovers import forgetting_compiles
-from harness._torch.settings import CONFIGS
+from harness._torch.compiler.leftovers import forgetting_compiles
+from harness._torch.compiler.settings import CONFIGS
 
 _SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
     (torch.get_default_dtype, torch.set_default_dtype),

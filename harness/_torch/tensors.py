@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 
-from harness._torch.library import BUILTIN_NAMESPACES
+from harness._torch.ops.library import BUILTIN_NAMESPACES
 
 _ALLOCATORS = {
     *("empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided")

@@ -8,26 +8,26 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from harness._torch.devices import running_on
-from harness._torch.forking import warm_up
-from harness._torch.interception import chosen_overload
 from harness._torch.isolation import isolated, seed
-from harness._torch.library import Op, find_overloads, is_custom, overloads_of, schema_of
+from harness._torch.ops.interception import chosen_overload
+from harness._torch.ops.library import Op, find_overloads, is_custom, overloads_of, schema_of
 from harness._torch.tensors import FillEmpty
-from harness._torch.triton_cpu import interpreting_triton
+from harness._torch.triton.interpreter import interpreting_triton
+from harness.api.check import add_failures, temporary_folder
+from harness.api.inputs import Inputs
+from harness.api.options import Options, Spec, parse_options, require_device
 from harness.auditing.compiling import ProgramRun
 from harness.auditing.programs import PLAIN, programs
 from harness.auditing.screening import Screening, results_of
 from harness.auditing.unsupported import Unsupported
-from harness.checking import add_failures, temporary_folder
+from harness.checks.contracts.calls import CannotFreezeError, OpCall
+from harness.checks.contracts.examining import distinct
 from harness.compare.tolerance import Tolerance
-from harness.contracts.calls import CannotFreezeError, OpCall
-from harness.contracts.examining import distinct
-from harness.declare.factory import Inputs
-from harness.declare.spec import Options, Spec, parse_options, require_device
-from harness.errors import DeclarationError, did_you_mean, first_line, points_at_user
-from harness.modes import EAGER, Mode
-from harness.report import AuditReport, Failure
-from harness.run.program import INPUT_SEEDS, fill_with_pattern
+from harness.engine.executor import warm_up
+from harness.engine.play import INPUT_SEEDS, fill_with_pattern
+from harness.model.errors import DeclarationError, did_you_mean, first_line, points_at_user
+from harness.model.modes import EAGER, Mode
+from harness.model.report import AuditReport, Failure
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -7,19 +7,19 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from harness._torch.forking import Died, apart
+from harness.api.check import death
+from harness.api.options import Spec
 from harness.auditing.programs import Program
 from harness.auditing.stand_in import stand_in_for
-from harness.blame import stages
-from harness.blame.explaining import Explainer
-from harness.checking import death
-from harness.contracts.calls import OpCall
-from harness.declare.spec import Spec
-from harness.declare.target import Target
-from harness.modes import EAGER, Mode
-from harness.report import NO_COMPILER, WRONG_KINDS, Blame, Failure, finding
-from harness.run.cell import run_cell
-from harness.run.verdict import CellResult
+from harness.checks.contracts.calls import OpCall
+from harness.checks.judging import run_cell
+from harness.checks.verdict import CellResult
+from harness.diagnose import blame as stages
+from harness.diagnose.explaining import Explainer
+from harness.engine.executor import Died, apart
+from harness.engine.target import Target
+from harness.model.modes import EAGER, Mode
+from harness.model.report import NO_COMPILER, WRONG_KINDS, Blame, Failure, finding
 
 
 @dataclass

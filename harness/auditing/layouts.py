@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
-from harness.contracts.calls import OpCall, Tensors
-from harness.contracts.layouts import overlap, span
-from harness.run.program import fill_with_pattern
+from harness.checks.contracts.calls import OpCall, Tensors
+from harness.compare.overlap import overlap, span
+from harness.engine.play import fill_with_pattern
 
 _ALIGNMENT = 64  # Bytes. Kernels may count on aligned arguments, so an offset keeps to this.
 

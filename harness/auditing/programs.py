@@ -7,15 +7,15 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from harness._torch.library import Op
+from harness._torch.ops.library import Op
+from harness.api.inputs import Inputs
 from harness.auditing.layouts import PIECES, in_buffer, movable, relaid
 from harness.auditing.screening import Screening
 from harness.auditing.shapes import RANKS, SIZES
-from harness.contracts.calls import OpCall, Slot
-from harness.declare.factory import Inputs
-from harness.declare.sources import run_source
-from harness.declare.target import Target
-from harness.reproducing.literals import literal
+from harness.checks.contracts.calls import OpCall, Slot
+from harness.diagnose.reproducer.literals import literal
+from harness.engine.generated_code import run_source
+from harness.engine.target import Target
 
 PLAIN = "the plain call"
 

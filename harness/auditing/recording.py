@@ -13,14 +13,14 @@ from typing import Any
 
 import torch
 
-from harness._torch.interception import Args, Kwargs, intercepting, unobserved
-from harness._torch.library import Op, find_op, ops_in, schema_of
+from harness._torch.ops.interception import Args, Kwargs, intercepting, unobserved
+from harness._torch.ops.library import Op, find_op, ops_in, schema_of
 from harness._torch.tensors import is_plain
+from harness.api.options import parse_options
 from harness.auditing.auditing import Auditor
 from harness.auditing.unsupported import Unsupported
-from harness.contracts.calls import CannotFreezeError, OpCall, by_name, leaves
-from harness.declare.spec import parse_options
-from harness.report import AuditReport
+from harness.checks.contracts.calls import CannotFreezeError, OpCall, by_name, leaves
+from harness.model.report import AuditReport
 
 # Calls beyond those that get a whole audit still have their contract checked, which is quick.
 _MOST_CHECKED = 20

@@ -7,20 +7,20 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from harness._torch.forking import Died, apart
 from harness._torch.isolation import isolated, seed
 from harness._torch.tensors import FillEmpty, storage_bytes
 from harness.auditing.layouts import LAYOUTS, PIECES, movable, relaid
 from harness.auditing.shapes import Guess, guesses
 from harness.auditing.unsupported import Unsupported
+from harness.checks.contracts.calls import OpCall, Tensors, argument_of
+from harness.checks.contracts.effects import Outcome, breach
+from harness.checks.contracts.examining import RefusedError, distinct, examine
+from harness.checks.contracts.rules import Breach, Rule
 from harness.compare.tolerance import Tolerance
 from harness.compare.values import differing, has_arithmetic, rounding_hint
-from harness.contracts.breach import Breach, Rule
-from harness.contracts.calls import OpCall, Tensors, argument_of
-from harness.contracts.effects import Outcome, breach
-from harness.contracts.examining import RefusedError, distinct, examine
-from harness.errors import first_line
-from harness.report import count
+from harness.engine.executor import Died, apart
+from harness.model.errors import first_line
+from harness.model.report import count
 
 _DECLARED = "declared unsupported"
 _MOST_PER_LIST = 2

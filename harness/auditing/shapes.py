@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from harness.auditing.layouts import dense_strides, movable, order_of
-from harness.contracts.calls import OpCall, Tensors, leaves
+from harness.checks.contracts.calls import OpCall, Tensors, leaves
 
 SIZES, RANKS = "sizes", "ranks"
 

@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
-from harness._torch import library
-from harness._torch.library import Op
+from harness._torch.ops import library
+from harness._torch.ops.library import Op
 from harness._torch.tensors import is_plain, storage_bytes
+from harness.checks.contracts.calls import OpCall, by_name, leaves
+from harness.checks.contracts.effects import Outcome
 from harness.compare.values import has_arithmetic
-from harness.contracts.calls import OpCall, by_name, leaves
-from harness.contracts.effects import Outcome
 
 _NAMESPACE = "harness_stand_in"
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from harness.auditing.layouts import LAYOUTS, PIECES
 from harness.auditing.shapes import RANKS, SIZES
-from harness.contracts.calls import argument_of
-from harness.errors import DeclarationError, did_you_mean
+from harness.checks.contracts.calls import argument_of
+from harness.model.errors import DeclarationError, did_you_mean
 
 _GROUPS = {"noncontiguous": ("transposed", "strided", "padded")}
 _WORDS = [*LAYOUTS, PIECES, SIZES, RANKS, *_GROUPS]

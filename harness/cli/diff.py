@@ -9,14 +9,14 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from harness.changes.edits import changes_between
-from harness.changes.groups import Member, group_changes, worst_first
-from harness.changes.printing import SIGN_COLOURS, group_lines, place
-from harness.changes.rows import side_by_side, unified
-from harness.changes.statements import read_statements
 from harness.cli.logs import Log, LogError, LoggedGraph, read_log
-from harness.report import Edit, GraphChange, count
-from harness.stages import STAGES
+from harness.graphs.diff.edits import changes_between
+from harness.graphs.diff.rows import side_by_side, unified
+from harness.graphs.diff.statements import read_statements
+from harness.model.report import Edit, GraphChange, count
+from harness.model.stages import STAGES
+from harness.reporting.group_lines import SIGN_COLOURS, group_lines, place
+from harness.reporting.groups import Member, group_changes, worst_first
 
 SAME, DIFFERENT, TROUBLE = 0, 1, 2
 

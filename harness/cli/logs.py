@@ -11,11 +11,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from harness import limits
-from harness.goldens.files import encoding_of
 from harness.graphs.canonical import canonical
 from harness.graphs.parse import Graph, UnreadableGraphError, parse_graph
 from harness.graphs.saved import CUT_SHORT, LogTooLargeError, SavedGraph, saved_graphs
+from harness.model import limits
+from harness.system.files import encoding_of
 
 _SUBGRAPH = re.compile(r"graph|^sdpa_|_body")
 _ON_GPU = re.compile(r"\](cuda|xpu|mps|hpu|npu):\d")

@@ -13,7 +13,7 @@ from pathlib import Path
 from harness.cli.diff import TROUBLE, diff
 from harness.cli.versions import drop_versions
 from harness.goldens.table import Version
-from harness.heap import not_collecting
+from harness.system.heap import not_collecting
 
 
 def _version(text: str) -> Version:

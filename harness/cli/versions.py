@@ -12,7 +12,7 @@ from harness.goldens.orphans import is_ours
 from harness.goldens.paths import SUFFIX
 from harness.goldens.store import GoldenError, Slot, inline_slots
 from harness.goldens.table import Version
-from harness.report import count
+from harness.model.report import count
 
 
 def drop_versions(paths: Sequence[Path], oldest: Version | None, newest: Version | None) -> int:

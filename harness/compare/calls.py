@@ -13,7 +13,7 @@ from harness.compare.snapshot import AS_PASSED, Call, Plain, View, whole_element
 from harness.compare.tolerance import Tolerance, largest
 from harness.compare.undefined import Undefined
 from harness.compare.values import differing, has_arithmetic, list_elements, rounding_hint, widened
-from harness.report import count
+from harness.model.report import count
 
 # Before a path, names the memory around that argument.
 STORAGE_OF = "storage of "

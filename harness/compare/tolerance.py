@@ -9,7 +9,7 @@ import torch
 
 from harness.compare.memory import slabs
 from harness.compare.values import widened
-from harness.errors import DeclarationError
+from harness.model.errors import DeclarationError
 
 # (rtol, atol), as in torch.testing.assert_close.
 _WIDE = {

@@ -9,7 +9,7 @@ from collections import Counter
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from harness.goldens.files import write_atomically
+from harness.system.files import write_atomically
 
 # Failures that became no finding: keys of the tally, and folders among the findings.
 UNSHRUNK, UNCONFIRMED = "unshrunk", "unconfirmed"

@@ -10,8 +10,7 @@ from typing import TypeVar
 from hypothesis import assume
 from hypothesis import strategies as st
 
-from harness._torch.library import Argument
-from harness.errors import DeclarationError, points_at_user
+from harness._torch.ops.library import Argument
 from harness.fuzzing import drawing_schemas, vocabulary
 from harness.fuzzing.drawing_schemas import sometimes
 from harness.fuzzing.evaluating import Evaluation, InvalidError
@@ -27,6 +26,7 @@ from harness.fuzzing.syntax import (
     Value,
     exprs_in,
 )
+from harness.model.errors import DeclarationError, points_at_user
 
 _T = TypeVar("_T")
 Schemas = str | Sequence[str] | st.SearchStrategy[str] | None

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from harness.contracts.calls import leaves
-from harness.contracts.layouts import overlap, overlaps_itself, span
+from harness.checks.contracts.calls import leaves
+from harness.compare.overlap import overlap, overlaps_itself, span
 from harness.fuzzing.kernels import op_for
 from harness.fuzzing.signatures import parsed
 from harness.fuzzing.syntax import (

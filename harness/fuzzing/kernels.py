@@ -8,12 +8,12 @@ import inspect
 import keyword
 from typing import Any
 
-from harness._torch.library import Argument, Op, Return
-from harness.declare.ops import op
-from harness.declare.sources import run_source
-from harness.errors import DeclarationError
+from harness._torch.ops.library import Argument, Op, Return
+from harness.api.op import op
+from harness.engine.generated_code import run_source
 from harness.fuzzing import arithmetic
 from harness.fuzzing.signatures import LITERALS, Signature, kernel_obstacles, parsed, unwrap
+from harness.model.errors import DeclarationError
 
 _TAKEN = ("arguments", "keywords", "torch", "write", "fill", "blank")
 

@@ -6,9 +6,9 @@ import functools
 import re
 from dataclasses import dataclass
 
-from harness._torch.library import Schema, parse_schema
-from harness.contracts.schemas import obstacles
-from harness.errors import DeclarationError
+from harness._torch.ops.library import Schema, parse_schema
+from harness.checks.contracts.schemas import obstacles
+from harness.model.errors import DeclarationError
 
 # By type, the source of the values to pass.
 LITERALS = {

@@ -7,14 +7,14 @@ import random
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from harness.blame.catalogue import Entry, entries
-from harness.blame.features import FEATURES
-from harness.blame.tracing import Trace
+from harness.diagnose.catalogue import Entry, entries
+from harness.diagnose.features import FEATURES
+from harness.diagnose.tracing import Trace
 from harness.fuzzing.syntax import Program
 from harness.fuzzing.target import FuzzTarget, fuzz
 from harness.fuzzing.trials import Trial
-from harness.modes import BACKENDS, Mode
-from harness.report import WRONG_KINDS
+from harness.model.modes import BACKENDS, Mode
+from harness.model.report import WRONG_KINDS
 
 # Of the trials. One that builds kernels takes about four times as long as the others.
 _SHARES = {"aot_eager": 0.1, "passes": 0.45, "inductor": 0.45}

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from harness.declare.sources import run_source
+from harness.engine.generated_code import run_source
 from harness.fuzzing.kernels import op_for
 from harness.fuzzing.signatures import parsed
 

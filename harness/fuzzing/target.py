@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from hypothesis.strategies import SearchStrategy
 
-from harness.declare.spec import Options, Spec, parse_options
-from harness.errors import DeclarationError, points_at_user
+from harness.api.options import Options, Spec, parse_options
 from harness.fuzzing import drawing_programs
 from harness.fuzzing.syntax import Program
+from harness.model.errors import DeclarationError, points_at_user
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -8,16 +8,16 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 
-from harness._torch.forking import Died, apart, can_fork
-from harness._torch.passes import replaying
-from harness.checking import death
+from harness._torch.compiler.passes import replaying
+from harness.api.check import death
+from harness.checks.judging import run_cell
+from harness.checks.verdict import CellResult, Finding
+from harness.engine.executor import Died, apart, can_fork
 from harness.fuzzing.syntax import Expr, Input, OpCall, Program
 from harness.fuzzing.target import FuzzTarget, fuzz
 from harness.fuzzing.vocabulary import COMPUTED
-from harness.modes import EAGER, Mode, matrix
-from harness.report import WRONG_KINDS
-from harness.run.cell import run_cell
-from harness.run.verdict import CellResult, Finding
+from harness.model.modes import EAGER, Mode, matrix
+from harness.model.report import WRONG_KINDS
 
 _PATIENCE = 120  # Seconds.
 _FAMILIES = {"output": "wrong values", "mutation": "wrong values"}

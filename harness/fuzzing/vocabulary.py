@@ -6,7 +6,7 @@ on whole numbers.
 
 from __future__ import annotations
 
-from harness._torch.library import FOREACH
+from harness._torch.ops.library import FOREACH
 from harness.fuzzing.syntax import Form
 
 

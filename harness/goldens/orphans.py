@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.goldens.files import encoding_of
 from harness.goldens.paths import SUFFIX, possible_sources
 from harness.goldens.text import MAGIC
+from harness.system.files import encoding_of
 
 _BRANCHES = ast.If | ast.Try | ast.With | ast.For | ast.While | ast.Match
 

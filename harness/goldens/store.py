@@ -8,9 +8,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from harness import limits
-from harness.errors import display_path
-from harness.goldens.files import LOCKED_DRAFT, decode, locked, write_atomically
 from harness.goldens.inline import (
     InlineError,
     find_ordinal,
@@ -26,6 +23,9 @@ from harness.goldens.text import (
     format_golden,
     parse_golden,
 )
+from harness.model import limits
+from harness.model.errors import display_path
+from harness.system.files import LOCKED_DRAFT, decode, locked, write_atomically
 
 _TOO_LARGE = limits.larger_than(limits.GOLDEN_BYTES)
 _parse_once = functools.lru_cache(maxsize=1)(parse_golden)

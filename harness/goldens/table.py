@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from harness.modes import Mode
-from harness.stages import STAGES
+from harness.model.modes import Mode
+from harness.model.stages import STAGES
 
 Version = tuple[int, int]
 ALWAYS: Version = (0, 0)

@@ -8,8 +8,8 @@ import textwrap
 from collections.abc import Iterator
 
 from harness.goldens.table import ALWAYS, NO_GRAPH, Golden, Version, format_version
-from harness.modes import AXIS_WORDS, BACKENDS, Mode, Words, cover, matrix
-from harness.stages import INDUCTOR_STAGES, STAGES
+from harness.model.modes import AXIS_WORDS, BACKENDS, Mode, Words, cover, matrix
+from harness.model.stages import INDUCTOR_STAGES, STAGES
 
 FORMAT = 1
 MAGIC = "# torch-op-harness golden"

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from harness.graphs.canonical import canonical
 from harness.graphs.parse import Graph, parse_graph
-from harness.stages import BACKWARD_STAGES, PASS_STAGES, STAGES
+from harness.model.stages import BACKWARD_STAGES, PASS_STAGES, STAGES
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from harness import limits
+from harness.model import limits
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _CLASS = re.compile(r"class (\S+)\(torch\.nn\.Module\):")

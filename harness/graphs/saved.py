@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from harness import limits
 from harness.graphs.parse import strip_colour
+from harness.model import limits
 
 _TITLE = re.compile(r"\s*===== (.+?) =====")
 _TITLES = {"Forward graph": "aot", "Backward graph": "aot_backward", "AFTER POST GRAD": "post_grad"}

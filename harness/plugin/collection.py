@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from harness.checking import CaseRun, temporary_folder
-from harness.declare.cases import REGISTRY, Case
-from harness.declare.target import own_name
+from harness.api.case import REGISTRY, Case
+from harness.api.check import CaseRun, temporary_folder
+from harness.engine.target import own_name
 from harness.goldens.paths import SUFFIX, file_stems, golden_folder
 from harness.goldens.store import Slot
 from harness.plugin.item import CellTest, make_items, marks_of

@@ -12,10 +12,10 @@ from typing import Any
 import pytest
 
 from harness.fuzzing.board import Board
-from harness.fuzzing.lane import Lane
 from harness.fuzzing.target import FuzzTarget
 from harness.fuzzing.trials import UntestableError
-from harness.plugin.fuzz_summary import summary
+from harness.fuzzing.worker import Lane
+from harness.reporting.fuzz_summary import summary
 
 
 class _FuzzItem(pytest.Item):

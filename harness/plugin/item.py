@@ -12,18 +12,18 @@ from pathlib import Path
 import pytest
 
 from harness._torch import devices
-from harness._torch.settings import torch_version
-from harness.changes.edits import changes_between
-from harness.checking import CaseRun
-from harness.declare.cases import Case
-from harness.goldens.diff import describe_changes, describe_missing, lost_edit
+from harness._torch.compiler.settings import torch_version
+from harness.api.case import Case
+from harness.api.check import CaseRun
+from harness.checks.verdict import CellResult
+from harness.goldens.judging import describe_changes, describe_missing, lost_edit
 from harness.goldens.store import GoldenError, Slot
-from harness.modes import Mode
+from harness.goldens.updating import is_update
+from harness.graphs.diff.edits import changes_between
+from harness.model.modes import Mode
+from harness.model.report import REPLAYED, Failure
 from harness.plugin.faults import default_timeout, under_name
 from harness.plugin.records import RECORD, SHARD_KEY, CellRecord
-from harness.plugin.updating import is_update
-from harness.report import REPLAYED, Failure
-from harness.run.verdict import CellResult
 
 
 @dataclass(frozen=True, repr=False)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from harness.goldens.files import write_atomically
 from harness.goldens.paths import file_stems
 from harness.plugin.records import CellRecord
+from harness.system.files import write_atomically
 
 
 def save_log(folder: Path, record: CellRecord) -> None:

@@ -12,8 +12,8 @@ import pytest
 
 from harness.goldens.store import Slot
 from harness.goldens.table import Version
-from harness.modes import Mode
-from harness.report import Failure, GraphChange, Writes
+from harness.model.modes import Mode
+from harness.model.report import Failure, GraphChange, Writes
 
 
 # A worker may have the project in another folder, so paths travel relative to pytest's root.

@@ -10,18 +10,18 @@ from typing import Any
 
 import pytest
 
-from harness.changes.groups import Group
-from harness.changes.printing import group_lines
-from harness.errors import display_path
-from harness.heap import exit_without_collecting
-from harness.plugin.causes import group_cells
+from harness.goldens.updating import GoldenNews, is_update, settle_goldens
+from harness.model.errors import display_path
+from harness.model.report import REPLAYED, count
 from harness.plugin.faults import Faults
 from harness.plugin.logs import save_log
 from harness.plugin.records import RECORD, CellRecord, Inventory
-from harness.plugin.report_data import report_data, report_paths, write_report
-from harness.plugin.summary import Cell, each_failure_once, grid, what_ran
-from harness.plugin.updating import GoldenNews, is_update, settle_goldens
-from harness.report import REPLAYED, count
+from harness.reporting.causes import group_cells
+from harness.reporting.data import report_data, report_paths, write_report
+from harness.reporting.group_lines import group_lines
+from harness.reporting.groups import Group
+from harness.reporting.terminal import Cell, each_failure_once, grid, what_ran
+from harness.system.heap import exit_without_collecting
 from torch_op_harness_plugin.discovery import root_of
 
 

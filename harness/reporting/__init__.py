@@ -1,1 +1,1 @@
-"""The HTML page of a run. Nothing here imports torch."""
+"""Results as text, JSON and HTML. Nothing here imports torch."""

@@ -13,9 +13,9 @@ from typing import Any
 
 import jinja2
 
-from harness.changes.rows import marked, side_by_side
-from harness.modes import AXES, Mode, backends_of, describe, matrix
-from harness.report import FINE_OUTCOMES, OUTCOME_LETTERS, count
+from harness.graphs.diff.rows import marked, side_by_side
+from harness.model.modes import AXES, Mode, backends_of, describe, matrix
+from harness.model.report import FINE_OUTCOMES, OUTCOME_LETTERS, count
 
 _Data = Mapping[str, Any]
 

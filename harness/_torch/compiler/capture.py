@@ -1,0 +1,212 @@
+"""Captures what torch logs and counts as it compiles, and leaves the user's own logging alone."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import re
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._guards import CompileContext, TracingContext
+from torch._logging._internal import log_registry
+
+from harness._torch.compiler.backends import watching_backend
+from harness._torch.compiler.counters import inductor_counters
+from harness._torch.compiler.pass_hooks import Pass, intercepting_passes
+from harness._torch.compiler.printing import graph_text
+from harness._torch.compiler.replays import without_codegen
+from harness._torch.moved import UnsupportedTorchError
+from harness._torch.triton.graphs import launches_triton_on_cpu, with_kernel_names
+from harness.graphs.compilation import Compilation, PassRun
+from harness.graphs.parse import strip_colour
+
+# Artifact name: the stage that it logs, and at which level.
+_ARTIFACTS = {
+    "graph_code": ("dynamo", logging.DEBUG),
+    "aot_graphs": ("aot", logging.INFO),
+    "post_grad_graphs": ("post_grad", logging.DEBUG),
+}
+_BREAK = re.compile(r"Graph break.* in user code at (.+)\n(?:Graph Break Reason: )?(.*)")
+
+
+class Capture:
+    """The graphs of the compiled function, by compile, and the raw log."""
+
+    def __init__(self, allows_breaks: bool) -> None:
+        self.call = 0  # Which call of the function is running.
+        self.breaks: dict[str, str] = {}  # The reason, by file and line.
+        self.is_replay = False  # Whether a post-grad graph ran in place of Inductor's code.
+        self._allows_breaks = allows_breaks
+        self._by_id: dict[Any, Compilation] = {}
+        self._foreign: set[Any] = set()
+        self._records: list[str] = []
+        self._reasons: list[str] = []
+        self._in_backward = False
+        self._counted = inductor_counters()
+
+    @property
+    def compilations(self) -> list[Compilation]:
+        return list(self._by_id.values())
+
+    @property
+    def log(self) -> str:
+        return "\n".join(self._records)
+
+    def current(self) -> Compilation | None:
+        """A backward graph, or a piece, may be compiled long after Dynamo has finished."""
+        compile_id = CompileContext.current_compile_id()
+        if self._is_foreign(compile_id) or not self._by_id:
+            return None
+        return self._by_id.get(compile_id) or self.compilations[-1]
+
+    def _is_foreign(self, compile_id: Any) -> bool:
+        """Whether a kernel uses torch.compile itself."""
+        if self._allows_breaks:
+            return compile_id in self._foreign
+        first = next(iter(self._by_id), compile_id)
+        return bool(compile_id and first and compile_id.frame_id != first.frame_id)
+
+    def add(self, stage: str, message: str) -> None:
+        text, compile_id = strip_colour(message), CompileContext.current_compile_id()
+        if stage == "dynamo" and self._allows_breaks and _is_inside_an_op():
+            self._foreign.add(compile_id)
+        # aot_graphs also logs metadata.
+        if not text.startswith("TRACED GRAPH") or self._is_foreign(compile_id):
+            return
+        self._records.append(text)
+        text = with_kernel_names(text)
+        if stage == "dynamo":
+            self.count()
+            # When Dynamo restarts a compile, this replaces the abandoned attempt.
+            self._by_id[compile_id] = Compilation(
+                {stage: [text]},
+                _made_symbols(),
+                self.call,
+                self._reasons,
+                getattr(compile_id, "frame_id", 0),
+            )
+        elif compilation := self.current():
+            is_backward = self._in_backward or "= Backward graph" in text
+            compilation.logs.setdefault(stage + "_backward" * is_backward, []).append(text)
+
+    def add_break(self, message: str) -> None:
+        # A break inside a helper is met again for each of its callers.
+        if (found := _BREAK.match(message)) and not _is_inside_an_op():
+            self.breaks.setdefault(found[1], found[2])
+
+    def count(self) -> None:
+        """Gives the last compile what was counted since, unless that was for a backward graph."""
+        earlier, self._counted = self._counted, inductor_counters()
+        if self._by_id and not self._in_backward:
+            self.compilations[-1].counters.update(self._counted - earlier)
+
+    def around_pass(self, step: Pass, graph: torch.fx.Graph, run: Callable[[], Any]) -> Any:
+        from harness._torch.compiler import patterns
+
+        compilation, module = self.current(), graph.owning_module
+        if not (step.users and compilation and module) or self._in_backward:
+            return run()
+        before, counted = graph_text(module), inductor_counters()
+        with patterns.noting_matchers() as matchers:
+            result = run()
+        matches = (inductor_counters() - counted)["pattern_matcher_count"]
+        reasons = patterns.misses(matchers, graph)
+        compilation.add_pass(PassRun(step.name, before, graph_text(module), matches, reasons))
+        return result
+
+    def around_inductor(self, compile_graph: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+        # The post-grad log does not say whether a graph is the backward one.
+        self.count()
+        self._in_backward = bool(kwargs.get("is_backward"))
+        try:
+            if torch._dynamo.utils.count_calls(module.graph) == 0:
+                # Inductor logs nothing for an empty graph, which must not look like a lost log.
+                self._add_post_grad(module)
+            return compile_graph(module, *args, **kwargs)
+        finally:
+            self.count()
+            self._in_backward = False
+
+    def _add_post_grad(self, module: torch.fx.GraphModule) -> None:
+        self.add("post_grad", f"TRACED GRAPH\n ===== AFTER POST GRAD =====\n {graph_text(module)}")
+
+    def add_replay(self, module: torch.fx.GraphModule) -> None:
+        self.is_replay = True
+        self._add_post_grad(module)
+
+    def around_recompile(self, find_reasons: Any, *args: Any, **kwargs: Any) -> Any:
+        self._reasons = find_reasons(*args, **kwargs)
+        return self._reasons
+
+
+def _is_inside_an_op() -> bool:
+    frames = traceback.walk_stack(None)
+    return any(frame.f_code.co_filename == torch._ops.__file__ for frame, _ in frames)
+
+
+def _made_symbols() -> bool:
+    context = TracingContext.try_get()
+    shapes = context.fake_mode.shape_env if context and context.fake_mode else None
+    return bool(shapes and shapes.var_to_range)
+
+
+@contextmanager
+def capturing(allows_breaks: bool = False, has_own_backend: bool = False) -> Iterator[Capture]:
+    # A logger exists once its module is imported. That takes seconds, so collection does not.
+    import torch._dynamo.output_graph
+    import torch._functorch.aot_autograd
+    import torch._inductor.compile_fx
+
+    capture = Capture(allows_breaks)
+    listeners: dict[str, tuple[int, Callable[[str], None]]] = {
+        name: (level, functools.partial(capture.add, stage))
+        for name, (stage, level) in _ARTIFACTS.items()
+    }
+    if allows_breaks:
+        listeners["graph_breaks"] = logging.DEBUG, capture.add_break
+    with ExitStack() as stack:
+        # Loggers are found by artifact, since their modules move between versions.
+        loggers = {
+            name: name.rpartition(".__")[2] for name in log_registry.get_artifact_log_qnames()
+        }
+        if missing := listeners.keys() - loggers.values():
+            raise UnsupportedTorchError(f"torch._logging has no artifact {min(missing)!r}")
+        for name, artifact in loggers.items():
+            if artifact in listeners:
+                stack.enter_context(_tapped(logging.getLogger(name), *listeners[artifact]))
+        # Inductor can launch no Triton kernel on the CPU.
+        stack.enter_context(without_codegen(launches_triton_on_cpu, capture.add_replay))
+        frames = torch._dynamo.convert_frame
+        for owner, name, around in (
+            (torch._inductor.compile_fx, "_compile_fx_inner", capture.around_inductor),
+            (frames, "get_and_maybe_log_recompilation_reasons", capture.around_recompile),
+        ):
+            wrapped = functools.partial(around, getattr(owner, name))
+            stack.enter_context(mock.patch.object(owner, name, wrapped))
+        stack.enter_context(intercepting_passes(capture.around_pass))
+        if has_own_backend:
+            stack.enter_context(watching_backend(capture.current))
+        yield capture
+        capture.count()
+
+
+@contextmanager
+def _tapped(logger: logging.Logger, level: int, listen: Callable[[str], None]) -> Iterator[None]:
+    # Unlike a handler, this works under logging.disable and dictConfig, and keeps TORCH_LOGS as is.
+    user_wants, pass_on = logger.isEnabledFor, logger.handle
+
+    def handle(record: logging.LogRecord) -> None:
+        listen(record.getMessage())
+        if user_wants(record.levelno):
+            pass_on(record)
+
+    def is_enabled(asked: int) -> bool:
+        return asked >= level or user_wants(asked)
+
+    with mock.patch.multiple(logger, isEnabledFor=is_enabled, handle=handle):
+        yield

@@ -1,0 +1,91 @@
+"""Runs Inductor with only some of its passes, and runs the resulting graph op by op."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+from unittest import mock
+
+import torch
+
+from harness._torch.compiler.pass_hooks import Pass, intercepting_passes
+from harness._torch.compiler.printing import graph_text
+from harness._torch.compiler.replays import without_codegen
+
+NO_OP_REMOVAL, REINPLACING = "remove_noop_ops", "reinplace_inplaceable_ops"
+
+
+@dataclass
+class Replay:
+    """What happened in a compile under `replaying`."""
+
+    enabled: Collection[Pass] | None
+    active: list[Pass] = field(default_factory=list)  # Those that changed a graph or raised.
+    graphs: list[str] = field(default_factory=list)  # As they were run.
+
+    def apply(self, step: Pass, graph: torch.fx.Graph, run: Callable[[], Any]) -> Any:
+        if self.enabled is not None and step not in self.enabled:
+            if step.name == REINPLACING:
+                _keep_every_copy(graph)
+            return None
+        before, after = str(graph), None
+        try:
+            result = run()
+            # Reinplacing only leaves marks, which a later pass acts on.
+            after = None if step.name == REINPLACING else str(graph)
+            return result
+        finally:
+            if after != before and step not in self.active:
+                self.active.append(step)
+
+    @property
+    def ladder(self) -> list[Pass]:
+        """The passes, in an order in which each prefix leaves a graph that means the same.
+
+        Reinplacing removes write-backs that only the later decompositions make needless.
+        """
+        names = [step.name for step in self.active]
+        at = names.index(REINPLACING) if REINPLACING in names else len(names)
+        later = sorted(self.active[at:], key=lambda step: not step.name.startswith("decompose_"))
+        return self.active[:at] + later
+
+
+def _keep_every_copy(graph: torch.fx.Graph) -> None:
+    """Where reinplacing has left no marks, older versions copy nothing."""
+    for node in graph.nodes:
+        if getattr(node.target, "__name__", "").startswith("auto_functionalized"):
+            bases = node.kwargs.get("_all_bases")
+            copied = range(len(bases)) if isinstance(bases, list | tuple) else node.kwargs
+            node.meta["only_clone_these_tensors"] = list(copied)
+
+
+@contextmanager
+def replaying(enabled: Collection[Pass] | None) -> Iterator[Replay]:
+    """Uses the switches of torch's compiler bisector. None enables every pass.
+
+    The bisector itself still generates code after skipping a pass, so it cannot tell a pass from
+    code generation, and it takes the crash that follows a skipped decomposition for the fault.
+    """
+    replay = Replay(enabled)
+    with (
+        intercepting_passes(replay.apply),
+        without_codegen(lambda _: True, lambda module: replay.graphs.append(graph_text(module))),
+    ):
+        yield replay
+
+
+def bisect_lowerings(is_right: Callable[[], bool]) -> str:
+    """The node at which generating code starts to go wrong, if torch's bisector finds one."""
+    from torch._inductor import compiler_bisector as bisector
+
+    only_lowerings = {"inductor": [bisector.BisectSubsystem("lowerings")]}
+    with (
+        mock.patch.dict(bisector.BACKENDS, only_lowerings, clear=True),
+        contextlib.redirect_stdout(io.StringIO()),
+    ):
+        found = bisector.CompilerBisector.do_bisect(is_right)
+    return (found.debug_info or "") if found else ""

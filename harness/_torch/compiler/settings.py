@@ -1,0 +1,87 @@
+"""The compiler's settings for one mode."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+import torch._dynamo.config
+import torch._functorch.config
+import torch._inductor.config
+from packaging.version import Version
+
+from harness._torch.compiler.bookkeeping import without_bookkeeping
+from harness._torch.compiler.vector_probe import probing_once
+
+V2_SETTING = "enable_auto_functionalized_v2"
+
+CONFIGS: dict[str, Any] = {
+    "dynamo": torch._dynamo.config,
+    "functorch": torch._functorch.config,
+    "inductor": torch._inductor.config,
+}
+
+# A hit in one of these caches logs no graph and skips custom passes, and suppressed errors would
+# turn a crash into an eager run. Caches of compiled kernels stay on.
+_FORCED_OFF = {
+    "dynamo": (
+        "automatic_dynamic_local_pgo",
+        "automatic_dynamic_remote_pgo",
+        "caching_precompile",
+        "run_gc_after_compile",  # Only for speed: a cell ends with a collection.
+        "suppress_errors",
+    ),
+    "functorch": ("enable_autograd_cache", "enable_remote_autograd_cache"),
+    "inductor": ("fx_graph_cache", "fx_graph_remote_cache"),
+}
+
+
+def torch_version() -> Version:
+    """The release, so that nightlies and vendor builds count as the version they lead to."""
+    return Version(Version(torch.__version__).base_version)
+
+
+def setting_names(config: str) -> list[str]:
+    return list(CONFIGS[config]._config)
+
+
+def backend_names() -> list[str]:
+    return torch.compiler.list_backends(exclude_tags=())
+
+
+def settings_as_code(
+    v2: bool, inductor: Mapping[str, object], dynamo: Mapping[str, object]
+) -> dict[str, object]:
+    """What a script assigns, by the expression that it assigns to, to compile as a cell does."""
+    return {
+        f"torch._{config}.config.{name}": value
+        for config, values in (("inductor", _for_mode(v2, inductor)), ("dynamo", dynamo))
+        for name, value in values.items()
+    }
+
+
+def _for_mode(v2: bool, inductor: Mapping[str, object]) -> dict[str, object]:
+    # fallback_random makes Inductor draw the same random numbers as eager.
+    return {V2_SETTING: v2, "fallback_random": True, **inductor}
+
+
+@contextmanager
+def configured(
+    v2: bool, calls: int, inductor: Mapping[str, object], dynamo: Mapping[str, object]
+) -> Iterator[None]:
+    # Each call may recompile.
+    dynamo = {"recompile_limit": max(calls, CONFIGS["dynamo"].recompile_limit), **dynamo}
+    with ExitStack() as stack:
+        stack.enter_context(CONFIGS["inductor"].patch(_for_mode(v2, inductor)))
+        stack.enter_context(CONFIGS["dynamo"].patch(dynamo))
+        for config, names in _FORCED_OFF.items():
+            for entry in filter(None, map(CONFIGS[config]._config.get, names)):
+                # A patch would lose to TORCHINDUCTOR_FX_GRAPH_CACHE=1 and to a backend's own.
+                stack.enter_context(mock.patch.object(entry, "env_value_force", False))
+        stack.enter_context(without_bookkeeping())
+        stack.enter_context(probing_once())
+        torch.compiler.reset()
+        yield

@@ -1,0 +1,1 @@
+"""Schemas, the dispatcher and fake tensors."""

@@ -1,0 +1,122 @@
+"""Finds the Python functions behind an op, which the dispatcher does not hand out."""
+
+from __future__ import annotations
+
+import gc
+import inspect
+import sys
+import types
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from harness._torch.ops.interception import Args, Kwargs
+from harness._torch.ops.library import KERNELS, Op, is_composite
+from harness._torch.ops.running import has_own_fake, run_fake
+from harness.model.errors import is_harness_file
+
+_TORCH = Path(torch.__file__).parent
+_AUTOGRAD = "torch._library.autograd"
+_Function = Callable[..., Any]
+
+
+@dataclass
+class Definition:
+    kernel: _Function | None = None  # None for C++.
+    fake: _Function | None = None
+    backward: _Function | None = None
+    setup_context: _Function | None = None
+    dispatch_key: str = ""  # Empty for a `torch.library.custom_op`.
+
+
+def definition_of(op: Op, seen: Definition | None) -> Definition:
+    """`seen` is what `watch_call` found, if the op was called."""
+    seen = seen or Definition()
+    custom = torch._library.custom_ops._maybe_get_opdef(op.name())
+    if custom is not None:
+        kernel = seen.kernel or custom._init_fn
+        return Definition(
+            kernel, custom._abstract_fn, custom._backward_fn, custom._setup_context_fn
+        )
+    fake = torch._library.simple_registry.singleton.find(op.name()).fake_impl.kernel
+    return Definition(
+        KERNELS.get(op, seen.kernel),
+        _as_registered(fake.func) if fake else seen.fake,
+        *_registered_backward(op),
+        dispatch_key=f"Composite{'Implicit' if is_composite(op) else 'Explicit'}Autograd",
+    )
+
+
+def _registered_backward(op: Op) -> tuple[_Function | None, _Function | None]:
+    """What `register_autograd` was given, which only the closures that it made still hold."""
+    gc.unfreeze()  # A fork has frozen the heap, which hides it.
+    for function in gc.get_objects():
+        if type(function) is types.FunctionType and function.__module__ == _AUTOGRAD:
+            held = inspect.getclosurevars(function).nonlocals
+            if held.get("op") is op and "info" in held:
+                return held["info"]._backward_fn, held["info"]._setup_context_fn
+    return None, None
+
+
+def _as_registered(fake: _Function) -> _Function:
+    """`register_fake` puts a closure of its own around the function."""
+    if getattr(fake, "__module__", "") != "torch.library":
+        return fake
+    function: _Function = inspect.getclosurevars(fake).nonlocals.get("func", fake)
+    return function
+
+
+def watch_call(
+    op: Op, args: Args, kwargs: Kwargs, proceed: Callable[[], Any], seen: Definition
+) -> Any:
+    """Makes the call, and notes in `seen` which Python functions it enters first."""
+    if has_own_fake(op):
+        with suppress(Exception):
+            _first_function(lambda: run_fake(op, args, kwargs), seen, "fake")
+    return _first_function(proceed, seen, "kernel")
+
+
+def _first_function(call: Callable[[], Any], seen: Definition, role: str) -> Any:
+    def profile(frame: types.FrameType, event: str, _: object) -> None:
+        if event == "call" and _is_kernel(frame):
+            sys.setprofile(earlier)
+            setattr(seen, role, _function_of(frame))
+
+    earlier = sys.getprofile()
+    sys.setprofile(profile)
+    try:
+        return call()
+    finally:
+        sys.setprofile(earlier)
+
+
+def _is_kernel(frame: types.FrameType) -> bool:
+    file = frame.f_code.co_filename
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    helpers = (*sys.stdlib_module_names, "sympy", "mpmath", "typing_extensions", "_pytest")
+    return not (
+        package in helpers
+        or file.startswith("<")
+        or is_harness_file(file)
+        or Path(file).is_relative_to(_TORCH)
+    )
+
+
+def _function_of(frame: types.FrameType) -> _Function | None:
+    """Closures made by one factory share their code, and differ in their cells."""
+    code = frame.f_code
+    gc.unfreeze()
+    for function in gc.get_referrers(code):
+        if isinstance(function, types.FunctionType) and function.__code__ is code:
+            cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+            if all(frame.f_locals.get(name) is cell.cell_contents for name, cell in cells):
+                return function
+    return None
+
+
+def loaded_libraries() -> list[str]:
+    return sorted(torch.ops.loaded_libraries)

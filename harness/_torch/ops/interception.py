@@ -1,0 +1,98 @@
+"""Sees the calls that Python code makes to ops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._dynamo.decorators import skip
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from harness._torch.ops.library import Op, is_composite
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+# Gets the op, its arguments and a function that makes the call, and returns the call's result.
+Around = Callable[[Op, Args, Kwargs, Callable[[], Any]], Any]
+
+
+@contextmanager
+def intercepting(wanted: Callable[[str], bool], around: Around) -> Iterator[None]:
+    """`wanted` is asked about each call's namespace.
+
+    A dispatch mode would miss composite ops, freeze version counters and make Dynamo skip the
+    caller's frames. A kernel per op would miss the ops that are registered later.
+    """
+    call_overload, call_packet = OpOverload.__call__, OpOverloadPacket.__call__
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def report(op: Op | None, call: Any, target: Any, args: Args, kwargs: Kwargs) -> Any:
+        op = op or chosen_overload(target, args, kwargs)
+        if op is None:
+            return call(target, *args, **kwargs)
+        return around(op, args, kwargs, lambda: call(target, *args, **kwargs))
+
+    @skip
+    def overload(self: Op, /, *args: Any, **kwargs: Any) -> Any:
+        if not wanted(self.namespace):
+            return call_overload(self, *args, **kwargs)
+        return report(self, call_overload, self, args, kwargs)
+
+    @skip
+    def packet(self: OpOverloadPacket, /, *args: Any, **kwargs: Any) -> Any:
+        if not wanted(self._qualified_op_name.partition("::")[0]):
+            return call_packet(self, *args, **kwargs)
+        return report(None, call_packet, self, args, kwargs)
+
+    with (
+        mock.patch.object(OpOverload, "__call__", overload),
+        mock.patch.object(OpOverloadPacket, "__call__", packet),
+    ):
+        yield
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Keeps the harness's own tensor work out of whatever the user is tracing."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
+        yield
+
+
+def chosen_overload(packet: Any, args: Args, kwargs: Kwargs) -> Op | None:
+    """None if the arguments fit no overload."""
+    names = packet.overloads()
+    try:
+        if len(names) > 1:
+            names = [torch._C._jit_resolve_packet(packet._qualified_op_name, *args, **kwargs)]
+    except RuntimeError:
+        return None
+    op: Op = getattr(packet, names[0])
+    return op
+
+
+class Recording(TorchDispatchMode):
+    """Tells `see` of each op that runs, built-in ones too, with its arguments and its result."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, see: Callable[[Op, Args, Kwargs, Any], None]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._see = see
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if not isinstance(func, OpOverload):
+            return func(*args, **kwargs)
+        if torch.is_inference_mode_enabled() and is_composite(func):
+            with self:  # Outside inference mode, autograd has taken these apart already.
+                # Not `decompose`, whose Python forms copy where eager returns its argument.
+                return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        result = func(*args, **kwargs)
+        self._see(func, args, kwargs, result)
+        return result

@@ -1,0 +1,1 @@
+"""Triton kernels on the CPU, and in graphs."""

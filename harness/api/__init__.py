@@ -1,0 +1,1 @@
+"""What users call: `op`, `case`, `check` and `known_bug`, with their options."""

@@ -1,0 +1,64 @@
+"""`known_bug`: a failure that is expected, and must stay exactly as declared."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+
+from harness.model.errors import DeclarationError, did_you_mean, points_at_user
+from harness.model.modes import Selector
+from harness.model.report import KINDS
+
+# A changed graph is accepted by updating the golden, not by a mark.
+_MARKABLE = [kind for kind in KINDS if kind != "golden"]
+
+
+@dataclass(frozen=True)
+class KnownBug:
+    reason: str
+    kinds: tuple[str, ...]
+    modes: Selector | None
+    versions: SpecifierSet
+    match: str
+
+    def covers(self, kind: str, finding: str) -> bool:
+        return kind in self.kinds and self.match in finding
+
+
+@points_at_user
+def known_bug(
+    reason: str,
+    *,
+    kinds: str | Sequence[str],
+    modes: Selector | None = None,
+    torch: str = "",
+    match: str = "",
+) -> KnownBug:
+    """Expects a failure of one of `kinds` in `modes`, on the versions in `torch` (">=2.8,<2.16").
+
+    The cell fails if the bug is gone, and on any other kind of failure. `match` narrows the mark
+    to findings that contain this text.
+    """
+    if not isinstance(reason, str) or not reason.strip():
+        raise DeclarationError(f"known_bug needs a reason or a URL first; got {reason!r}.")
+    named = tuple(kinds) if isinstance(kinds, list | tuple | set) else (kinds,)
+    for kind in named or [None]:
+        if kind not in _MARKABLE:
+            raise DeclarationError(
+                f"known_bug cannot mark the kind {kind!r}.{did_you_mean(kind, _MARKABLE)} "
+                f"The kinds are {', '.join(_MARKABLE)}."
+            )
+    if not isinstance(match, str):
+        raise DeclarationError(f"match= takes text to look for in the message; got {match!r}.")
+    return KnownBug(reason, tuple(map(str, named)), modes, _parse_versions(torch), match)
+
+
+def _parse_versions(text: object) -> SpecifierSet:
+    try:
+        return SpecifierSet(str(text))
+    except InvalidSpecifier:
+        raise DeclarationError(
+            f'torch= takes a version range such as ">=2.8,<2.16" or "==2.13.*"; got {text!r}.'
+        ) from None

@@ -1,0 +1,187 @@
+"""What the real kernel writes and what it returns, against the schema."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from harness._torch.ops.library import is_composite, schema_of
+from harness._torch.ops.running import run_kernel
+from harness._torch.tensors import is_plain, version
+from harness.checks.contracts.calls import GUARD_BYTE, Guarded, OpCall, Tensors, argument_of, leaves
+from harness.checks.contracts.rules import Breach, Rule
+from harness.compare.memory import unequal
+from harness.model.report import count
+
+_RETURN_A_COPY = (
+    "Return a new tensor (`.clone()`), or return nothing and let the caller use its own."
+)
+
+
+@dataclass
+class Outcome:
+    """One run of the real kernel, on guarded copies."""
+
+    call: OpCall
+    tensors: Tensors
+    blocks: dict[int, Guarded]
+    bumped: set[str]
+    result: Any
+
+    @classmethod
+    def of(cls, call: OpCall) -> Outcome:
+        tensors, blocks = call.guarded_tensors()
+        versions = {path: version(tensor) for path, tensor in tensors.items()}
+        result = run_kernel(call.op, *call.bind(tensors))
+        bumped = {path for path, tensor in tensors.items() if version(tensor) != versions[path]}
+        return cls(call, tensors, blocks, bumped, result)
+
+    @property
+    def returned(self) -> Tensors:
+        return {
+            path: value
+            for path, value in leaves(self.result, "output")
+            if isinstance(value, torch.Tensor) and is_plain(value) and value.numel()
+        }
+
+
+def breach(
+    call: OpCall, rule: Rule, subject: str, headline: str, remedy: str, *details: str
+) -> Breach:
+    return Breach(rule, call.name, subject, headline, remedy, str(call), details)
+
+
+def reshaping(call: OpCall, path: str, what: str) -> Breach:
+    return breach(
+        call,
+        Rule.RESHAPE,
+        argument_of(path),
+        f"changes the shape or the memory of `{path}`: {what}",
+        "A schema cannot declare that. Have the caller pass a tensor of the final shape, or "
+        "return a new one.",
+    )
+
+
+def write_breaches(outcome: Outcome) -> Iterator[Breach]:
+    call = outcome.call
+    reshaped = set()
+    for path, view in call.views.items():
+        tensor = outcome.tensors[path]
+        moved = not view.is_empty and not outcome.blocks[view.storage].holds(tensor.data_ptr())
+        if moved or (tensor.shape, tensor.stride()) != (view.shape, view.strides):
+            reshaped.add(view.storage)
+            now = f"shape {list(tensor.shape)} and strides {list(tensor.stride())}"
+            yield reshaping(call, path, "it now lies elsewhere" if moved else f"it now has {now}")
+    for storage in outcome.blocks.keys() - reshaped:
+        yield from _writes_to_storage(outcome, storage)
+
+
+def _writes_to_storage(outcome: Outcome, storage: int) -> Iterator[Breach]:
+    call, guarded = outcome.call, outcome.blocks[storage]
+    views = {path: view for path, view in call.views.items() if view.storage == storage}
+    original = call.memory.storages[storage]
+    mutated = [path for path in call.mutated if path in views]
+    changed = unequal(guarded.inside, original)
+    for path in mutated:
+        views[path].bytes_in(changed).fill_(False)
+    for path in (path for path in views if path not in mutated):
+        written = int(views[path].bytes_in(changed).any(-1).count_nonzero())
+        if written or path in outcome.bumped:
+            yield _undeclared_write(outcome, path, written)
+    for view in views.values():
+        view.bytes_in(changed).fill_(False)
+    margins = guarded.block[: guarded.margin], guarded.block[-guarded.margin :]
+    places = {
+        "before the start of its storage": int((margins[0] != GUARD_BYTE).sum()),
+        "in the gaps of its view or beside it": int(changed.count_nonzero()),
+        "past the end of its storage": int((margins[1] != GUARD_BYTE).sum()),
+    }
+    if found := [f"{count(size, 'byte')} {where}" for where, size in places.items() if size]:
+        path = (mutated or list(views))[0]
+        yield breach(
+            call,
+            Rule.STRAY_WRITE,
+            argument_of(path),
+            f"writes outside the view of `{path}`",
+            "Follow the argument's sizes and strides, or refuse those that the kernel cannot "
+            "handle, as with TORCH_CHECK(x.is_contiguous()).",
+            f"It changed {', and '.join(found)}.",
+        )
+
+
+def _undeclared_write(outcome: Outcome, path: str, written: int) -> Breach:
+    name = argument_of(path)
+    remedy = f'Declare it, as `Tensor(a!) {name}` or mutates_args=["{name}"], or work on a copy.'
+    if not written:
+        evidence = (
+            "Its bytes are the same afterwards, but its version counter moved: the kernel writes "
+            "in place and restores it, or writes equal values. A later backward() that needs it "
+            "raises, and compiled code may read it in between."
+        )
+    else:
+        moved = "moved" if path in outcome.bumped else "did not move, so autograd misses it too"
+        evidence = (
+            f"{count(written, 'element')} changed, and its version counter {moved}. Compiled "
+            "code may drop or reorder the write."
+        )
+    headline = f"writes to `{path}`, which its schema does not declare as mutated"
+    return breach(outcome.call, Rule.WRITE, name, headline, remedy, evidence)
+
+
+def alias_breaches(outcome: Outcome) -> Iterator[Breach]:
+    call = outcome.call
+    returns = schema_of(call.op).returns
+    # The compiler sees through a composite op, so it knows what such an op returns.
+    if is_composite(call.op) or any(item.aliased for item in returns) or not outcome.returned:
+        return
+    owners: dict[int, str] = {}
+    # The first result is still held, so fresh memory cannot have its address.
+    kept = {tensor.untyped_storage().data_ptr() for tensor in _again(call).values()}
+    for path, tensor in outcome.returned.items():
+        address = tensor.untyped_storage().data_ptr()
+        if argument := _argument_behind(outcome, tensor):
+            what = f"which shares memory with its argument `{argument}`"
+        elif owners.setdefault(address, path) != path:
+            what = f"which shares memory with its `{owners[address]}`"
+        elif address in kept:
+            what = "which lies in memory that it keeps and returns again on the next call"
+        else:
+            continue
+        yield breach(
+            call,
+            Rule.ALIAS,
+            path,
+            f"returns `{path}`, {what}; its schema declares no alias",
+            _RETURN_A_COPY,
+            "Compiled code takes the result for its own, and may overwrite or reuse it.",
+        )
+
+
+def returns_argument(call: OpCall) -> Breach:
+    """For `torch.library.custom_op`, which raises where other ops return the alias."""
+    headline = (
+        "returns an argument, a view of one, or one tensor twice; its schema declares no alias"
+    )
+    return breach(call, Rule.ALIAS, "output", headline, _RETURN_A_COPY)
+
+
+def _again(call: OpCall) -> Tensors:
+    try:
+        return Outcome.of(call).returned
+    except Exception:
+        return {}  # A kernel with state may not take the same call twice.
+
+
+def _argument_behind(outcome: Outcome, tensor: torch.Tensor) -> str | None:
+    address = tensor.data_ptr()
+    sharing = [
+        path
+        for path, view in outcome.call.views.items()
+        if outcome.blocks[view.storage].holds(address)
+    ]
+    return min(
+        sharing, key=lambda path: abs(outcome.tensors[path].data_ptr() - address), default=None
+    )

@@ -1,0 +1,121 @@
+"""What the fake kernel promises, against what the real one returns."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from harness._torch.moved import raise_if_moved
+from harness._torch.ops import running as trials
+from harness._torch.ops.running import Promised, Size, Unknown
+from harness.checks.contracts.calls import OpCall, leaves
+from harness.checks.contracts.effects import breach
+from harness.checks.contracts.rules import Breach, Rule
+from harness.model.errors import Location, first_line, is_harness_file
+from harness.model.report import count
+
+_TORCH = Path(torch.__file__).parent
+_REGISTER = "torch.library.register_fake, or `fake=` of `op`"
+_REMEDIES = {
+    "shape": "Give the fake kernel the real one's shapes, or the other way round. For a size that "
+    "depends on the data, use torch.library.get_ctx().new_dynamic_size().",
+    "strides": "Give both the same strides. `torch.empty_like(x)` keeps those of x, while "
+    "`x.new_empty(x.shape)` is contiguous.",
+}
+
+
+def fake_breaches(call: OpCall, real: object) -> Iterator[Breach]:
+    try:
+        fake = trials.run_fake(call.op, *call.bind(call.tensors()))
+    except Exception as error:
+        raise_if_moved(error)
+        yield _raised(call, error)
+        return
+    promised, returned = (_results(each) for each in (fake, real))
+    if promised.keys() != returned.keys():
+        headline = (
+            f"returns {count(len(returned), 'value')} ({_names(returned)}), but its fake kernel "
+            f"returns {len(promised)} ({_names(promised)})"
+        )
+        yield breach(call, Rule.FAKE_LIES, "count", headline, "Return the same values from both.")
+        return
+    for path, value in returned.items():
+        for what, in_real, in_fake in _disagreements(promised[path], value):
+            yield breach(
+                call,
+                Rule.FAKE_LIES,
+                f"{path} {what}",
+                f"returns `{path}` with {what} {in_real}, but its fake kernel says {in_fake}",
+                _REMEDIES.get(what, f"Give the fake kernel's result the real one's {what}."),
+            )
+
+
+def _results(result: object) -> dict[str, object]:
+    return {path: value for path, value in leaves(result, "output") if value is not None}
+
+
+def _names(results: dict[str, object]) -> str:
+    return ", ".join(f"`{path}`" for path in results) or "none"
+
+
+def _disagreements(fake: object, real: object) -> Iterator[tuple[str, object, object]]:
+    if isinstance(fake, Promised) and isinstance(real, torch.Tensor):
+        yield from _tensor_disagreements(fake, real)
+    elif isinstance(fake, Promised) or isinstance(real, torch.Tensor):
+        yield "type", type(real).__name__, "Tensor" if isinstance(fake, Promised) else repr(fake)
+    # The compiler takes a plain number for a constant.
+    elif isinstance(real, int | float) and not isinstance(fake, Unknown) and fake != real:
+        yield "value", real, fake
+
+
+def _tensor_disagreements(
+    fake: Promised, real: torch.Tensor
+) -> Iterator[tuple[str, object, object]]:
+    if fake.dtype != real.dtype:
+        yield "dtype", real.dtype, fake.dtype
+    if fake.device.type != real.device.type:
+        yield "device", real.device, fake.device
+    if real.is_nested:
+        return
+    pairs = list(zip(fake.shape, real.shape, strict=False))
+    unknown = {size: actual for size, actual in pairs if getattr(size, "is_Symbol", False)}
+
+    def differs(size: Size, actual: int) -> bool:
+        value = size if isinstance(size, int) else size.subs(unknown)
+        return bool(getattr(value, "is_number", True) and value != actual)
+
+    if len(fake.shape) != real.dim() or any(differs(*pair) for pair in pairs):
+        yield "shape", list(real.shape), list(fake.shape)
+    elif fake.strides is not None and real.layout == torch.strided and real.numel():
+        # The stride of a dimension of size 1 reaches no element.
+        steps = zip(fake.strides, real.stride(), real.shape, strict=True)
+        if any(size > 1 and differs(step, actual) for step, actual, size in steps):
+            yield "strides", list(real.stride()), list(fake.strides)
+
+
+def _raised(call: OpCall, error: Exception) -> Breach:
+    said = first_line(error)
+    frames = traceback.extract_tb(error.__traceback__)
+    where = [
+        Location(frame.filename, frame.lineno or 0).annotate(f"in {frame.name}")
+        for frame in frames
+        if not is_harness_file(frame.filename) and not Path(frame.filename).is_relative_to(_TORCH)
+    ][-1:]
+    if "multiple values for argument 'self'" in said:
+        headline = "is passed `self` by name, which torch's fake tensors cannot take"
+        return breach(call, Rule.SCHEMA, "self", headline, "Rename the argument in the schema.")
+    if not trials.has_own_fake(call.op):
+        traced = where and not trials.is_unsupported_by_fakes(error)
+        details = [f"Tracing the real kernel in its place raises {said}", *where] if traced else []
+        remedy = f"Register one that returns empty tensors like the real results: {_REGISTER}."
+        return breach(call, Rule.NO_FAKE, "", "has no fake kernel", remedy, *details)
+    remedy = "Let the fake kernel take every call that the real one takes, and read no data."
+    if isinstance(error, TypeError) and "missing" in said:
+        remedy = "Give the fake kernel the schema's defaults: torch leaves out what equals them."
+    on_purpose = isinstance(error, AssertionError) or frames[-1].name.startswith("_check")
+    rule = Rule.FAKE_REFUSES if on_purpose else Rule.NO_FAKE
+    headline = f"has a fake kernel that raises where the real one runs: {said}"
+    return breach(call, rule, "", headline, remedy, *where)

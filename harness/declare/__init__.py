@@ -1,1 +1,0 @@
-"""What users declare: ops, cases, their options and their intent."""

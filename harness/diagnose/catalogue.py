@@ -1,0 +1,84 @@
+"""torch's known bugs. catalogue.json is generated from cases/known_bugs by tools/catalogue.py."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.specifiers import SpecifierSet
+
+from harness._torch.compiler.settings import torch_version
+from harness.checks.verdict import Finding
+from harness.diagnose.features import FEATURES
+from harness.diagnose.tracing import Trace
+from harness.model.modes import BACKENDS, Mode, select
+from harness.model.report import finding
+
+FILE = Path(__file__).with_name("catalogue.json")
+
+
+@dataclass(frozen=True)
+class Occurrence:
+    versions: str
+    modes: str | list[str] | None
+    kinds: list[str]
+
+    def holds_in(self, mode: Mode) -> bool:
+        return torch_version() in SpecifierSet(self.versions) and mode in select(
+            self.modes, BACKENDS
+        )
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    title: str
+    url: str
+    workaround: str
+    occurrences: list[Occurrence]
+    # The marks. A failure must bear all that are given.
+    stages: list[str]  # A pass stands under its own name.
+    features: list[str]
+    message: str  # Part of the failure's.
+    traced: str  # Part of Dynamo's graph.
+
+    def __str__(self) -> str:
+        lines = [self.url] if self.url else []
+        headline = f"This looks like a known torch bug, {self.name}: {self.title}"
+        return finding(headline, [*lines, f"workaround: {self.workaround}"])
+
+
+@functools.cache
+def entries() -> list[Entry]:
+    return [
+        Entry(**{**data, "occurrences": [Occurrence(**each) for each in data["occurrences"]]})
+        for data in json.loads(FILE.read_text(encoding="utf-8"))
+    ]
+
+
+def look_up(
+    mode: Mode, stage: str, findings: Sequence[Finding], log: str, trace: Callable[[], Trace]
+) -> list[Entry]:
+    """`stage` is empty for a failure that has none, such as a needless copy or a contract's."""
+    kinds = {_family(each.kind) for each in findings}
+    text = "\n".join(each.text for each in findings)
+    return [
+        entry
+        for entry in entries()
+        if stage in (entry.stages or [""])
+        and any(
+            each.holds_in(mode) and kinds & set(map(_family, each.kinds))
+            for each in entry.occurrences
+        )
+        and entry.message in text
+        and entry.traced in log
+        and all(FEATURES[name](trace()) for name in entry.features)
+    ]
+
+
+def _family(kind: str) -> str:
+    """Whether a wrong value shows in an argument or in a result depends on the program."""
+    return "output" if kind == "mutation" else kind

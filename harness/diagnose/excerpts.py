@@ -1,0 +1,113 @@
+"""The few lines of a graph that bear on a failure."""
+
+from __future__ import annotations
+
+import ast
+import difflib
+import itertools
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from harness._torch.ops.library import is_custom
+from harness.graphs.canonical import canonical, stable_op_name
+from harness.graphs.compilation import Compilation
+from harness.graphs.inputs import name_inputs
+from harness.graphs.parse import Graph, UnreadableGraphError, parse_graph
+from harness.model.stages import BACKWARD_STAGES
+
+_SHOWN = 14
+_TITLES = {
+    "dynamo": "The traced graph",
+    "rewritten": "What the backend made of it",
+    "aot": "The AOT graph",
+    "post_grad": "The final graph",
+    "aot_backward": "The AOT backward graph",
+    "post_grad_backward": "The final backward graph",
+}
+# Writes, and the views that depend on where a tensor lies.
+_TELLING = re.compile(r"auto_functionalized|_scatter\b|as_strided|\w_(\.\w+)?\(|^def |return ")
+
+
+@dataclass
+class Excerpts:
+    compilations: Sequence[Compilation]
+    argument_order: Sequence[str]
+    with_backward: bool
+
+    def of_stage(self, stage: str) -> list[str]:
+        backward = self._lines(f"{stage}_backward") if self.with_backward else []
+        return self._lines(stage) + backward
+
+    def _lines(self, stage: str) -> list[str]:
+        """From the last compile, which is the one that failed or the one that the last call ran."""
+        try:
+            graphs = self.compilations[-1].graphs(stage) if self.compilations else []
+            if not graphs:
+                return []
+            dynamo = None if stage in BACKWARD_STAGES else self._dynamo
+            text = canonical(graphs[-1], "graph", dynamo, self.argument_order)
+        except UnreadableGraphError:
+            return []
+        return [f"{_TITLES[stage]}:", *_indented(_telling(text.splitlines()))]
+
+    def of_change(self, before: Sequence[str], after: Sequence[str]) -> list[str]:
+        try:
+            olds, news = (
+                [self._statements(parse_graph(text)) for text in texts] for texts in (before, after)
+            )
+        except UnreadableGraphError:
+            return []
+        pairs = itertools.zip_longest(olds, news, fillvalue=list[str]())
+        old, new = next((pair for pair in pairs if pair[0] != pair[1]), ([], []))
+        if old and not new:  # The pass raised.
+            return ["The graph without it:", *_indented(_telling(old))]
+        changes = list(difflib.unified_diff(old, new, n=1, lineterm=""))[3:]
+        lines = ["  ..." if line.startswith("@@") else f"{line[0]} {line[1:]}" for line in changes]
+        return ["Right (-) and wrong (+):", *_indented(_cut(lines, 2 * _SHOWN))] if lines else []
+
+    def op_of(self, node_name: str) -> str:
+        graphs = [graph for each in self.compilations for graph in each.graphs("post_grad")]
+        nodes = (node for graph in graphs for node in graph.all_nodes())
+        return next((node.op for node in nodes if node.name == node_name), "")
+
+    @property
+    def _dynamo(self) -> Graph | None:
+        return self.compilations[-1].graphs("dynamo")[0] if self.compilations else None
+
+    def _statements(self, graph: Graph) -> list[str]:
+        """Under torch's own names, which a pass leaves alone where it changes nothing."""
+        inputs = name_inputs(graph, self._dynamo, self.argument_order)
+        names = {item.name: name for item, name in inputs.items()}
+        lines = [f"{node.name} = {ast.unparse(node.value)}" for node in graph.all_nodes()]
+        lines.append(f"return {ast.unparse(graph.result)}")
+
+        def tidy(line: str) -> str:
+            line = re.sub(r"torch\.ops\.([\w.]+)", lambda op: stable_op_name(op[1]), line)
+            line = re.sub(
+                r"(?<![\w.])\w+(?![\w.=])", lambda word: names.get(word[0], word[0]), line
+            )
+            return line.replace(".default", "").replace("higher_order.", "")
+
+        return list(map(tidy, lines))
+
+
+def _telling(lines: list[str]) -> list[str]:
+    if len(lines) <= _SHOWN:
+        return lines
+    kept: list[str] = []
+    for line in lines:
+        namespaces = re.findall(r"(?:^|= |^\s+)(\w+)\.\w+[\w.]*\(", line)
+        if _TELLING.search(line) or any(is_custom(each) and each != "torch" for each in namespaces):
+            kept.append(line)
+        elif kept[-1:] != ["    ..."]:
+            kept.append("    ...")
+    return _cut(kept, _SHOWN + 6)
+
+
+def _cut(lines: list[str], most: int) -> list[str]:
+    return lines if len(lines) <= most else [*lines[:most], f"({len(lines) - most} more lines)"]
+
+
+def _indented(lines: list[str]) -> list[str]:
+    return [f"  {line}" for line in lines]

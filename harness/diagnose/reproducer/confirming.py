@@ -1,0 +1,86 @@
+"""Writes a reproducer, and runs it in a clean process to see that it fails."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness._torch.triton.interpreter import interpreting_triton
+from harness.api.options import Spec
+from harness.checks.verdict import Finding
+from harness.diagnose.reproducer.script import EAGER_IS_FINE, Script
+from harness.diagnose.reproducer.syntax import UnportableError
+from harness.engine.target import Target
+from harness.model.errors import display_path
+from harness.model.modes import Mode
+from harness.system.files import write_atomically
+
+_PATIENCE = 600  # Seconds.
+# None in sys.modules makes an import fail.
+_WITHOUT_HARNESS = (
+    "import runpy, sys; sys.modules['harness'] = None; sys.argv.pop(0); del sys.path[0]; "
+    "runpy.run_path(sys.argv[0], run_name='__main__')"
+)
+_NO_GRAPH_CACHES = {"TORCHINDUCTOR_FX_GRAPH_CACHE": "0", "TORCHINDUCTOR_AUTOGRAD_CACHE": "0"}
+
+
+@dataclass(frozen=True)
+class Reproducer:
+    path: str  # Empty unless the script was seen to fail.
+    remark: str
+
+
+def reproduce(target: Target, spec: Spec, mode: Mode, finding: Finding, path: Path) -> Reproducer:
+    problem = ""
+    for inputs_as_values in (False, True):
+        try:
+            with interpreting_triton(spec.device) as triton:
+                text = Script(target, spec, mode, finding, inputs_as_values).text()
+            if triton.launches:
+                return Reproducer(
+                    "", "No reproducer was written: plain torch needs a GPU for Triton."
+                )
+            write_atomically(path, text.encode())
+        except (UnportableError, OSError) as error:
+            problem = problem or f"No reproducer was written: {error}."
+            continue
+        eager_is_fine, doubt = _run(path, finding)
+        shown = display_path(path)
+        if not doubt:
+            return Reproducer(str(path), f"reproducer (plain torch, seen to fail): {shown}")
+        problem = f"A script was written to {shown}, but in a clean process {doubt}."
+        if eager_is_fine:
+            break
+    return Reproducer("", problem)
+
+
+def _run(path: Path, finding: Finding) -> tuple[bool, str]:
+    """Whether the eager half ran, and why the script is no reproducer, if it is not."""
+    try:
+        done = subprocess.run(
+            [sys.executable, "-c", _WITHOUT_HARNESS, str(path)],
+            cwd=path.parent,
+            env={**os.environ, **_NO_GRAPH_CACHES, "PYTHON_COLORS": "0"},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_PATIENCE,
+        )
+    except subprocess.TimeoutExpired:
+        return True, f"it did not finish in {_PATIENCE} seconds"
+    last = done.stderr.strip().rpartition("\n")[2]
+    if EAGER_IS_FINE not in done.stdout:
+        return False, f"its eager half fails ({last})"
+    if done.returncode == 0:
+        return True, "it passes: the failure needs something else that this process has done"
+    assert finding.evidence
+    if finding.kind == "crash":
+        is_alike = finding.evidence.subject in done.stderr
+    else:
+        is_alike = "compiled:" in done.stdout and "AssertionError" in done.stderr
+    # A wrong write may also kill the process.
+    return True, "" if is_alike or done.returncode < 0 else f"it fails in another way ({last})"

@@ -1,0 +1,264 @@
+"""The text of a script that shows one finding."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from harness._torch.compiler.settings import settings_as_code
+from harness._torch.isolation import isolated
+from harness._torch.ops.definitions import Definition, watch_call
+from harness._torch.ops.interception import Args, Kwargs, intercepting
+from harness._torch.ops.library import Op, is_custom
+from harness.api.inputs import Inputs
+from harness.api.options import Spec
+from harness.checks.verdict import Evidence, Finding
+from harness.compare.calls import STORAGE_OF
+from harness.compare.snapshot import GRADIENT, Call, Snapshot
+from harness.compare.values import has_arithmetic
+from harness.diagnose.reproducer.definitions import Source
+from harness.diagnose.reproducer.syntax import UnportableError
+from harness.engine.backward import cotangent_seed
+from harness.engine.captured import captured_variables
+from harness.engine.play import (
+    CALL_SEEDS,
+    INPUT_SEEDS,
+    MODULE_SEED,
+    Arguments,
+    compile_options,
+    plan,
+    running_eager,
+)
+from harness.engine.target import Target, constructor_params, own_name
+from harness.model.modes import Mode
+
+# The script prints this once eager has run, twice, with one result.
+EAGER_IS_FINE = "eager:"
+
+_OWN_NAMES = (
+    *("run", "wrap", "function", "module", "args", "kwargs", "output", "earlier", "found"),
+    *("expected", "actual", "same", "compiled", "memory", "start", "STARTS", "one", "other"),
+    *("roots", "cotangents", "cotangent"),
+)
+_COTANGENT = """\
+def cotangent(root, seed):
+    generator = torch.Generator().manual_seed(seed)
+    dtype = torch.cfloat if root.is_complex() else torch.float32
+    noise = torch.rand(root.shape, generator=generator, dtype=dtype, device='cpu')
+    return torch.empty_like(root).copy_(noise + 0.5)"""
+
+
+@dataclass
+class Script:
+    target: Target
+    spec: Spec
+    mode: Mode
+    finding: Finding
+    # For a factory that cannot be written as source, or that leaves memory uninitialised.
+    inputs_as_values: bool = False
+    _seen: dict[Op, Definition] = field(default_factory=dict)
+
+    @property
+    def _evidence(self) -> Evidence:
+        assert self.finding.evidence
+        return self.finding.evidence
+
+    def text(self) -> str:
+        eager, order = self._watch_eager()
+        source = Source(_OWN_NAMES, self._seen)
+        with isolated():
+            run = [*self._calls(source), *self._backward(source, eager, order)]
+            run.append(f"return {self._observation(source, eager, order)}")
+        for op in self._seen:
+            source.op(op)
+        spec, mode = self.spec, self.mode
+        settings = settings_as_code(mode.v2, spec.inductor_settings(mode), spec.dynamo_config)
+        assignments = [f"{name} = {source.expression(value)}" for name, value in settings.items()]
+        if spec.device != "cpu":
+            assignments.append(f"torch.set_default_device({spec.device!r})")
+        compile_it = source.call("torch.compile", [], compile_options(spec, mode, eager))
+        if source.tensors:
+            starts = f"[(memory, memory.clone()) for memory in [{', '.join(source.tensors)}]]"
+            source.body.append(f"STARTS = {starts}")
+            run = ["for memory, start in STARTS:", "    memory.data.copy_(start)", *run]
+        decorator = "@torch.inference_mode()\n" if mode.inference else ""
+        parts = [
+            f"# Under torch.compile this does not do what it does in eager ({self.finding.kind}).\n"
+            f"# Seen on torch {torch.__version__}. It exits with an error while that is so.\n"
+            + "\n".join(dict.fromkeys(source.imports)),
+            *source.body,
+            "\n".join(assignments),
+            f"{decorator}def run(wrap):\n" + "\n".join(f"    {line}" for line in run),
+            self._verdict(eager, compile_it),
+        ]
+        return "\n\n".join(parts) + "\n"
+
+    def _watch_eager(self) -> tuple[Call, list[str]]:
+        busy = False
+
+        def around(op: Op, args: Args, kwargs: Kwargs, proceed: Callable[[], Any]) -> Any:
+            nonlocal busy
+            if op in self._seen or busy:
+                return proceed()
+            busy = True
+            try:
+                return watch_call(
+                    op, args, kwargs, proceed, self._seen.setdefault(op, Definition())
+                )
+            finally:
+                busy = False
+
+        with isolated(), running_eager(self.target, self.spec, self.mode) as program:
+            for index, inputs in enumerate(self._planned):
+                arguments = program.arguments(inputs, index)
+                with intercepting(is_custom, around):
+                    call = program.observe(arguments, index)
+        return call, program.argument_order
+
+    @property
+    def _planned(self) -> list[Inputs]:
+        return plan(self.spec, self.mode)[: self._evidence.call + 1]
+
+    def _calls(self, source: Source) -> Iterator[str]:
+        target = source.name(self.target, own_name(self.target).replace("function", "fn"))
+        if inspect.isclass(self.target):
+            yield f"torch.manual_seed({MODULE_SEED})"
+            params = constructor_params(self.target, self.spec.params)
+            yield f"module = {source.call(target, [], params)}"
+            target = "module"
+        yield f"function = wrap({target})"
+        for index, inputs in enumerate(self._planned):
+            if index and self.finding.kind == "aliasing":
+                yield "earlier = output"
+            made, by_keyword = self._inputs(source, inputs, index)
+            yield from made
+            yield f"torch.manual_seed({CALL_SEEDS + index})"
+            yield f"output = function({'**kwargs' if by_keyword else '*args'})"
+
+    def _inputs(self, source: Source, inputs: Inputs, index: int) -> tuple[list[str], bool]:
+        if self.inputs_as_values:
+            arguments = self._arguments(inputs, index)
+            if arguments.kwargs:
+                return [f"kwargs = {source.expression(arguments.kwargs)}"], True
+            names = [source.name(value, name) for name, value in arguments.named.items()]
+            return [f"args = [{', '.join(names[: len(arguments.args)])}]"], False
+        text = source.call(source.name(inputs.factory, "make_inputs"), inputs.args, inputs.kwargs)
+        made = inputs.factory(*inputs.args, **inputs.kwargs)
+        text = text if isinstance(made, tuple | list | Mapping) else f"[{text}]"
+        name = "kwargs" if isinstance(made, Mapping) else "args"
+        return [f"torch.manual_seed({INPUT_SEEDS + index})", f"{name} = {text}"], name == "kwargs"
+
+    def _arguments(self, inputs: Inputs, index: int) -> Arguments:
+        default = self.mode._replace(grad="default")
+        with running_eager(self.target, self.spec, default) as program:
+            return program.arguments(inputs, index)
+
+    def _backward(self, source: Source, eager: Call, order: list[str]) -> Iterator[str]:
+        if not eager.backward or self.finding.kind not in ("gradient", "crash"):
+            return
+        source.body.append(_COTANGENT)
+        if (subject := self._evidence.subject) in eager.backward.outputs:
+            leaf = self._path(source, subject.removesuffix(GRADIENT), order)
+            yield f"{leaf}.grad = torch.zeros_like({leaf})"
+        pairs = (
+            f"({self._path(source, each, order)}, {cotangent_seed(each)})" for each in eager.roots
+        )
+        yield f"roots = [(root, seed) for root, seed in [{', '.join(pairs)}] if root.requires_grad]"
+        yield "cotangents = [cotangent(root, seed) for root, seed in roots]"
+        yield "torch.autograd.backward([root for root, _ in roots], cotangents)"
+
+    def _observation(self, source: Source, eager: Call, order: list[str]) -> str:
+        """An expression for just what differs."""
+        kind, subject = self.finding.kind, self._evidence.subject
+        if kind == "crash":
+            return "'no error'"
+        path = subject.removeprefix(STORAGE_OF)
+        value, view = self._path(source, path, order), self._left_by(eager).view(path)
+        if kind == "aliasing":
+            partner = self._evidence.partner
+            other = self._path(source, partner, order) if partner else f"earlier{path[6:]}"
+            address = "{}.untyped_storage().data_ptr()".format
+            distance = f"{value}.data_ptr() - {other}.data_ptr()"
+            return f"f'shared, {{{distance}}} bytes apart' if {address(value)} == {address(other)} else 'not shared'"  # noqa: E501
+        if view is None:
+            return f"repr({value})"
+        if kind == "metadata":
+            return f"str(({value}.shape, {value}.stride(), {value}.dtype))"
+        if path != subject:
+            value = f"{value}.new_empty(0).set_({value}.untyped_storage())"
+        if not has_arithmetic(view.dtype):
+            return f"{value}.view(torch.uint8).clone()"
+        # assert_close takes no tolerance for fp8.
+        is_fp8 = view.dtype.is_floating_point and view.dtype.itemsize == 1
+        return f"{value}.float()" if is_fp8 else f"{value}.detach().clone()"
+
+    def _left_by(self, eager: Call) -> Snapshot:
+        return (
+            eager.backward.after
+            if eager.backward and self.finding.kind == "gradient"
+            else eager.after
+        )
+
+    def _path(self, source: Source, path: str, order: list[str]) -> str:
+        """A path, as messages write it, as an expression in the script."""
+        owner = "module" if inspect.isclass(self.target) else ""
+        roots: dict[str, Callable[[], str]] = {
+            variable.name: lambda variable=variable: source.name(variable.get(), variable.name)  # type: ignore[misc]
+            for variable in captured_variables(self.target)
+        }
+        arguments = self._arguments(self._planned[-1], self._evidence.call)
+        known = {name: f"args[{order.index(name)}]" for name in order[: len(arguments.args)]}
+        known |= {name: f"kwargs[{name!r}]" for name in arguments.kwargs}
+        known |= {"output (the argument)": known.get("output", ""), "output": "output"}
+        roots["self"] = lambda: owner or source.expression(arguments.named["self"])
+        for root in sorted([*known, *roots], key=len, reverse=True):
+            rest = re.sub(r"\.(\d+)\b", r"[\1]", path.removeprefix(root))
+            if path.startswith(root) and _only_looks_up(f"_{rest}"):
+                return (known.get(root) or roots[root]()) + rest
+        raise UnportableError(f"`{path}` cannot be written as an expression")
+
+    def _verdict(self, eager: Call, compile_it: str) -> str:
+        rtol, atol = self._evidence.bounds
+        path = self._evidence.subject.removeprefix(STORAGE_OF)
+        same = "assert one == other"
+        if self.finding.kind in ("output", "mutation", "gradient") and self._left_by(eager).view(
+            path
+        ):
+            same = (
+                f"torch.testing.assert_close(one, other, {rtol=:.2g}, {atol=:.2g}, equal_nan=True)"
+            )
+        return "\n".join(
+            [
+                f"def same(one, other):\n    {same}\n",
+                "expected = run(lambda function: function)",
+                "same(run(lambda function: function), expected)",
+                f"print({EAGER_IS_FINE!r}, expected, flush=True)",
+                f"actual = run({compile_it})",
+                "print('compiled:', actual)",
+                "same(actual, expected)",
+            ]
+        )
+
+
+def _only_looks_up(text: str) -> bool:
+    """Keys and attribute names are the user's text, and must not become other code."""
+    allowed = (
+        ast.Attribute,
+        ast.Subscript,
+        ast.Constant,
+        ast.Tuple,
+        ast.Load,
+        ast.UnaryOp,
+        ast.USub,
+    )
+    try:
+        nodes = list(ast.walk(ast.parse(text, mode="eval").body))
+    except SyntaxError:
+        return False
+    return all(isinstance(node, allowed) or getattr(node, "id", "") == "_" for node in nodes)

@@ -1,0 +1,1 @@
+"""Makes the calls of a case, and observes what they do."""

@@ -1,0 +1,233 @@
+"""One process's share of a fuzzing run: generate, screen, and look into what goes wrong."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import random
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from hypothesis.database import ExampleDatabase
+
+from harness.diagnose.catalogue import entries
+from harness.diagnose.reproducer.confirming import reproduce
+from harness.fuzzing import trials
+from harness.fuzzing.batches import batch
+from harness.fuzzing.board import UNCONFIRMED, UNSHRUNK, Board, Found
+from harness.fuzzing.diagnosis import Diagnosis, case_text, diagnose, failing_modes
+from harness.fuzzing.evaluating import evaluate, traits
+from harness.fuzzing.shrinking import shrink
+from harness.fuzzing.steering import Steering, plan
+from harness.fuzzing.syntax import Program
+from harness.fuzzing.target import FuzzTarget
+from harness.fuzzing.trials import Trial
+from harness.model.modes import Mode, describe
+from harness.system.files import write_atomically
+
+_SERIES = 12  # Trials to one fork.
+
+
+class _OutOfTimeError(Exception):
+    pass
+
+
+@dataclass
+class Lane:
+    name: str
+    targets: Sequence[FuzzTarget]
+    board: Board
+    out: Path
+    seed: int
+    finds_known: bool
+    start: float  # By the wall clock, which all lanes share.
+    deadline: float = float("inf")
+    most_programs: float = float("inf")
+    database: ExampleDatabase | None = None
+    on_progress: Callable[[], None] = lambda: None
+    tally: Counter[str] = field(default_factory=Counter)
+
+    def run(self) -> None:
+        if time.time() < self._last_start:
+            trials.warm_up()
+        for trial in self._carried_over():
+            self._screen([trial])
+        for number in itertools.count():
+            if self._is_done:
+                break
+            if self.board.claim(f"batch {number}"):
+                target, seed = self.targets[number % len(self.targets)], f"{self.seed} {number}"
+                chance = random.Random(seed)
+                self._screen([plan(target, each, chance) for each in batch(target.strategy, seed)])
+        self.board.running(self.name).unlink(missing_ok=True)
+
+    @property
+    def _last_start(self) -> float:
+        """What fails later could not be shrunk in time."""
+        return self.deadline - min((self.deadline - self.start) / 6, 30)
+
+    @property
+    def _is_done(self) -> bool:
+        return time.time() >= self._last_start or self.tally["ran"] >= self.most_programs
+
+    def _count(self, *keys: str) -> None:
+        self.tally.update(keys)
+        self.board.save_tally(self.tally)
+        self.on_progress()
+
+    @property
+    def _steering(self) -> Steering:
+        if not self.finds_known:
+            return Steering([entry.name for entry in entries()])
+        return Steering([name for each in self.board.findings() for name in each.looks_like])
+
+    def _screen(self, planned: list[Trial]) -> None:
+        while planned and not self._is_done:
+            steering = self._steering
+            size = int(min(_SERIES, self.most_programs - self.tally["ran"]))
+            steered = [(each, steering.detour(each)) for each in planned[:size]]
+            series = [detour for _, detour in steered if detour]
+
+            def starting(index: int, series: list[Trial] = series) -> bool:
+                self._note_running(series[index])
+                return not index or time.time() < self._last_start
+
+            results = trials.run_all(series, starting) if series else []
+            for first, detour in steered:
+                if detour and not results:
+                    break
+                del planned[0]
+                bugs = [f"bug {name}" for name in steering.bugs_in(first)[:1]]
+                fate = ["ran", *["moved"] * bool(bugs)] if detour else ["excluded"]
+                is_real = detour and not detour.is_cheap and detour.mode.backend != "aot_eager"
+                self._count("generated", *fate, *bugs, *["generated code"] * bool(is_real))
+                if detour:
+                    self._look_into(detour, results.pop(0))
+
+    def _note_running(self, trial: Trial) -> None:
+        story = "The process died while it ran this program."
+        write_atomically(self.board.running(self.name), case_text(trial, story).encode())
+
+    def _look_into(self, trial: Trial, symptoms: list[str]) -> None:
+        if not symptoms:
+            self._forget(trial)
+            return
+        self._count("failed")
+        news = next((each for each in symptoms if not self._is_old(trial, each)), None)
+        if news is None:
+            self._count("repeats")
+            return
+        # Kept until it is dealt with, since time, or the user's patience, may run out first.
+        kept = self.out / UNSHRUNK / f"{hashlib.sha256(_saved(trial)).hexdigest()[:12]}.py"
+        write_atomically(kept, case_text(trial, f"It shows {news}. It is not shrunk.").encode())
+        self._remember(trial)
+        self._count(UNSHRUNK)
+        try:
+            small = self._shrunk(trial, news)
+        except _OutOfTimeError:
+            return
+        diagnosis = diagnose(small, news) or diagnose(trial, news)
+        self._forget(trial)
+        if diagnosis:
+            self._report(diagnosis)
+        elif trial.is_cheap:
+            self._count("only screened")
+        else:  # It needs what earlier programs left in the process, or reads garbage.
+            story = f"It showed {news} once, after other programs, and not when it ran alone."
+            write_atomically(self.out / UNCONFIRMED / kept.name, case_text(trial, story).encode())
+            self._count(UNCONFIRMED)
+        kept.unlink(missing_ok=True)
+        with suppress(OSError):
+            kept.parent.rmdir()
+        self.tally[UNSHRUNK] -= 1
+        self._count()
+
+    def _is_old(self, trial: Trial, symptom: str) -> bool:
+        """Whether the program has all that an earlier finding needed to go wrong in this way."""
+        found = traits(trial.program)
+        return any(
+            each.symptom == symptom
+            and not each.looks_like
+            and (
+                symptom.count(": ") > 1
+                or (str(trial.mode) in each.modes and found >= {*each.traits})
+            )
+            for each in self.board.findings()
+        )
+
+    def _shrunk(self, trial: Trial, symptom: str) -> Trial:
+        cheap = replace(
+            trial,
+            is_cheap=trial.mode.backend == "inductor" and "backend" not in trial.target.options,
+        )
+        if cheap != trial and symptom in cheap.symptoms():
+            trial = cheap
+        steering = self._steering
+
+        def still_fails(program: Program) -> bool:
+            if time.time() > self.deadline:
+                raise _OutOfTimeError
+            self.on_progress()
+            smaller = replace(trial, program=program)
+            if steering.bugs_in(smaller):  # It must not turn into a bug that is known.
+                return False
+            self._note_running(smaller)
+            return symptom in smaller.symptoms()
+
+        return replace(trial, program=shrink(trial.program, still_fails))
+
+    def _report(self, diagnosis: Diagnosis) -> None:
+        trial, known = diagnosis.trial, diagnosis.blame.looks_like
+        is_repeat = {*known} & {name for each in self.board.findings() for name in each.looks_like}
+        modes = [] if is_repeat else failing_modes(diagnosis)
+        name = diagnosis.name(modes)
+        if is_repeat or not self.board.claim(f"finding {name}"):
+            self._count("repeats")
+            return
+        spec, folder = trial.target.spec(trial.program), self.out / name
+        where = describe(modes, spec.modes)
+        found = Found(
+            *(name, str(folder), diagnosis.symptom, diagnosis.place, list(map(str, modes)), where),
+            *(sorted(traits(trial.program)), list(known), len(trial.program.statements)),
+            seconds=time.time() - self.start,
+            remark="The run ended before its reproducer was tried.",
+        )
+        story = f"It fails in: {where}\n{diagnosis.message}"
+        write_atomically(folder / "case.py", case_text(trial, story).encode())
+        self._remember(trial)
+        self.board.publish(found)
+        function, path = trial.program.function, folder / "repro.py"
+        script = reproduce(function, spec, trial.mode, diagnosis.finding, path)
+        self.board.publish(replace(found, remark="" if script.path else script.remark))
+
+    def _remember(self, trial: Trial) -> None:
+        if self.database:
+            self.database.save(_key(trial.target), _saved(trial))
+
+    def _forget(self, trial: Trial) -> None:
+        if self.database:
+            self.database.delete(_key(trial.target), _saved(trial))
+
+    def _carried_over(self) -> Iterator[Trial]:
+        for target in self.targets if self.database else []:
+            assert self.database
+            for value in sorted(self.database.fetch(_key(target)), key=len):
+                if self._is_done or not self.board.claim(f"saved {target.home} {value!r}"):
+                    continue
+                with suppress(ValueError, KeyError, TypeError):  # From another release.
+                    mode, _, data = value.partition(b" ")
+                    trial = Trial(target, Program.from_bytes(data), Mode.parse(mode.decode()))
+                    if evaluate(trial.program) and trial.mode in target.spec(trial.program).modes:
+                        yield trial
+
+
+def _key(target: FuzzTarget) -> bytes:
+    return f"torch-op-harness fuzz {target.home}".encode()
+
+
+def _saved(trial: Trial) -> bytes:
+    return str(trial.mode).encode() + b" " + trial.program.to_bytes()

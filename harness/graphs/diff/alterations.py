@@ -1,0 +1,88 @@
+"""How a statement that is in both graphs differs: its arguments and its type."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator
+
+from harness.graphs.diff.statements import ARITHMETIC, DEF, GETITEM, INPUT, RETURN, Statement
+from harness.graphs.types import tensor_parts
+from harness.model.report import Edit
+
+_NUMBERS = re.compile(r"[\d\s,.+*/()\[\]se-]+")
+# auto_functionalized_v2 names these after the op's own arguments.
+_VIEW_KEYWORD = re.compile(
+    r"^_\w+?_(base_index|size|stride|storage_offset|slice_\w+|alias|length)$"
+)
+_SUBJECTS = {
+    INPUT: "an input",
+    RETURN: "the result",
+    GETITEM: "an element of a result",
+    ARITHMETIC: "an operator",
+}
+_PARTS = ("dtype", "shape", "strides", "device")
+
+
+def subject(statement: Statement) -> str:
+    return _SUBJECTS.get(statement.callee, f"`{statement.callee}`")
+
+
+def _became(cause: str, old: str, new: str) -> Edit:
+    """Numbers differ from case to case, so they are no part of the cause."""
+    exact = f"{cause}: {old} became {new}"
+    is_numeric = _NUMBERS.fullmatch(old + new) or len(old + new) > 80
+    return Edit(f"{cause} changes" if is_numeric else exact, exact, has_values=True)
+
+
+def form_edits(old: Statement, new: Statement) -> Iterator[Edit]:
+    if old.form == new.form:
+        return
+    if old.callee != new.callee:
+        yield Edit(f"`{old.callee}` became `{new.callee}`")
+    elif old.callee in (DEF, INPUT):
+        yield Edit(f"{'a graph' if old.callee == DEF else 'an input'} has another name")
+    elif old.callee == RETURN:
+        yield Edit("the graph returns more, fewer or other values")
+    elif (before := _arguments(old.form)) and (after := _arguments(new.form)):
+        if before == after:
+            yield Edit(f"{subject(old)} has its keywords in another order")
+        for name in {**before, **after}:
+            shown = _VIEW_KEYWORD.sub(r"_*_\1", name)
+            if name not in before or name not in after:
+                verb, value = ("loses", before[name]) if name in before else ("gains", after[name])
+                cause = f"{subject(old)} {verb} argument {shown}"
+                yield Edit(cause, f"{cause} ({value})", has_values=True)
+            elif before[name] != after[name]:
+                yield _became(f"argument {shown} of {subject(old)}", before[name], after[name])
+    else:
+        yield _became(subject(old), old.form, new.form)
+
+
+def _arguments(form: str) -> dict[str, str]:
+    try:
+        call = ast.parse(form, mode="eval").body
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return {}
+    if not isinstance(call, ast.Call):
+        return {}
+    found = {str(at): ast.unparse(each) for at, each in enumerate(call.args, 1)}
+    return found | {f"{each.arg}=": ast.unparse(each.value) for each in call.keywords}
+
+
+def type_changes(old: Statement, new: Statement) -> dict[str, tuple[str, str]]:
+    # The type of an in-place op stands only where its result is read.
+    if old.type == new.type or (old.builtin.endswith("_") and not (old.type and new.type)):
+        return {}
+    before, after = tensor_parts(old.type), tensor_parts(new.type)
+    if not (before and after):
+        return {"type": (old.type or "none", new.type or "none")}
+    parts = zip(_PARTS, before, after, strict=True)
+    return {name: (one or "none", other or "none") for name, one, other in parts if one != other}
+
+
+def type_edit(statement: Statement, part: str, old: str, new: str) -> Edit:
+    edit = _became(f"the {part} of {subject(statement)}", old, new)
+    return (
+        Edit(edit.cause.replace(" changes", " change"), edit.exact) if part == "strides" else edit
+    )

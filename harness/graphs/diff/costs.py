@@ -1,0 +1,107 @@
+"""The edits that cost time or memory: new copies and lost fusions."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from harness.graphs.diff.statements import Statement
+from harness.graphs.types import tensor_parts
+from harness.model.report import COPY, FUSION, Edit
+
+_COPIES = ("clone", "contiguous", "_to_copy", "device_put", "cat", "stack")
+# Before Inductor's reinplacing, these are only how a functional graph spells a write.
+_WRITE_BACKS = re.compile(r"copy_?|\w+_scatter")
+_FUSED = re.compile(r"add(mm|bmm|mv|cmul|cdiv)|baddbmm|fma|_?scaled_dot_product\w*|_foreach_\w+")
+
+
+class Size(NamedTuple):
+    factor: int  # Bytes, times the symbols.
+    symbols: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return "*".join([f"{self.factor:,}", *self.symbols]) + " bytes"
+
+
+def size_of(annotation: str) -> Size | None:
+    if not (parts := tensor_parts(annotation)):
+        return None
+    bits = re.search(r"\d+", parts[0])
+    sizes = [each.strip() for each in re.split(r",(?![^()]*\))", parts[1][1:-1]) if each]
+    sizes = [part for each in sizes for part in _factors(each)]
+    factor = math.prod(int(each) for each in sizes if each.isdecimal())
+    symbols = [each if each.isalnum() else f"({each})" for each in sizes if not each.isdecimal()]
+    return Size(factor * max(int(bits[0]) // 8 if bits else 1, 1), tuple(sorted(symbols)))
+
+
+def _factors(size: str) -> list[str]:
+    if not re.fullmatch(r"[\w*]+", size):
+        return [size]
+    powers = re.findall(r"(\w+)(?:\*\*(\d))?", size)
+    return [base for base, exponent in powers for _ in range(int(exponent or 1))]
+
+
+def _copies(
+    graph: Sequence[Statement], indices: Iterable[int], is_final: bool, also: Collection[str] = ()
+) -> Iterator[tuple[Statement, Size]]:
+    for each in (graph[index] for index in indices):
+        is_write = each.builtin in also or _WRITE_BACKS.fullmatch(each.builtin)
+        if each.builtin in _COPIES or (is_final and is_write):
+            if each.builtin == "copy_" and len(set(each.operands)) == 1:
+                continue  # Inductor drops a copy of a tensor to itself.
+            annotation = each.type or (graph[each.operands[0]].type if each.operands else "")
+            if size := size_of(annotation):
+                yield each, size
+
+
+def new_copies(
+    old: Sequence[Statement],
+    new: Sequence[Statement],
+    removed: Sequence[int],
+    added: Sequence[int],
+    is_final: bool,
+) -> Iterator[tuple[str, Size]]:
+    """The op and size of each added copy that no removed one as large makes up for."""
+    credit: Counter[tuple[str, ...]] = Counter()
+    for _, size in _copies(old, removed, is_final):
+        credit[size.symbols] += size.factor
+    no_longer_in_place = {old[at].builtin[:-1] for at in removed if old[at].builtin.endswith("_")}
+    for statement, size in _copies(new, added, is_final, no_longer_in_place):
+        credit[size.symbols] -= size.factor
+        if credit[size.symbols] < 0:
+            yield statement.op, size
+
+
+def copy_edits(copies: Iterable[tuple[str, Size]]) -> Iterator[Edit]:
+    """The copies that one op makes are added up."""
+    totals: Counter[tuple[str, tuple[str, ...]]] = Counter()
+    for op, size in copies:
+        totals[op, size.symbols] += size.factor
+    for (op, symbols), factor in totals.items():
+        cause = f"new copy: `{op}`"
+        exact = f"{cause} of {Size(factor, symbols)}"
+        yield Edit(cause, exact, COPY, bytes=None if symbols else factor)
+
+
+def lost_fusions(
+    patches: Sequence[tuple[list[Statement], list[Statement]]], traced: Collection[str] | None
+) -> Iterator[Edit]:
+    """Takes the statements removed and added together. `traced` are the stage before's ops."""
+    counted = [
+        [Counter(each.op for each in side if each.computes) for side in patch] for patch in patches
+    ]
+    # A part that writes in place may stand apart from the rest of what was fused.
+    apart = Counter(op for gone, come in counted if not gone for op in come.elements())
+    for (removed, _), (gone, come) in zip(patches, counted, strict=True):
+        fused = {each.op for each in removed if each.is_custom or _FUSED.fullmatch(each.builtin)}
+        is_in_place = any(each.is_custom and not each.type for each in removed)
+        parts = [*come.elements(), *(apart.elements() if fused and is_in_place else ())]
+        for op in sorted(fused & set(gone - come)):
+            was_put_in = (
+                traced is not None and op not in traced and any(map(traced.__contains__, parts))
+            )
+            if was_put_in or len(parts) > gone.total():
+                yield Edit(f"lost fusion: `{op}`", cost=FUSION)

@@ -1,0 +1,90 @@
+"""Finds which statement of a new graph is which of the old one."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Iterator, Sequence
+
+from harness.graphs.diff.statements import DEF, GETITEM, INPUT, Statement, read_statements
+
+
+def in_common(old: Sequence[Hashable], new: Sequence[Hashable]) -> Iterator[tuple[int, int]]:
+    """The positions of a longest common subsequence."""
+    # difflib is quadratic, or gives up, on the repeated layers of a model.
+    from rapidfuzz.distance import LCSseq
+
+    numbers: dict[Hashable, int] = {}
+    first, second = ([numbers.setdefault(x, len(numbers)) for x in side] for side in (old, new))
+    for block in LCSseq.editops(first, second).as_matching_blocks():
+        yield from ((block.a + step, block.b + step) for step in range(block.size))
+
+
+class Pairing:
+    def __init__(self, before: str, after: str) -> None:
+        self.old, self.new = read_statements(before), read_statements(after)
+        self.forward: dict[int, int] = {}
+        self.backward: dict[int, int] = {}
+        numbers: dict[Hashable, int] = {}
+        values = [_value_numbers(side, numbers) for side in (self.old, self.new)]
+        self._pair_anywhere(*values)
+        self._pair_in_order(_text)
+        self._pair_anywhere(*([*map(_text, side)] for side in (self.old, self.new)))
+        self._pair_in_order(lambda each: each.type if each.is_size else object())
+        self._pair_in_order(lambda each: (each.op, each.form))
+        self._pair_in_order(lambda each: each.op)
+        for old, new in list(self.forward.items()):
+            if self.old[old].callee == GETITEM and not self._share_source(old, new):
+                del self.forward[old], self.backward[new]
+
+    def _share_source(self, old: int, new: int) -> bool:
+        """Elements of two ops' results look alike, but each belongs to its op."""
+        sources = self.old[old].operands[:1], self.new[new].operands[:1]
+        return not all(sources) or (
+            sources[0][0] in self.forward and sources[1][0] in self.backward
+        )
+
+    def _pair(self, old: int, new: int) -> None:
+        self.forward[old], self.backward[new] = new, old
+
+    def _pair_anywhere(self, old: Sequence[Hashable], new: Sequence[Hashable]) -> None:
+        waiting: defaultdict[Hashable, deque[int]] = defaultdict(deque)
+        for index, key in enumerate(old):
+            if index not in self.forward:
+                waiting[key].append(index)
+        for index, key in enumerate(new):
+            if index not in self.backward and waiting[key]:
+                self._pair(waiting[key].popleft(), index)
+
+    def _pair_in_order(self, key: Callable[[Statement], Hashable]) -> None:
+        """Pairs already made keep the others in their places."""
+        if len(self.forward) in (len(self.old), len(self.new)):
+            return
+        old = [at if at in self.forward else key(each) for at, each in enumerate(self.old)]
+        new = [self.backward.get(at, key(each)) for at, each in enumerate(self.new)]
+        for one, other in in_common(old, new):
+            self._pair(one, other)
+
+
+def _text(statement: Statement) -> Hashable:
+    return statement.callee, statement.type, statement.form
+
+
+def _value_numbers(statements: list[Statement], numbers: dict[Hashable, int]) -> list[int]:
+    """Equal for statements that compute the same from the same inputs."""
+    signatures: defaultdict[int, list[str]] = defaultdict(list)
+    for each in statements:
+        if each.callee == INPUT:
+            signatures[each.function].append(each.type)
+    ordinals: dict[int, int] = {}
+    found: list[int] = []
+    for index, each in enumerate(statements):
+        origin: Hashable = tuple(found[operand] for operand in each.operands)
+        if each.callee == DEF:
+            ordinals[index] = len(ordinals)
+            signature = numbers.setdefault(tuple(signatures[index]), len(numbers))
+        elif each.callee == INPUT and not each.form:
+            # An input without a name is known by its place only among the same inputs.
+            origin = signature, index - each.function
+        key = ordinals.get(each.function), _text(each), origin
+        found.append(numbers.setdefault(key, len(numbers)))
+    return found

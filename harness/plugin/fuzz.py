@@ -1,0 +1,194 @@
+"""`--harness-fuzz`: puts a lane on each worker in place of the tests, and reports on them."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import math
+import secrets
+import shutil
+import tempfile
+import threading
+import time
+from collections.abc import Generator
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from harness.fuzzing.board import Board, Found
+from harness.reporting.fuzz_summary import progress, summary
+from harness.system.files import write_atomically
+
+if TYPE_CHECKING:
+    from harness.fuzzing.target import FuzzTarget
+    from harness.fuzzing.worker import Lane
+
+_PREFIX = "fuzz::"
+_PROGRESS_EVERY = 15  # Seconds.
+
+
+class FuzzSession:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._seconds = config.getoption("--harness-fuzz")
+        if not 0 < self._seconds < math.inf:
+            raise pytest.UsageError(f"--harness-fuzz takes seconds above 0; got {self._seconds}.")
+        self._out = config.invocation_params.dir / config.getoption("--harness-fuzz-out")
+        self._worker = getattr(config, "workerinput", None)
+        self._shared = self._worker["harness_fuzz"] if self._worker else self._begin()
+        self._board = Board(Path(self._shared["board"]))
+        if not self._board.folder.is_dir():
+            raise pytest.UsageError("--harness-fuzz needs its workers on the same machine.")
+        self._shown = time.time()
+
+    def _begin(self) -> dict[str, Any]:
+        try:
+            self._out.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self._out).close()
+        except OSError as error:
+            raise pytest.UsageError(f"Findings cannot be written to {self._out}: {error}") from None
+        if getattr(self._config.option, "maxworkerrestart", "") is None:
+            self._config.option.maxworkerrestart = "1000"
+        seed = self._config.getoption("--harness-fuzz-seed")
+        return {
+            "board": tempfile.mkdtemp(prefix="harness-fuzz-"),
+            "seed": secrets.randbelow(10**9) if seed is None else seed,
+            "start": time.time(),
+        }
+
+    @property
+    def _elapsed(self) -> float:
+        return float(time.time() - self._shared["start"])
+
+    def pytest_unconfigure(self) -> None:
+        if not self._worker:
+            shutil.rmtree(self._board.folder, ignore_errors=True)
+
+    def pytest_report_header(self) -> str:
+        return f"fuzzing for {self._seconds:g} s with --harness-fuzz-seed={self._shared['seed']}"
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        node.workerinput["harness_fuzz"] = self._shared
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_modifyitems(
+        self, session: pytest.Session, items: list[pytest.Item]
+    ) -> None:
+        from harness.fuzzing.target import fuzz
+        from harness.plugin.fuzz_items import ShortFuzz, TimedFuzz
+
+        targets = [item.target for item in items if isinstance(item, ShortFuzz)]
+        targets = targets or [replace(fuzz(), device=self._config.getoption("--harness-device"))]
+        names = [
+            f"lane{index}" for index in range(self._worker["workercount"] if self._worker else 1)
+        ]
+        items[:] = [
+            TimedFuzz.from_parent(
+                session,
+                name=name,
+                nodeid=_PREFIX + name,
+                make_lane=functools.partial(self._lane, name, targets),
+            )
+            for name in names
+        ]
+
+    def _lane(self, name: str, targets: list[FuzzTarget]) -> Lane:
+        import hypothesis
+
+        from harness.fuzzing.worker import Lane
+
+        seed, start = self._shared["seed"], self._shared["start"]
+        known = self._config.getoption("--harness-fuzz-known")
+        lane = Lane(
+            name, targets, self._board, self._out, seed, known, start, start + self._seconds
+        )
+        # As in Hypothesis, a run with a given seed neither reads nor writes the database.
+        if self._config.getoption("--harness-fuzz-seed") is None:
+            lane.database = hypothesis.settings().database
+        if not self._worker:
+            lane.on_progress = self._show_from_a_test
+        return lane
+
+    def _show_from_a_test(self) -> None:
+        capture = self._config.pluginmanager.get_plugin("capturemanager")
+        if time.time() - self._shown >= _PROGRESS_EVERY:
+            with capture.global_and_fixture_disabled() if capture else nullcontext():
+                self._show()
+
+    def _show(self) -> None:
+        self._shown = time.time()
+        if terminal := self._config.pluginmanager.get_plugin("terminalreporter"):
+            terminal.write_line(progress(self._board, self._elapsed))
+            terminal.flush()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self) -> Generator[None, object, object]:
+        over = threading.Event()
+
+        def show() -> None:
+            while not over.wait(_PROGRESS_EVERY):
+                self._show()
+
+        # Only the controller has a thread for it, since a process that runs trials forks.
+        if self._config.pluginmanager.has_plugin("dsession"):
+            threading.Thread(target=show, daemon=True).start()
+        try:
+            return (yield)
+        finally:
+            over.set()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        report.sections.clear()  # What torch printed about thousands of programs.
+        return report
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_handlecrashitem(self, crashitem: str, sched: Any) -> None:
+        running = self._board.running(crashitem.removeprefix(_PREFIX))
+        if running.exists():
+            text = running.read_bytes()
+            running.unlink()
+            name = f"worker_died_{hashlib.sha256(text).hexdigest()[:4]}"
+            write_atomically(self._out / name / "case.py", text)
+            statements = text.partition(b"def program(")[2].count(b"\n") - 1
+            self._board.publish(
+                Found(
+                    *(name, str(self._out / name), "the worker died", "unknown", [], "see case.py"),
+                    *(
+                        [],
+                        [],
+                        statements,
+                        self._elapsed,
+                        "It is not shrunk, and has no reproducer.",
+                    ),
+                )
+            )
+        if self._elapsed < self._seconds:
+            sched.mark_test_pending(crashitem)
+
+    @property
+    def _is_controller_of_a_run(self) -> bool:
+        return not self._worker and not self._config.option.collectonly
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        is_fine = self._board.tally()["ran"] and not self._board.has_failures()
+        if self._is_controller_of_a_run and not exitstatus and not is_fine:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if not self._is_controller_of_a_run:
+            return
+        terminalreporter.section("fuzzing")
+        for line in summary(self._board, self._elapsed, self._out):
+            terminalreporter.line(line)
+        if not self._board.tally()["ran"]:
+            terminalreporter.line("No program ran. Starting the compiler takes about 15 seconds.")
+        terminalreporter.line(
+            f"The same programs again: --harness-fuzz-seed={self._shared['seed']}"
+        )

@@ -1,0 +1,56 @@
+"""The progress and the result of a fuzzing run, as text."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from harness.fuzzing.board import UNCONFIRMED, UNSHRUNK, Board, Found
+from harness.model.errors import display_path
+from harness.model.report import count
+
+
+def progress(board: Board, seconds: float) -> str:
+    ran = board.tally()["ran"]
+    rate = 60 * ran / max(seconds, 1)
+    return (
+        f"{seconds:.0f} s: {count(ran, 'program')} ({rate:.0f} a minute), "
+        f"{count(len(board.findings()), 'finding')}"
+    )
+
+
+def summary(board: Board, seconds: float, out: Path) -> list[str]:
+    tally = board.tally()
+    lines = [line for found in board.findings() for line in _lines_for(found)]
+    lines.append(progress(board, seconds))
+    lines.append(
+        f"{tally['generated code']} of them went through code generation. {tally['failed']} "
+        f"failed, of which {tally['repeats']} repeat a finding."
+    )
+    if tally["only screened"]:
+        lines.append(f"{tally['only screened']} failed only op by op, and not under torch.compile.")
+    for key, what in (
+        (UNSHRUNK, "could not be shrunk before the run ended"),
+        (UNCONFIRMED, "did not happen again in a process of its own"),
+    ):
+        if tally[key]:
+            lines.append(f"{count(tally[key], 'failure')} {what}: see {display_path(out / key)}.")
+    if steered := tally["excluded"] + tally["moved"]:
+        bugs = [(key[4:], number) for key, number in tally.most_common() if key.startswith("bug ")]
+        lines.append(
+            f"Known bugs stood in the way of {steered} of the {tally['generated']} programs that "
+            f"were generated: {tally['excluded']} ({tally['excluded'] / tally['generated']:.0%}) "
+            f"were excluded, and {tally['moved']} ran in another mode."
+        )
+        lines.append("  " + ", ".join(f"{name} ({number})" for name, number in bugs))
+    return lines
+
+
+def _lines_for(found: Found) -> list[str]:
+    lines = [
+        f"{display_path(Path(found.folder))}: {found.symptom}",
+        f"  stage: {found.place}; modes: {found.where}; {count(found.statements, 'statement')}; "
+        f"found after {found.seconds:.0f} s",
+    ]
+    lines += [f"  has: {', '.join(found.traits)}"] if found.traits else []
+    lines += [f"  looks like: {', '.join(found.looks_like)}"] if found.looks_like else []
+    return lines + ([f"  {found.remark}"] if found.remark else [])

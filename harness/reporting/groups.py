@@ -1,0 +1,116 @@
+"""Puts each change and each failure into exactly one group, and the groups worst first."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from harness.model.report import COPY, FUSION, Edit, GraphChange
+
+# Worst first, with the word that stands before a group's title.
+SEVERITIES = ("wrong", "expectation", "cost", "change", "fixed")
+WRONG, EXPECTATION, COST, CHANGE, FIXED = SEVERITIES
+
+_FEW_VARIANTS = 3
+
+
+@dataclass(frozen=True)
+class Member:
+    case: str
+    mode: str
+    change: GraphChange | None = None
+    text: str = ""  # What a failure says.
+
+
+@dataclass
+class Group:
+    severity: str
+    title: str
+    members: list[Member]
+    also: list[str] = field(default_factory=list)  # The other edits of its graphs.
+    bytes: int | None = None  # The largest new copy whose size is known.
+
+    @property
+    def example(self) -> Member:
+        """The one that is quickest to read, but of copies the largest."""
+
+        def effort(member: Member) -> tuple[object, ...]:
+            edits = member.change.edits if member.change else ()
+            largest = max((each.bytes or 0 for each in edits), default=0)
+            length = len(member.change.before) if member.change else len(member.text)
+            return -largest, len(edits), length, member.case, member.mode
+
+        return min(self.members, key=effort)
+
+    @property
+    def cases(self) -> list[str]:
+        return sorted({member.case for member in self.members})
+
+
+def group_changes(members: Iterable[Member]) -> Iterator[Group]:
+    """Graphs with the same edits are one group. A costly edit outweighs the others."""
+    alike: defaultdict[Hashable, list[Member]] = defaultdict(list)
+    for member in members:
+        alike[frozenset(each.cause for each in _telling(member))].append(member)
+    for same_causes in alike.values():
+        # One graph with other numbers than 300 others must not hide among them.
+        variants: defaultdict[Hashable, list[Member]] = defaultdict(list)
+        for member in same_causes:
+            values = frozenset(each.text for each in _telling(member) if each.has_values)
+            variants[values].append(member)
+        yield from map(
+            _group, variants.values() if len(variants) <= _FEW_VARIANTS else [same_causes]
+        )
+
+
+def _telling(member: Member) -> Sequence[Edit]:
+    assert member.change
+    edits = member.change.edits
+    fusions, copies = ([each for each in edits if each.cost == cost] for cost in (FUSION, COPY))
+    # A write-back comes with the clone before it.
+    return fusions or [each for each in copies if each.cause == copies[0].cause] or edits
+
+
+def _group(members: list[Member]) -> Group:
+    members = sorted(members, key=lambda member: (member.case, member.mode))
+    by_cause: defaultdict[str, list[Edit]] = defaultdict(list)
+    graphs: Counter[str] = Counter()
+    for change in (member.change for member in members if member.change):
+        graphs.update({edit.cause for edit in change.edits})
+        for edit in change.edits:
+            by_cause[edit.cause].append(edit)
+    telling = {edit.cause: edit.cost for edit in _telling(members[0])}
+    title = "; ".join(_common_text(by_cause[cause]) for cause in telling)
+    also = [
+        _common_text(edits) + (f" (in {graphs[cause]})" if graphs[cause] < len(members) else "")
+        for cause, edits in sorted(by_cause.items(), key=lambda pair: not pair[1][0].cost)
+        if cause not in telling
+    ]
+    sizes = [edit.bytes for edits in by_cause.values() for edit in edits if edit.bytes is not None]
+    severity = COST if any(telling.values()) else CHANGE
+    return Group(severity, title, members, also, max(sizes, default=None))
+
+
+def _common_text(edits: Sequence[Edit]) -> str:
+    if len({edit.text for edit in edits}) == 1:
+        return edits[0].text
+    if edits[0].cost != COPY:
+        return edits[0].cause
+    known = {edit.bytes for edit in edits} - {None}
+    text = max(edits, key=lambda edit: (edit.bytes or 0, edit.text)).text
+    text = text if len(known) == 1 else text.replace("` of ", "` of up to ")
+    symbolic = sorted({edit.text.partition("` of ")[2] for edit in edits if edit.bytes is None})
+    return f"{text} ({symbolic[-1]} with symbolic sizes)" if known and symbolic else text
+
+
+def worst_first(groups: Iterable[Group]) -> list[Group]:
+    def position(group: Group) -> tuple[object, ...]:
+        return (
+            SEVERITIES.index(group.severity),
+            -(group.bytes or 0),
+            -len(group.members),
+            group.title,
+        )
+
+    return sorted(groups, key=position)

@@ -1,0 +1,1 @@
+"""Files, GPUs, memory, and whose code a file holds. Nothing here imports torch."""
