@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from harness import DeclarationError, fuzz
 from harness._torch.ops.running import functionalizes
-from harness.checks.contracts.calls import OpCall
+from harness.checks.contracts.calls import FrozenCall
 from harness.checks.contracts.examining import examine
 from harness.checks.contracts.of_case import check_contracts
 from harness.diagnose.features import FEATURES
@@ -40,7 +40,7 @@ def a_call(schema):
         return torch.randn(3) if inner == "Tensor" else eval(LITERALS[inner][0])
 
     values = {each.name: value(each.real_type) for each in parsed(schema).arguments}
-    return OpCall.of(op_for(schema), (), values)
+    return FrozenCall.of(op_for(schema), (), values)
 
 
 @examples(60)

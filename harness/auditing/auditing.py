@@ -20,7 +20,7 @@ from harness.auditing.compiling import ProgramRun
 from harness.auditing.programs import PLAIN, programs
 from harness.auditing.screening import Screening, results_of
 from harness.auditing.unsupported import Unsupported
-from harness.checks.contracts.calls import CannotFreezeError, OpCall
+from harness.checks.contracts.calls import CannotFreezeError, FrozenCall
 from harness.checks.contracts.examining import distinct
 from harness.compare.tolerance import Tolerance
 from harness.engine.executor import warm_up
@@ -93,7 +93,7 @@ def _overloads(op: object) -> list[Op]:
     return found
 
 
-def _freeze(overloads: list[Op], factory: Inputs, device: str) -> OpCall:
+def _freeze(overloads: list[Op], factory: Inputs, device: str) -> FrozenCall:
     with isolated(), running_on(device), FillEmpty(fill_with_pattern):
         seed(INPUT_SEEDS)
         try:
@@ -107,7 +107,7 @@ def _freeze(overloads: list[Op], factory: Inputs, device: str) -> OpCall:
     if op is None or len(args) > len(names) or kwargs.keys() - names[len(args) :]:
         raise DeclarationError(f"The factory's arguments do not fit {overloads[0].name()}.")
     try:
-        return OpCall.of(op, args, kwargs)
+        return FrozenCall.of(op, args, kwargs)
     except CannotFreezeError as error:
         raise DeclarationError(f"audit needs tensors that it can copy, but {error}.") from None
 
@@ -123,7 +123,7 @@ class Auditor:
     _screenings: list[Screening] = field(default_factory=list)
     _folder: Callable[[], Path] = field(default_factory=temporary_folder)
 
-    def screen(self, call: OpCall, spec: Spec, label: str = "") -> Screening | None:
+    def screen(self, call: FrozenCall, spec: Spec, label: str = "") -> Screening | None:
         """Checks the call as it was given, in eager. None if that does not run."""
         warm_up("aot_eager")
         screening = Screening(call, self.unsupported, spec.tolerance)
@@ -134,7 +134,7 @@ class Auditor:
         self._screenings.append(screening)
         return screening
 
-    def audit(self, call: OpCall, spec: Spec, label: str = "") -> None:
+    def audit(self, call: FrozenCall, spec: Spec, label: str = "") -> None:
         if not (screening := self.screen(call, spec, label)):
             return
         is_sound = not screening.breaches
@@ -184,7 +184,7 @@ def _prefix(label: str) -> str:
     return f"With {label}: " if label else ""
 
 
-def _by_dtype(tolerance: Tolerance, call: OpCall) -> Tolerance:
+def _by_dtype(tolerance: Tolerance, call: FrozenCall) -> Tolerance:
     """The programs give a result other names than the op does, so a named bound takes its dtype."""
     if not tolerance.by_name:
         return tolerance

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from harness.api.check import death
 from harness.api.options import Spec
-from harness.auditing.programs import Program
+from harness.auditing.programs import Use
 from harness.auditing.stand_in import stand_in_for
-from harness.checks.contracts.calls import OpCall
+from harness.checks.contracts.calls import FrozenCall
 from harness.checks.judging import run_cell
 from harness.checks.verdict import CellResult
 from harness.diagnose import blame as stages
@@ -31,8 +31,8 @@ class Verdicts:
 
 @dataclass
 class ProgramRun:
-    program: Program
-    call: OpCall  # As the user gave it.
+    program: Use
+    call: FrozenCall  # As the user gave it.
     spec: Spec
     compares_values: bool
     reproducer_folder: Callable[[], Path] | None

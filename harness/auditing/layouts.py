@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
-from harness.checks.contracts.calls import OpCall, Tensors
+from harness.checks.contracts.calls import FrozenCall, Tensors
 from harness.compare.overlap import overlap, span
 from harness.engine.play import fill_with_pattern
 
@@ -72,7 +72,7 @@ LAYOUTS: dict[str, Callable[[torch.Tensor], _Layout | None]] = {
 PIECES = "pieces"
 
 
-def movable(call: OpCall) -> list[str]:
+def movable(call: FrozenCall) -> list[str]:
     """The tensors that can lie elsewhere. To move one that overlaps another changes the call."""
     tensors = call.tensors()
     return [
@@ -83,7 +83,7 @@ def movable(call: OpCall) -> list[str]:
     ]
 
 
-def relaid(call: OpCall, word: str, paths: Iterable[str]) -> OpCall | None:
+def relaid(call: FrozenCall, word: str, paths: Iterable[str]) -> FrozenCall | None:
     """None if none of the tensors has such a layout."""
     tensors = call.tensors()
     chosen = {path: tensors[path] for path in paths}

@@ -7,23 +7,24 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from harness._torch.ops.library import Op
+from harness._torch.ops.library import Op, schema_of
+from harness._torch.pytree import tree_map
 from harness.api.inputs import Inputs
 from harness.auditing.layouts import PIECES, in_buffer, movable, relaid
 from harness.auditing.screening import Screening
 from harness.auditing.shapes import RANKS, SIZES
-from harness.checks.contracts.calls import OpCall, Slot
+from harness.checks.contracts.calls import FrozenCall, TensorRef
 from harness.diagnose.reproducer.literals import literal
-from harness.engine.generated_code import run_source
+from harness.engine.generated_code import call_source, run_source
 from harness.engine.target import Target
 
 PLAIN = "the plain call"
 
 
 @dataclass
-class Program:
+class Use:
     title: str
-    calls: list[OpCall]  # Their tensors are the program's inputs; more than one are its sizes.
+    calls: list[FrozenCall]  # Their tensors are the program's inputs; more than one are its sizes.
     # The statements, in which `{call}` stands for the op's call.
     body: Sequence[str] = ("return {call}",)
     constants: dict[str, object] = field(default_factory=dict)
@@ -44,17 +45,9 @@ class Program:
     def source(self) -> str:
         call = self.calls[0]
         names = variable_names(call)
-        args, kwargs = call.arrange(
-            {key: self._text(each, names) for key, each in call.values.items()}
-        )
-        listed = [
-            *args,
-            *(
-                f"**{{{key!r}: {text}}}" if keyword.iskeyword(key) else f"{key}={text}"
-                for key, text in kwargs.items()
-            ),
-        ]
-        lines = [line.replace("{call}", f"op({', '.join(listed)})") for line in self.body]
+        values = tree_map(lambda value: self._text(value, names), call.values)
+        text = call_source("op", *schema_of(call.op).arrange(values))
+        lines = [line.replace("{call}", text) for line in self.body]
         return "\n    ".join([f"def {self.name}({', '.join(names.values())}):", *lines]) + "\n"
 
     def function(self, op: Op) -> Target:
@@ -63,10 +56,8 @@ class Program:
         return function
 
     def _text(self, value: object, names: dict[str, str]) -> str:
-        if isinstance(value, Slot):
+        if isinstance(value, TensorRef):
             return names[value.path]
-        if isinstance(value, list):
-            return f"[{', '.join(self._text(item, names) for item in value)}]"
         if (text := literal(value)) is not None and "torch." not in text:
             return text
         known = (name for name, constant in self.constants.items() if constant is value)
@@ -75,7 +66,7 @@ class Program:
         return name
 
 
-def variable_names(call: OpCall) -> dict[str, str]:
+def variable_names(call: FrozenCall) -> dict[str, str]:
     names: dict[str, str] = {}
     for path in call.views:
         name = re.sub(r"\W+", "_", path).rstrip("_") or "tensor"
@@ -88,47 +79,47 @@ def variable_names(call: OpCall) -> dict[str, str]:
 _RESERVED = re.compile(r"op|self|float|output|result|first|before|after|whole_\d+|CONSTANT_\d+")
 
 
-def programs(screening: Screening) -> Iterator[Program]:
+def programs(screening: Screening) -> Iterator[Use]:
     """Those made of variants that the op took in eager."""
     call = screening.call
-    yield Program(PLAIN, [call])
+    yield Use(PLAIN, [call])
     if call.views:
         yield from _uses(call, screening.layouts.get("offset", []))
     for word, paths in screening.layouts.items():
         if variant := relaid(call, word, paths):
-            yield Program("pieces of one buffer" if word == PIECES else f"{word} inputs", [variant])
+            yield Use("pieces of one buffer" if word == PIECES else f"{word} inputs", [variant])
     # A guess that is not surely valid may read memory that differs from run to run.
     valid = [guess for guess in screening.shapes if guess.is_surely_valid]
     sizes = [each.call for each in valid if each.word == SIZES and each.call.values == call.values]
     if sizes:
-        yield Program("other leading sizes", [call, *sizes[:3]])
+        yield Use("other leading sizes", [call, *sizes[:3]])
     for guess in [each for each in valid if each.word == RANKS][:2]:
-        yield Program(guess.title.partition(" for ")[0], [guess.call])
+        yield Use(guess.title.partition(" for ")[0], [guess.call])
 
 
-def _uses(call: OpCall, take_offsets: list[str]) -> Iterator[Program]:
+def _uses(call: FrozenCall, take_offsets: list[str]) -> Iterator[Use]:
     names = variable_names(call)
     # An op that mutates nothing is tried with its read-only arguments in these places.
     subjects = [path for path in movable(call) if path in call.mutated or not call.mutated]
     written = [names[path] for path in call.mutated]
-    yield Program("called twice", [call], ["first = {call}", "return first, {call}"])
+    yield Use("called twice", [call], ["first = {call}", "return first, {call}"])
     if written:
         copies = f"[{', '.join(f'{name}.clone()' for name in written)}]"
         body = [f"before = {copies}", "result = {call}", f"after = {copies}"]
-        yield Program("read before and after", [call], [*body, "return result, before, after"])
+        yield Use("read before and after", [call], [*body, "return result, before, after"])
     if subjects:
         cloned = [names[path] for path in subjects]
         body = [*(f"{name} = {name}.clone()" for name in cloned), "result = {call}"]
         returned = ", ".join(["result", *(cloned if written else [])])
-        yield Program("temporaries", [call], [*body, f"return {returned}"])
+        yield Use("temporaries", [call], [*body, f"return {returned}"])
     if viewed := [path for path in subjects if path in take_offsets]:
         tensors = call.tensors()
         wide = call.with_tensors({**tensors, **{path: in_buffer(tensors[path]) for path in viewed}})
         body = [f"{names[path]} = {names[path]}[1]" for path in viewed]
-        yield Program("views of inputs", [wide], [*body, "return {call}"])
+        yield Use("views of inputs", [wide], [*body, "return {call}"])
         if written:
             wholes = {f"whole_{index}": names[path] for index, path in enumerate(viewed)}
             body = [f"{whole} = {name}.clone()" for whole, name in wholes.items()]
             body += [f"{name} = {whole}[1]" for whole, name in wholes.items()]
             returned = ", ".join(["{call}", *wholes])
-            yield Program("views of temporaries", [wide], [*body, f"return {returned}"])
+            yield Use("views of temporaries", [wide], [*body, f"return {returned}"])

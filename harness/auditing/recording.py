@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import fnmatch
-import hashlib
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -15,12 +14,14 @@ import torch
 
 from harness._torch.ops.interception import Args, Kwargs, intercepting, unobserved
 from harness._torch.ops.library import Op, find_op, ops_in, schema_of
+from harness._torch.pytree import plain_tensors, tree_leaves
 from harness._torch.tensors import is_plain
 from harness.api.options import parse_options
 from harness.auditing.auditing import Auditor
 from harness.auditing.unsupported import Unsupported
-from harness.checks.contracts.calls import CannotFreezeError, OpCall, by_name, leaves
+from harness.checks.contracts.calls import CannotFreezeError, FrozenCall, by_name
 from harness.model.report import AuditReport
+from harness.system.files import claim
 
 # Calls beyond those that get a whole audit still have their contract checked, which is quick.
 _MOST_CHECKED = 20
@@ -29,8 +30,10 @@ _MOST_BYTES = 256 << 20
 
 @dataclass
 class Calls:
-    to_audit: list[tuple[OpCall, str]] = field(default_factory=list)  # With the test that made it.
-    to_check: list[tuple[OpCall, str]] = field(default_factory=list)
+    to_audit: list[tuple[FrozenCall, str]] = field(
+        default_factory=list
+    )  # With the test that made it.
+    to_check: list[tuple[FrozenCall, str]] = field(default_factory=list)
     left_out: str = ""  # Why some calls could not be kept.
 
 
@@ -57,54 +60,41 @@ class Recorder:
             self._keep(*kept)
         return result
 
-    def _freeze(self, op: Op, args: Args, kwargs: Kwargs) -> tuple[OpCall, str, str] | None:
-        name, values = (
-            op.name(),
-            [each for _, each in leaves([*by_name(op, args, kwargs).values()], "")],
-        )
-        tensors = [value for value in values if isinstance(value, torch.Tensor)]
+    def _freeze(self, op: Op, args: Args, kwargs: Kwargs) -> tuple[FrozenCall, str, str] | None:
+        name, values = op.name(), tree_leaves(by_name(op, args, kwargs))
         try:
             sort, exact = (str([_mark(each, fine) for each in values]) for fine in (False, True))
             wanted = {(name, "audit"), (name, "check")} - self._full
             is_news = (name, "check") in wanted or (name, sort) not in self._seen
             if not wanted or not is_news or (name, exact) in self._seen:
                 return None
-            if (
-                sum(each.untyped_storage().nbytes() for each in tensors if is_plain(each))
-                > _MOST_BYTES
-            ):
+            if sum(each.untyped_storage().nbytes() for each in plain_tensors(values)) > _MOST_BYTES:
                 raise CannotFreezeError(f"its arguments take over {_MOST_BYTES >> 20} MB")
             if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
                 raise CannotFreezeError("it was made during a CUDA graph capture")
-            return OpCall.of(op, args, kwargs), sort, exact
+            return FrozenCall.of(op, args, kwargs), sort, exact
         except CannotFreezeError as error:
             self.calls.setdefault(name, Calls()).left_out = str(error)
             return None
 
-    def _keep(self, call: OpCall, sort: str, exact: str) -> None:
+    def _keep(self, call: FrozenCall, sort: str, exact: str) -> None:
         name = call.op.name()
         self._seen |= {(name, sort), (name, exact)}
         calls = self.calls.setdefault(name, Calls())
-        if not self._claim(name, f"exact {exact}"):
+        if not claim(self.claims, f"{name} exact {exact}"):
             return
-        if self._claim(name, f"sort {sort}") and self._take_place(name, "audit", self.most_audited):
+        if claim(self.claims, f"{name} sort {sort}") and self._take_place(
+            name, "audit", self.most_audited
+        ):
             calls.to_audit.append((call, self.test))
         elif self._take_place(name, "check", _MOST_CHECKED):
             calls.to_check.append((call, self.test))
 
     def _take_place(self, name: str, pool: str, places: int) -> bool:
-        if any(self._claim(name, f"{pool} {index}") for index in range(places)):
+        if any(claim(self.claims, f"{name} {pool} {index}") for index in range(places)):
             return True
         self._full.add((name, pool))
         return False
-
-    def _claim(self, name: str, key: str) -> bool:
-        digest = hashlib.sha256(f"{name} {key}".encode(errors="replace")).hexdigest()
-        try:
-            (self.claims / digest).touch(exist_ok=False)
-        except FileExistsError:
-            return False
-        return True
 
     def ops(self) -> list[str]:
         return sorted({*self.calls, *(name for each in self.namespaces for name in ops_in(each))})
@@ -147,6 +137,8 @@ def _mark(value: object, fine: bool) -> object:
             return type(value).__name__
         detail = (tuple(value.shape), value.stride(), value.storage_offset()) if fine else ()
         return value.dtype, value.device.type, value.dim(), value.is_contiguous(), detail
+    if isinstance(value, torch.Size):
+        return [_mark(size, fine) for size in value]
     if type(value) in (int, float):
         return value if fine else value == 0
     return value if isinstance(value, str | bool | torch.dtype | None) else type(value).__name__

@@ -12,7 +12,7 @@ from harness._torch.tensors import FillEmpty, storage_bytes
 from harness.auditing.layouts import LAYOUTS, PIECES, movable, relaid
 from harness.auditing.shapes import Guess, guesses
 from harness.auditing.unsupported import Unsupported
-from harness.checks.contracts.calls import OpCall, Tensors, argument_of
+from harness.checks.contracts.calls import FrozenCall, Tensors, argument_of
 from harness.checks.contracts.effects import Outcome, breach
 from harness.checks.contracts.examining import RefusedError, distinct, examine
 from harness.checks.contracts.rules import Breach, Rule
@@ -28,7 +28,7 @@ _MOST_PER_LIST = 2
 
 @dataclass
 class Screening:
-    call: OpCall
+    call: FrozenCall
     unsupported: Unsupported
     tolerance: Tolerance
     breaches: list[Breach] = field(default_factory=list)  # In the call as it was given.
@@ -75,7 +75,9 @@ class Screening:
             elif self._passes(guess.title, guess.word, guess.call, guess):
                 self.shapes.append(guess)
 
-    def _passes(self, title: str, word: str, variant: OpCall, guess: Guess | None = None) -> bool:
+    def _passes(
+        self, title: str, word: str, variant: FrozenCall, guess: Guess | None = None
+    ) -> bool:
         def trial() -> list[Breach] | str:
             found = _examined(variant)
             if guess or not self.is_repeatable or isinstance(found, str):
@@ -117,7 +119,7 @@ def _sample(paths: list[str]) -> list[str]:
     return [path for each in taken.values() for path in each[:_MOST_PER_LIST]]
 
 
-def _examined(call: OpCall) -> list[Breach] | str:
+def _examined(call: FrozenCall) -> list[Breach] | str:
     try:
         with isolated():
             return examine(call)
@@ -135,12 +137,12 @@ def _excuse(found: list[Breach], guess: Guess | None) -> str:
     return ""
 
 
-def _death(variant: OpCall, died: Died) -> Breach:
+def _death(variant: FrozenCall, died: Died) -> Breach:
     remedy = "Check the arguments, and raise for those that the kernel cannot handle."
     return breach(variant, Rule.DEATH, "", f"takes its process down: it {died.how}", remedy)
 
 
-def results_of(call: OpCall) -> tuple[Tensors, bool]:
+def results_of(call: FrozenCall) -> tuple[Tensors, bool]:
     """What the call writes and returns, and whether it drew random numbers."""
 
     def zero(tensor: torch.Tensor) -> None:
@@ -168,7 +170,7 @@ def _comparable(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if has_arithmetic(tensor.dtype) else tensor.contiguous().view(torch.uint8)
 
 
-def _is_repeatable(call: OpCall, tolerance: Tolerance) -> bool:
+def _is_repeatable(call: FrozenCall, tolerance: Tolerance) -> bool:
     try:
         return not any(_differences(results_of(call)[0], results_of(call)[0], tolerance))
     except Exception:
@@ -189,7 +191,7 @@ def _differences(expected: Tensors, actual: Tensors, tolerance: Tolerance) -> It
 
 
 def _other_values(
-    call: OpCall, variant: OpCall, title: str, tolerance: Tolerance
+    call: FrozenCall, variant: FrozenCall, title: str, tolerance: Tolerance
 ) -> Iterator[Breach]:
     (expected, drew), (actual, _) = results_of(call), results_of(variant)
     # Random numbers are dealt out in the order of memory.

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import torch
 
+from harness._torch.pytree import tree_leaves
 from harness.auditing.layouts import dense_strides, movable, order_of
-from harness.checks.contracts.calls import OpCall, Tensors, leaves
+from harness.checks.contracts.calls import FrozenCall, Tensors
 
 SIZES, RANKS = "sizes", "ranks"
 
@@ -20,12 +21,12 @@ _MOST_GROUPS = 2
 class Guess:
     word: str
     title: str
-    call: OpCall
+    call: FrozenCall
     # False if the arguments may no longer fit together, so that a crash would be the audit's doing.
     is_surely_valid: bool
 
 
-def guesses(call: OpCall) -> Iterator[Guess]:
+def guesses(call: FrozenCall) -> Iterator[Guess]:
     tensors = call.tensors()
     free = {path: tensors[path] for path in movable(call) if tensors[path].dim()}
     leading = list(dict.fromkeys(len(tensor) for tensor in free.values()))
@@ -39,7 +40,7 @@ def guesses(call: OpCall) -> Iterator[Guess]:
             yield from _guesses_for(call, tensors, alike, size)
 
 
-def _guesses_for(call: OpCall, tensors: Tensors, group: Tensors, size: int) -> Iterator[Guess]:
+def _guesses_for(call: FrozenCall, tensors: Tensors, group: Tensors, size: int) -> Iterator[Guess]:
     names = ", ".join(f"`{path}`" for path in group)
     is_plain = _has_only_plain_sizes(call, tensors, group, size)
     is_everything = all(path in group or tensor.numel() <= 1 for path, tensor in tensors.items())
@@ -57,9 +58,9 @@ def _guesses_for(call: OpCall, tensors: Tensors, group: Tensors, size: int) -> I
         yield Guess(RANKS, title, changed, is_plain and is_everything)
 
 
-def _has_only_plain_sizes(call: OpCall, tensors: Tensors, group: Tensors, size: int) -> bool:
+def _has_only_plain_sizes(call: FrozenCall, tensors: Tensors, group: Tensors, size: int) -> bool:
     """Indices, counts and a second use of the size all tie the arguments together."""
-    numbers = [value for _, value in leaves([*call.values.values()], "") if type(value) is int]
+    numbers = [value for value in tree_leaves(call.values) if type(value) is int]
     others = [
         length
         for path, tensor in tensors.items()
@@ -79,8 +80,8 @@ def _with_rows(rows: int) -> _Change:
 
 
 def _changed(
-    call: OpCall, tensors: Tensors, group: Tensors, change: _Change, sizes: dict[int, int]
-) -> OpCall:
+    call: FrozenCall, tensors: Tensors, group: Tensors, change: _Change, sizes: dict[int, int]
+) -> FrozenCall:
     """Numbers that repeat a tensor's shape or its leading size follow it."""
     new = {path: change(tensor) for path, tensor in group.items()}
     shapes = [(list(group[path].shape), list(new[path].shape)) for path in group]

@@ -14,15 +14,16 @@ import torch
 
 from harness._torch.ops import library
 from harness._torch.ops.library import Op
-from harness._torch.tensors import is_plain, storage_bytes
-from harness.checks.contracts.calls import OpCall, by_name, leaves
+from harness._torch.pytree import plain_tensors, tree_map
+from harness._torch.tensors import storage_bytes
+from harness.checks.contracts.calls import FrozenCall, by_name
 from harness.checks.contracts.effects import Outcome
 from harness.compare.values import has_arithmetic
 
 _NAMESPACE = "harness_stand_in"
 
 
-def stand_in_for(call: OpCall) -> Op:
+def stand_in_for(call: FrozenCall) -> Op:
     """Its results have the sizes of this call's, whatever it is passed."""
     op, example = call.op, Outcome.of(call)
     mutated = library.schema_of(op).mutated
@@ -31,8 +32,6 @@ def stand_in_for(call: OpCall) -> Op:
 
     def results(arguments: dict[str, Any], make: Callable[[torch.Tensor], torch.Tensor]) -> Any:
         def rebuild(value: object) -> object:
-            if isinstance(value, list | tuple):
-                return type(value)(map(rebuild, value))
             if id(value) in passed:
                 return arguments[passed[id(value)]]
             if not isinstance(value, torch.Tensor):
@@ -40,12 +39,12 @@ def stand_in_for(call: OpCall) -> Op:
             place = {"dtype": value.dtype, "device": value.device}
             return make(torch.empty_strided(value.shape, value.stride(), **place))  # type: ignore[arg-type]
 
-        return rebuild(example.result)
+        return tree_map(rebuild, example.result)
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         arguments = by_name(op, args, kwargs)
-        generator = torch.Generator().manual_seed(_digest(list(arguments.values())))
-        for tensor in _tensors([arguments.get(name) for name in mutated]):
+        generator = torch.Generator().manual_seed(_digest(arguments))
+        for tensor in plain_tensors([arguments.get(name) for name in mutated]):
             _scramble(tensor, generator)
         return results(arguments, lambda tensor: _scramble(tensor, generator))
 
@@ -57,15 +56,10 @@ def stand_in_for(call: OpCall) -> Op:
     return library.register(_NAMESPACE, name, library.signature_of(op), kernel, fake, op.tags)
 
 
-def _tensors(value: object) -> list[torch.Tensor]:
-    found = (item for _, item in leaves(value, ""))
-    return [item for item in found if isinstance(item, torch.Tensor) and is_plain(item)]
-
-
 def _digest(arguments: object) -> int:
     """Any element that is read wrongly changes all that is written."""
     digest = 0
-    for tensor in _tensors(arguments):
+    for tensor in plain_tensors(arguments):
         dense = tensor.new_empty(tensor.shape).copy_(tensor)
         digest = zlib.crc32(storage_bytes(dense).cpu().numpy().tobytes(), digest)
     return digest

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from harness._torch.ops.kernels import Handed, watching
+from harness._torch.ops.kernels import KernelArg, watching
 from harness._torch.ops.library import BUILTIN_NAMESPACES, Op, find_op, find_overloads, schema_of
 from harness.api.inputs import Inputs
 from harness.engine.play import Program, address
@@ -23,7 +23,7 @@ from harness.model.stages import BACKWARD_STAGES
 class Delivery:
     """A tensor that a kernel got, and the arguments of the case whose storage it lies in."""
 
-    handed: Handed
+    handed: KernelArg
     owner: str | None
 
     @property

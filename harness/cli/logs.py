@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import io
+import json
 import re
 import sys
 from collections.abc import Iterator
@@ -15,7 +16,6 @@ from harness.graphs.canonical import canonical
 from harness.graphs.parse import Graph, UnreadableGraphError, parse_graph
 from harness.graphs.saved import CUT_SHORT, LogTooLargeError, SavedGraph, saved_graphs
 from harness.model import limits
-from harness.system.files import encoding_of
 
 _SUBGRAPH = re.compile(r"graph|^sdpa_|_body")
 _ON_GPU = re.compile(r"\](cuda|xpu|mps|hpu|npu):\d")
@@ -69,7 +69,7 @@ def _lines(name: str) -> Iterator[str]:
     if name != "-" and Path(name).stat().st_size > limits.LOG_BYTES:
         raise too_large
     with open(sys.stdin.fileno() if name == "-" else name, "rb") as file:  # noqa: PTH123
-        text = io.TextIOWrapper(file, encoding_of(file.peek(64)[:64]), errors="replace")
+        text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), errors="replace")
         total = 0  # A pipe has no size to ask for.
         while line := text.readline(limits.GRAPH_BYTES + 1024):
             if (total := total + len(line)) > limits.LOG_BYTES:

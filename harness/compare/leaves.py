@@ -6,7 +6,6 @@ import argparse
 import dataclasses
 import enum
 import inspect
-import sys
 import types
 from collections import UserList, deque
 from collections.abc import Iterator, Mapping
@@ -15,10 +14,10 @@ import numpy
 import torch
 
 from harness._torch.tensors import is_plain, parts_of
+from harness.system.origins import origin_of_module
 
 _PRIMITIVES = (type(None), bool, int, float, complex, str, bytes, enum.Enum)
-_LIBRARIES = ("torch", "triton", "numpy", "harness", "pytest", "_pytest", "pluggy", "hypothesis")
-# The classes of those libraries that only hold data.
+# The classes of Python and torch that only hold data.
 _RECORDS = (
     types.SimpleNamespace,
     argparse.Namespace,
@@ -26,11 +25,6 @@ _RECORDS = (
     torch.distributions.Distribution,
 )
 _MODULE_INTERNALS = {*vars(torch.nn.Module()), "_is_torch_compile"}
-
-
-def is_library_code(module_name: object) -> bool:
-    package = str(module_name).partition(".")[0]
-    return package in _LIBRARIES or package in sys.stdlib_module_names
 
 
 def children(value: object) -> dict[str, object] | None:
@@ -47,7 +41,11 @@ def children(value: object) -> dict[str, object] | None:
 
 
 def _attached(value: object) -> dict[str, object]:
-    owners = [base for base in type(value).__mro__[::-1] if not is_library_code(base.__module__)]
+    owners = [
+        base
+        for base in type(value).__mro__[::-1]
+        if origin_of_module(base.__module__).is_under_test
+    ]
     members = {name: item for owner in owners for name, item in vars(owner).items()}
     members.update(getattr(value, "__dict__", {}))
     if isinstance(value, torch.Tensor) and value.is_leaf:
@@ -152,7 +150,7 @@ def _is_data_object(value: object) -> bool:
     return (
         isinstance(value, _RECORDS)
         or dataclasses.is_dataclass(value)
-        or not is_library_code(type(value).__module__)
+        or origin_of_module(type(value).__module__).is_under_test
     )
 
 

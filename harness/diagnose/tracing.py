@@ -12,10 +12,10 @@ import torch
 from harness._torch.isolation import isolated
 from harness._torch.ops.interception import Args, Kwargs, Recording
 from harness._torch.ops.library import Op, is_custom, schema_of
-from harness._torch.tensors import is_plain
+from harness._torch.pytree import plain_tensors
 from harness._torch.triton.interpreter import interpreting_triton
 from harness.api.options import Spec
-from harness.checks.contracts.calls import by_name, leaves
+from harness.checks.contracts.calls import by_name
 from harness.compare.overlap import overlap
 from harness.engine.play import address, running_eager
 from harness.engine.target import Target
@@ -140,12 +140,7 @@ class Trace:
 
 
 def _tensors(value: object) -> _Tensors:
-    found = (
-        item for _, item in leaves(list(value.values()) if isinstance(value, dict) else value, "")
-    )
-    return [
-        item for item in found if isinstance(item, torch.Tensor) and is_plain(item) and item.numel()
-    ]
+    return [tensor for tensor in plain_tensors(value) if tensor.numel()]
 
 
 def _is_copy(read: _Tensors, results: _Tensors) -> bool:

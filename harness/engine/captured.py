@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
-from harness.compare.leaves import children, is_library_code, walk
+from harness.compare.leaves import children, walk
+from harness.system.origins import Origin, origin_of_file, origin_of_module
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ def captured_variables(function: object) -> list[Variable]:
         current = pending.pop()
         file = current.__code__.co_filename
         # Following installed packages would lead through all of their registries.
-        if current in done or (file not in own_files and "-packages" in file):
+        if current in done or (file not in own_files and origin_of_file(file) is not Origin.USER):
             continue
         done.add(current)
         for holder, variable in _variables_of(current):
@@ -62,13 +63,13 @@ def _functions_behind(root: object) -> Iterator[types.FunctionType]:
             yield from _functions_behind([value.__func__])
             classes[type(value.__self__)] = None
         elif isinstance(value, types.FunctionType):
-            if not is_library_code(value.__globals__.get("__name__")):
+            if origin_of_module(value.__globals__.get("__name__")).is_under_test:
                 yield value
             yield from _functions_behind(getattr(value, "__wrapped__", None))
         elif children(value) is not None:
             classes[type(value)] = None
     for owner in (base for each in classes for base in each.__mro__):
-        if not is_library_code(owner.__module__):
+        if origin_of_module(owner.__module__).is_under_test:
             for member in vars(owner).values():
                 method = getattr(member, "__func__", None) or getattr(member, "fget", member)
                 if isinstance(method, types.FunctionType):
@@ -98,7 +99,7 @@ def _variables_of(function: types.FunctionType) -> Iterator[tuple[object, Variab
             if not inspect.ismodule(value):
                 read, write = (functools.partial(f, name) for f in (scope.get, scope.__setitem__))
                 yield scope, Variable(".".join(chain[:length]), read, write)
-            if not inspect.ismodule(value) or is_library_code(value.__name__):
+            if not inspect.ismodule(value) or not origin_of_module(value.__name__).is_under_test:
                 break
             scope = vars(value)
 

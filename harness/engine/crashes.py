@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import re
-import traceback
-from pathlib import Path
-
-import torch
 
 from harness._torch.compiler import crashes
-from harness.model.errors import Location, is_harness_file
+from harness.model.errors import show_frames
 from harness.model.report import NO_COMPILER, finding
+from harness.system.origins import Origin, frames_of
 
-_TORCH = Path(torch.__file__).parent
 _MESSAGE_LINES = 20
 _FRAMES = 6
 # Advice that torch appends to every compiler error.
@@ -33,10 +29,9 @@ _HINTS = [
 
 def eager_crash(error: BaseException, where: str) -> str:
     first, *rest = _lines(error)
-    frames = [frame for frame in _frames(error) if not Path(frame.filename).is_relative_to(_TORCH)]
     return finding(
         f"The case is at fault, not the compiler: {where} raised {first}",
-        [*rest, *_show(frames)],
+        [*rest, *show_frames(frames_of(error, Origin.TORCH)[-_FRAMES:])],
     )
 
 
@@ -50,7 +45,7 @@ def compiled_crash(error: BaseException, call: str) -> str:
         return finding(f"torch.compile cannot trace the case as one graph{call}: {first}", rest)
     return finding(
         f"The compiled function raised{call}, though eager runs: {first}",
-        [*rest, "Traceback (innermost frames):", *_show(_frames(error))],
+        [*rest, "Traceback (innermost frames):", *show_frames(frames_of(error)[-_FRAMES:])],
     )
 
 
@@ -64,15 +59,3 @@ def _lines(error: BaseException) -> list[str]:
         half = _MESSAGE_LINES // 2
         return [*lines[:half], f"({len(lines) - 2 * half} lines left out)", *lines[-half:]]
     return lines
-
-
-def _frames(error: BaseException) -> list[traceback.FrameSummary]:
-    frames = traceback.extract_tb(error.__traceback__)
-    return [frame for frame in frames if not is_harness_file(frame.filename)]
-
-
-def _show(frames: list[traceback.FrameSummary]) -> list[str]:
-    return [
-        Location(frame.filename, frame.lineno or 0).annotate(f"in {frame.name}")
-        for frame in frames[-_FRAMES:]
-    ]

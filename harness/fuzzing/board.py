@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 from collections import Counter
@@ -37,15 +36,6 @@ class Board:
     """Each write is whole or absent, so a process may die at any time."""
 
     folder: Path
-
-    def claim(self, key: str) -> bool:
-        """True for the first process that asks."""
-        digest = hashlib.sha256(key.encode(errors="replace")).hexdigest()
-        try:
-            (self.folder / f"{digest}.claim").touch(exist_ok=False)
-        except FileExistsError:
-            return False
-        return True
 
     def publish(self, found: Found) -> None:
         write_atomically(self.folder / f"{found.name}.found", json.dumps(asdict(found)).encode())

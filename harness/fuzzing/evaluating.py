@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from harness.checks.contracts.calls import leaves
+from harness._torch.pytree import leaves_by_path
 from harness.compare.overlap import overlap, overlaps_itself, span
 from harness.fuzzing.kernels import op_for
 from harness.fuzzing.signatures import parsed
@@ -74,7 +74,7 @@ class Evaluation:
             self._scope["op0"] = op_for(statement.schema)
         self._run(Program((), (statement,), ()).line(statement))
         if statement.name:
-            found = leaves(self._scope[statement.name], statement.name)
+            found = leaves_by_path(self._scope[statement.name], statement.name).items()
             self.roots += [path for path, each in found if isinstance(each, torch.Tensor)]
 
     def _check_builtin(self, statement: Builtin) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import keyword
 import math
 import re
 from collections.abc import Callable, Iterator
@@ -13,7 +12,7 @@ from typing import Any
 
 import torch
 
-from harness.engine.generated_code import run_source
+from harness.engine.generated_code import call_source, run_source
 from harness.fuzzing.kernels import op_for
 from harness.fuzzing.signatures import parsed
 
@@ -114,7 +113,10 @@ class Program:
             text = statement.form.template.format(*statement.values)
         else:
             op = next(name for name, schema in self.schemas.items() if schema == statement.schema)
-            text = f"{op}({', '.join(_passed(statement))})"
+            schema = parsed(statement.schema)
+            pairs = zip(schema.arguments, statement.values, strict=True)
+            passed = {argument.name: value for argument, value in pairs if value != ""}
+            text = call_source(op, *schema.arrange(passed))
         return f"{statement.name} = {text}" if statement.name else text
 
     def mentions(self, name: str) -> bool:
@@ -154,24 +156,6 @@ def exprs_in(value: Value) -> Iterator[Expr]:
             yield from exprs_in(item)
     elif isinstance(value, Expr):
         yield value
-
-
-def _text(value: Value) -> str:
-    return f"[{', '.join(map(_text, value))}]" if isinstance(value, tuple) else str(value)
-
-
-def _passed(call: OpCall) -> Iterator[str]:
-    by_name = False
-    for argument, value in zip(parsed(call.schema).arguments, call.values, strict=True):
-        by_name = by_name or argument.keyword_only or value == ""
-        if value == "":
-            continue
-        if not by_name:
-            yield _text(value)
-        elif keyword.iskeyword(argument.name):
-            yield f"**{{{argument.name!r}: {_text(value)}}}"
-        else:
-            yield f"{argument.name}={_text(value)}"
 
 
 def input_lines(inputs: tuple[Input, ...]) -> list[str]:

@@ -27,7 +27,7 @@ from harness.fuzzing.syntax import Program
 from harness.fuzzing.target import FuzzTarget
 from harness.fuzzing.trials import Trial
 from harness.model.modes import Mode, describe
-from harness.system.files import write_atomically
+from harness.system.files import claim, write_atomically
 
 _SERIES = 12  # Trials to one fork.
 
@@ -59,7 +59,7 @@ class Lane:
         for number in itertools.count():
             if self._is_done:
                 break
-            if self.board.claim(f"batch {number}"):
+            if claim(self.board.folder, f"batch {number}"):
                 target, seed = self.targets[number % len(self.targets)], f"{self.seed} {number}"
                 chance = random.Random(seed)
                 self._screen([plan(target, each, chance) for each in batch(target.strategy, seed)])
@@ -185,7 +185,7 @@ class Lane:
         is_repeat = {*known} & {name for each in self.board.findings() for name in each.looks_like}
         modes = [] if is_repeat else failing_modes(diagnosis)
         name = diagnosis.name(modes)
-        if is_repeat or not self.board.claim(f"finding {name}"):
+        if is_repeat or not claim(self.board.folder, f"finding {name}"):
             self._count("repeats")
             return
         spec, folder = trial.target.spec(trial.program), self.out / name
@@ -216,7 +216,7 @@ class Lane:
         for target in self.targets if self.database else []:
             assert self.database
             for value in sorted(self.database.fetch(_key(target)), key=len):
-                if self._is_done or not self.board.claim(f"saved {target.home} {value!r}"):
+                if self._is_done or not claim(self.board.folder, f"saved {target.home} {value!r}"):
                     continue
                 with suppress(ValueError, KeyError, TypeError):  # From another release.
                     mode, _, data = value.partition(b" ")

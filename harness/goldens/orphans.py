@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import ast
+import json
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from harness.goldens.paths import SUFFIX, possible_sources
 from harness.goldens.text import MAGIC
-from harness.system.files import encoding_of
 
 _BRANCHES = ast.If | ast.Try | ast.With | ast.For | ast.While | ast.Match
 
@@ -38,7 +38,7 @@ def is_ours(golden: Path) -> bool:
     try:
         with golden.open("rb") as file:
             start = file.read(400)
-        return MAGIC in start.decode(encoding_of(start), "replace")
+        return MAGIC in start.decode(json.detect_encoding(start), "replace")
     except OSError:
         return False
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -25,7 +26,7 @@ from harness.goldens.text import (
 )
 from harness.model import limits
 from harness.model.errors import display_path
-from harness.system.files import LOCKED_DRAFT, decode, locked, write_atomically
+from harness.system.files import LOCKED_DRAFT, locked, write_atomically
 
 _TOO_LARGE = limits.larger_than(limits.GOLDEN_BYTES)
 _parse_once = functools.lru_cache(maxsize=1)(parse_golden)
@@ -82,7 +83,8 @@ class Slot:
         try:
             if Path(self.file).stat().st_size > limits.GOLDEN_BYTES:
                 raise DamagedGoldenError(f"it is {_TOO_LARGE}")
-            return decode(Path(self.file).read_bytes())
+            data = Path(self.file).read_bytes()
+            return data.decode(json.detect_encoding(data))
         except FileNotFoundError:
             return None
 

@@ -6,15 +6,17 @@ import difflib
 import functools
 import inspect
 import linecache
+import traceback
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ParamSpec, TypeVar
 
+from harness.system.origins import Origin, origin_of_file
+
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
-_PACKAGE = Path(__file__).parent.parent
 
 
 class DeclarationError(ValueError):
@@ -34,14 +36,16 @@ class Location:
         return f"{self}: {message}" + (f"\n    {source}" if source else "")
 
 
+def show_frames(frames: Iterable[traceback.FrameSummary]) -> list[str]:
+    return [
+        Location(each.filename, each.lineno or 0).annotate(f"in {each.name}") for each in frames
+    ]
+
+
 def display_path(path: Path) -> str:
     with suppress(ValueError):
         path = path.relative_to(Path.cwd())
     return path.as_posix()
-
-
-def is_harness_file(file: str) -> bool:
-    return Path(file).is_relative_to(_PACKAGE)
 
 
 def first_line(error: BaseException) -> str:
@@ -51,7 +55,7 @@ def first_line(error: BaseException) -> str:
 def user_location() -> Location:
     """The innermost line outside the harness that is running."""
     frame = inspect.currentframe()
-    while frame and is_harness_file(frame.f_code.co_filename):
+    while frame and origin_of_file(frame.f_code.co_filename) is Origin.HARNESS:
         frame = frame.f_back
     return Location(frame.f_code.co_filename, frame.f_lineno) if frame else Location("?", 0)
 

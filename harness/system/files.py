@@ -1,8 +1,7 @@
-"""Reading and writing files safely."""
+"""Files that several processes write at once."""
 
 from __future__ import annotations
 
-import codecs
 import hashlib
 import os
 import shutil
@@ -16,22 +15,17 @@ from pathlib import Path
 LOCKED_DRAFT = ".harness-draft.tmp"
 
 
-def encoding_of(start: bytes) -> str:
-    """Editors add a BOM, and PowerShell's `>` writes UTF-16."""
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    for encoding, high_bytes in (("utf-16-le", start[1:8:2]), ("utf-16-be", start[:8:2])):
-        if high_bytes == bytes(4):
-            return encoding
-    return "utf-8-sig"
-
-
-def decode(data: bytes) -> str:
-    return data.decode(encoding_of(data))
+def claim(folder: Path, key: str) -> bool:
+    """Claims the key among the processes that share the folder. True for the first that asks."""
+    try:
+        (folder / hashlib.sha256(key.encode(errors="replace")).hexdigest()).touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
 
 
 def write_atomically(path: Path, data: bytes, draft_name: str = "") -> None:
-    """Whatever happens, `path` holds either all of its old bytes or all of the new."""
+    """Writes a file that, whatever happens, holds all of its old bytes or all of the new."""
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(draft_name or f".{uuid.uuid4().hex}.tmp")

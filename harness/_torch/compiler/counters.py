@@ -13,6 +13,8 @@ from pathlib import Path
 import torch
 from torch._dynamo.utils import counters
 
+from harness.system.origins import origin_of_module
+
 _INCREMENT = re.compile(r"""counters\[[^\]]+\]\[\s*["']([\w.]+)["']\s*\]\s*\+?=[^=]""")
 
 
@@ -22,17 +24,20 @@ def inductor_counters() -> Counter[str]:
 
 @functools.cache
 def torch_counter_names() -> set[str]:
-    """torch keeps no list of them, and reading one that does not exist gives zero."""
+    """The names of torch's counters, read from its source.
+
+    Its tables have only the optional passes, and a counter that does not exist reads as zero.
+    """
     written = _names_in((Path(torch.__file__).parent / "_inductor").rglob("*.py"))
     return written | set(optional_passes())
 
 
 def other_counter_names() -> set[str]:
-    """Those that the user's loaded code counts."""
+    """The names of the counters in the user's loaded code."""
     return _names_in(
         Path(str(file))
         for name, module in list(sys.modules.items())
-        if name.partition(".")[0] not in ("torch", "sympy", *sys.stdlib_module_names)
+        if origin_of_module(name).is_under_test
         and str(file := getattr(module, "__dict__", {}).get("__file__")).endswith(".py")
     )
 

@@ -9,7 +9,6 @@ import types
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,9 +16,8 @@ import torch
 from harness._torch.ops.interception import Args, Kwargs
 from harness._torch.ops.library import KERNELS, Op, is_composite
 from harness._torch.ops.running import has_own_fake, run_fake
-from harness.model.errors import is_harness_file
+from harness.system.origins import origin_of_module
 
-_TORCH = Path(torch.__file__).parent
 _AUTOGRAD = "torch._library.autograd"
 _Function = Callable[..., Any]
 
@@ -95,15 +93,8 @@ def _first_function(call: Callable[[], Any], seen: Definition, role: str) -> Any
 
 
 def _is_kernel(frame: types.FrameType) -> bool:
-    file = frame.f_code.co_filename
-    package = str(frame.f_globals.get("__name__")).partition(".")[0]
-    helpers = (*sys.stdlib_module_names, "sympy", "mpmath", "typing_extensions", "_pytest")
-    return not (
-        package in helpers
-        or file.startswith("<")
-        or is_harness_file(file)
-        or Path(file).is_relative_to(_TORCH)
-    )
+    is_generated = frame.f_code.co_filename.startswith("<")
+    return not is_generated and origin_of_module(frame.f_globals.get("__name__")).is_under_test
 
 
 def _function_of(frame: types.FrameType) -> _Function | None:

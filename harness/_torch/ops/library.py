@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -70,6 +70,15 @@ class Schema:
     @property
     def mutated(self) -> list[str]:
         return [argument.name for argument in self.arguments if argument.mutated]
+
+    def arrange(self, values: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Passes the named values by position as far as possible, as kernels get them."""
+        args, kwargs = [], dict(values)
+        for argument in self.arguments:
+            if argument.keyword_only or argument.name not in kwargs:
+                break
+            args.append(kwargs.pop(argument.name))
+        return tuple(args), kwargs
 
 
 def parse_schema(text: str) -> Schema:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 
 from harness._torch.ops.interception import Args, Kwargs
 from harness._torch.ops.library import Op, schema_of
+from harness._torch.pytree import tree_map
 from harness._torch.tensors import is_plain, negated_view
 from harness.compare.memory import copy_into
 from harness.compare.snapshot import Snapshot, View, whole_elements
@@ -25,28 +26,30 @@ class CannotFreezeError(Exception):
 
 
 @dataclass(frozen=True)
-class Slot:
+class TensorRef:
     """Stands for a strided tensor among a frozen call's arguments."""
 
     path: str
 
 
 @dataclass(frozen=True)
-class OpCall:
+class FrozenCall:
     op: Op
     values: dict[str, object]  # The arguments that were passed, in the schema's order.
     memory: Snapshot
     attributes: dict[str, dict[str, object]]  # What hangs on the tensors, as `weight.scale` does.
 
     @classmethod
-    def of(cls, op: Op, args: Args, kwargs: Kwargs) -> OpCall:
+    def of(cls, op: Op, args: Args, kwargs: Kwargs) -> FrozenCall:
         tensors: Tensors = {}
         named = by_name(op, args, kwargs)
         values = {name: _take_tensors(value, name, tensors) for name, value in named.items()}
         attributes = {path: dict(vars(tensor)) for path, tensor in tensors.items()}
         return cls(op, values, Snapshot.of(tensors.items()), attributes)
 
-    def with_tensors(self, tensors: Tensors, values: Mapping[str, object] | None = None) -> OpCall:
+    def with_tensors(
+        self, tensors: Tensors, values: Mapping[str, object] | None = None
+    ) -> FrozenCall:
         return replace(
             self, values=dict(values or self.values), memory=Snapshot.of(tensors.items())
         )
@@ -109,17 +112,7 @@ class OpCall:
         return tensor
 
     def bind(self, tensors: Mapping[str, object]) -> tuple[Args, Kwargs]:
-        return self.arrange({name: fill(value, tensors.get) for name, value in self.values.items()})
-
-    def arrange(self, values: Mapping[str, Any]) -> tuple[Args, Kwargs]:
-        """By position as far as possible, as kernels get them."""
-        args: list[Any] = []
-        kwargs = dict(values)
-        for argument in schema_of(self.op).arguments:
-            if argument.keyword_only or argument.name not in kwargs:
-                break
-            args.append(kwargs.pop(argument.name))
-        return tuple(args), kwargs
+        return schema_of(self.op).arrange(fill(self.values, tensors.get))
 
     def __str__(self) -> str:
         def show(path: str) -> _Verbatim:
@@ -154,21 +147,15 @@ def argument_of(path: str) -> str:
     return path.partition("[")[0]
 
 
-def fill(value: object, tensor_at: Callable[[str], object]) -> object:
-    if isinstance(value, Slot):
-        return tensor_at(value.path)
-    if isinstance(value, torch.Tensor):  # Sparse or quantized.
-        return value.clone()
-    return [fill(item, tensor_at) for item in value] if isinstance(value, list) else value
+def fill(values: object, tensor_at: Callable[[str], object]) -> Any:
+    """Puts a tensor in the place of each `TensorRef`."""
 
+    def filled(value: object) -> object:
+        if isinstance(value, TensorRef):
+            return tensor_at(value.path)
+        return value.clone() if isinstance(value, torch.Tensor) else value  # Sparse or quantized.
 
-def leaves(value: object, path: str) -> Iterator[tuple[str, object]]:
-    """What an op's argument or result consists of."""
-    if isinstance(value, list | tuple):
-        for index, item in enumerate(value):
-            yield from leaves(item, f"{path}[{index}]")
-    else:
-        yield path, value
+    return tree_map(filled, values)
 
 
 def _take_tensors(value: object, path: str, tensors: Tensors) -> object:
@@ -180,7 +167,7 @@ def _take_tensors(value: object, path: str, tensors: Tensors) -> object:
         return value
     if is_plain(value):
         tensors[path] = value
-        return Slot(path)
+        return TensorRef(path)
     if type(value) is torch.Tensor and (value.is_quantized or value.layout != torch.strided):
         return value.detach().clone()
     raise CannotFreezeError(f"`{path}` is a {type(value).__name__} with no memory of its own")

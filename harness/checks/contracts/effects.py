@@ -10,8 +10,9 @@ import torch
 
 from harness._torch.ops.library import is_composite, schema_of
 from harness._torch.ops.running import run_kernel
+from harness._torch.pytree import leaves_by_path
 from harness._torch.tensors import is_plain, version
-from harness.checks.contracts.calls import GUARD_BYTE, Guarded, OpCall, Tensors, argument_of, leaves
+from harness.checks.contracts.calls import GUARD_BYTE, FrozenCall, Guarded, Tensors, argument_of
 from harness.checks.contracts.rules import Breach, Rule
 from harness.compare.memory import unequal
 from harness.model.report import count
@@ -25,14 +26,14 @@ _RETURN_A_COPY = (
 class Outcome:
     """One run of the real kernel, on guarded copies."""
 
-    call: OpCall
+    call: FrozenCall
     tensors: Tensors
     blocks: dict[int, Guarded]
     bumped: set[str]
     result: Any
 
     @classmethod
-    def of(cls, call: OpCall) -> Outcome:
+    def of(cls, call: FrozenCall) -> Outcome:
         tensors, blocks = call.guarded_tensors()
         versions = {path: version(tensor) for path, tensor in tensors.items()}
         result = run_kernel(call.op, *call.bind(tensors))
@@ -43,18 +44,18 @@ class Outcome:
     def returned(self) -> Tensors:
         return {
             path: value
-            for path, value in leaves(self.result, "output")
+            for path, value in leaves_by_path(self.result, "output").items()
             if isinstance(value, torch.Tensor) and is_plain(value) and value.numel()
         }
 
 
 def breach(
-    call: OpCall, rule: Rule, subject: str, headline: str, remedy: str, *details: str
+    call: FrozenCall, rule: Rule, subject: str, headline: str, remedy: str, *details: str
 ) -> Breach:
     return Breach(rule, call.name, subject, headline, remedy, str(call), details)
 
 
-def reshaping(call: OpCall, path: str, what: str) -> Breach:
+def reshaping(call: FrozenCall, path: str, what: str) -> Breach:
     return breach(
         call,
         Rule.RESHAPE,
@@ -160,7 +161,7 @@ def alias_breaches(outcome: Outcome) -> Iterator[Breach]:
         )
 
 
-def returns_argument(call: OpCall) -> Breach:
+def returns_argument(call: FrozenCall) -> Breach:
     """For `torch.library.custom_op`, which raises where other ops return the alias."""
     headline = (
         "returns an argument, a view of one, or one tensor twice; its schema declares no alias"
@@ -168,7 +169,7 @@ def returns_argument(call: OpCall) -> Breach:
     return breach(call, Rule.ALIAS, "output", headline, _RETURN_A_COPY)
 
 
-def _again(call: OpCall) -> Tensors:
+def _again(call: FrozenCall) -> Tensors:
     try:
         return Outcome.of(call).returned
     except Exception:

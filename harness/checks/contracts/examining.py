@@ -9,7 +9,8 @@ import torch
 from harness._torch.moved import raise_if_moved
 from harness._torch.ops.library import is_composite
 from harness._torch.ops.running import opcheck_complaints
-from harness.checks.contracts.calls import OpCall, leaves
+from harness._torch.pytree import tree_leaves
+from harness.checks.contracts.calls import FrozenCall
 from harness.checks.contracts.effects import (
     Outcome,
     alias_breaches,
@@ -30,7 +31,7 @@ class RefusedError(Exception):
     """The real kernel raised. The cause is chained."""
 
 
-def examine(call: OpCall) -> list[Breach]:
+def examine(call: FrozenCall) -> list[Breach]:
     try:
         outcome = Outcome.of(call)
     except Exception as error:
@@ -42,9 +43,7 @@ def examine(call: OpCall) -> list[Breach]:
         raise RefusedError(first_line(error)) from error
     found = [*write_breaches(outcome), *alias_breaches(outcome)]
     # torch has no fake form of an arbitrary object.
-    traceable = not any(
-        isinstance(value, torch.ScriptObject) for _, value in leaves([*call.values.values()], "")
-    )
+    traceable = not any(isinstance(value, torch.ScriptObject) for value in tree_leaves(call.values))
     result = outcome.result
     del outcome  # Its copies of the arguments may be large.
     if traceable:
@@ -63,7 +62,7 @@ def distinct(breaches: Iterable[Breach]) -> list[Breach]:
     return list(first.values())
 
 
-def _grown(call: OpCall) -> Breach:
+def _grown(call: FrozenCall) -> Breach:
     """A guarded storage cannot grow, so this finds the argument on ordinary ones."""
     tensors = call.tensors()
     args, kwargs = call.bind(tensors)
@@ -76,7 +75,7 @@ def _grown(call: OpCall) -> Breach:
     return reshaping(call, path, f"it is resized to {list(tensors[path].shape)}")
 
 
-def _opcheck_breaches(call: OpCall) -> Iterator[Breach]:
+def _opcheck_breaches(call: FrozenCall) -> Iterator[Breach]:
     """opcheck has the last word on what it alone compares, such as a fake kernel's aliasing."""
     # It holds seven copies of the arguments at once.
     if is_composite(call.op) or sum(map(len, call.memory.storages)) > _LARGEST_FOR_OPCHECK:

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 
 from harness._torch.moved import raise_if_moved
 from harness._torch.ops import running as trials
 from harness._torch.ops.running import Promised, Size, Unknown
-from harness.checks.contracts.calls import OpCall, leaves
+from harness._torch.pytree import leaves_by_path
+from harness.checks.contracts.calls import FrozenCall
 from harness.checks.contracts.effects import breach
 from harness.checks.contracts.rules import Breach, Rule
-from harness.model.errors import Location, first_line, is_harness_file
+from harness.model.errors import first_line, show_frames
 from harness.model.report import count
+from harness.system.origins import Origin, frames_of
 
-_TORCH = Path(torch.__file__).parent
 _REGISTER = "torch.library.register_fake, or `fake=` of `op`"
 _REMEDIES = {
     "shape": "Give the fake kernel the real one's shapes, or the other way round. For a size that "
@@ -27,7 +27,7 @@ _REMEDIES = {
 }
 
 
-def fake_breaches(call: OpCall, real: object) -> Iterator[Breach]:
+def fake_breaches(call: FrozenCall, real: object) -> Iterator[Breach]:
     try:
         fake = trials.run_fake(call.op, *call.bind(call.tensors()))
     except Exception as error:
@@ -54,7 +54,9 @@ def fake_breaches(call: OpCall, real: object) -> Iterator[Breach]:
 
 
 def _results(result: object) -> dict[str, object]:
-    return {path: value for path, value in leaves(result, "output") if value is not None}
+    return {
+        path: value for path, value in leaves_by_path(result, "output").items() if value is not None
+    }
 
 
 def _names(results: dict[str, object]) -> str:
@@ -96,14 +98,10 @@ def _tensor_disagreements(
             yield "strides", list(real.stride()), list(fake.strides)
 
 
-def _raised(call: OpCall, error: Exception) -> Breach:
+def _raised(call: FrozenCall, error: Exception) -> Breach:
     said = first_line(error)
     frames = traceback.extract_tb(error.__traceback__)
-    where = [
-        Location(frame.filename, frame.lineno or 0).annotate(f"in {frame.name}")
-        for frame in frames
-        if not is_harness_file(frame.filename) and not Path(frame.filename).is_relative_to(_TORCH)
-    ][-1:]
+    where = show_frames(frames_of(error, Origin.TORCH)[-1:])
     if "multiple values for argument 'self'" in said:
         headline = "is passed `self` by name, which torch's fake tensors cannot take"
         return breach(call, Rule.SCHEMA, "self", headline, "Rename the argument in the schema.")

@@ -13,7 +13,7 @@ from harness._torch.ops.interception import Args, Kwargs, intercepting
 from harness._torch.ops.library import Op, is_composite, is_custom
 from harness._torch.triton.interpreter import interpreting_triton
 from harness.api.options import Spec
-from harness.checks.contracts.calls import CannotFreezeError, OpCall
+from harness.checks.contracts.calls import CannotFreezeError, FrozenCall
 from harness.checks.contracts.examining import RefusedError, distinct, examine
 from harness.checks.contracts.rules import Breach, Rule
 from harness.engine.play import plan, running_eager
@@ -81,7 +81,7 @@ class _Examiner:
 
     def _examine(self, op: Op, args: Args, kwargs: Kwargs) -> None:
         try:
-            found = examine(OpCall.of(op, args, kwargs))
+            found = examine(FrozenCall.of(op, args, kwargs))
         except (CannotFreezeError, RefusedError) as error:
             name = display_op_name(op.name())
             self.notes.append(f"The contract of {name} was not checked in some calls: {error}.")

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 
 from harness._torch.ops.library import Schema, is_composite, schema_of, signature_of
 from harness._torch.ops.running import functionalizes
-from harness.checks.contracts.calls import OpCall
+from harness.checks.contracts.calls import FrozenCall
 from harness.checks.contracts.effects import breach
 from harness.checks.contracts.rules import Breach, Rule
 
 
-def schema_breaches(call: OpCall) -> Iterator[Breach]:
+def schema_breaches(call: FrozenCall) -> Iterator[Breach]:
     found = [] if is_composite(call.op) else list(obstacles(schema_of(call.op)))
     # Some are allowed after all: by a tag, or by a functionalization kernel of the op's own.
     if found and not functionalizes(call.op, *call.bind(call.tensors())):

@@ -28,6 +28,8 @@ from harness.diagnose.reproducer import syntax as sources
 from harness.diagnose.reproducer.literals import literal, storage_literal, view_literal
 from harness.diagnose.reproducer.registration import registration
 from harness.diagnose.reproducer.syntax import UnportableError
+from harness.engine.generated_code import call_source
+from harness.system.origins import Origin, is_installed, origin_of_file, origin_of_module
 
 _MOST_DEFINITIONS = 200
 
@@ -67,18 +69,14 @@ class Source:
             if isinstance(value, tuple):
                 return f"({items}{',' * (len(value) == 1)})"
             return f"[{items}]" if isinstance(value, list) else f"set([{items}])"
-        if isinstance(value, dict) and sources.is_installed(sources.package_of(type(value))):
+        if isinstance(value, dict) and is_installed(sources.package_of(type(value))):
             pairs = (f"{self.expression(k)}: {self.expression(v)}" for k, v in value.items())
             return f"{{{', '.join(pairs)}}}"
         return self.name(value, getattr(value, "__name__", type(value).__name__.lower()))
 
     def call(self, function: str, args: Iterable[object], kwargs: Mapping[str, object]) -> str:
         listed = list(map(self.expression, args))
-        if all(name.isidentifier() and not keyword.iskeyword(name) for name in kwargs):
-            listed += [f"{name}={self.expression(value)}" for name, value in kwargs.items()]
-        else:
-            listed.append(f"**{self.expression(dict(kwargs))}")
-        return f"{function}({', '.join(listed)})"
+        return call_source(function, listed, {k: self.expression(v) for k, v in kwargs.items()})
 
     def op(self, op: Op) -> str:
         if op not in self._ops and is_custom(op.namespace):
@@ -132,9 +130,9 @@ class Source:
         file = Path(getattr(sys.modules.get(package), "__file__", None) or "")
         folder = str(file.parent.parent if file.stem == "__init__" else file.parent)
         on_path = folder in os.environ.get("PYTHONPATH", "").split(os.pathsep)
-        if package not in sys.stdlib_module_names and "-packages" not in folder and not on_path:
+        if origin_of_file(str(file)) is Origin.USER and file.name and not on_path:
             self.imports += ["import sys", f"sys.path.append({folder!r})"]
-        if not sources.is_installed(package):
+        if not is_installed(package):
             self.local_modules.add(module.__name__)
         alias = "" if name == module.__name__ else f" as {name}"
         self.imports.append(f"import {module.__name__}{alias}")
@@ -147,7 +145,7 @@ class Source:
             return False
         if sources.is_test_tool(value):
             raise UnportableError(f"the case itself uses {sources.package_of(value)}")
-        if not sources.is_installed(sources.package_of(value)):
+        if not is_installed(sources.package_of(value)):
             return False
         alias = "" if name == own_name else f" as {name}"
         self.imports.append(f"from {home.__name__} import {own_name}{alias}")
@@ -235,8 +233,8 @@ def _is_users_function(value: object) -> bool:
     if not isinstance(value, types.FunctionType):
         return False
     package = str(value.__globals__.get("__name__")).partition(".")[0]
-    return package != "harness" and not (
-        sources.is_installed(package) and hasattr(value, "__wrapped__")
+    return origin_of_module(package) is not Origin.HARNESS and not (
+        is_installed(package) and hasattr(value, "__wrapped__")
     )
 
 

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from harness._torch.ops.definitions import Definition, definition_of, loaded_libraries
 from harness._torch.ops.library import KERNELS, Op, schema_of, signature_of
-from harness.diagnose.reproducer.syntax import is_installed, is_test_tool, package_of
+from harness.diagnose.reproducer.syntax import is_test_tool, package_of
+from harness.system.origins import is_installed
 
 if TYPE_CHECKING:
     from harness.diagnose.reproducer.definitions import Source

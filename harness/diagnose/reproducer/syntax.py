@@ -1,11 +1,9 @@
-"""Finds the syntax of a live function or class, and tells whose code it is."""
+"""Finds the syntax of a live function or class."""
 
 from __future__ import annotations
 
 import ast
 import copy
-import functools
-import importlib.metadata
 import inspect
 import linecache
 import sys
@@ -13,7 +11,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-_TEST_TOOLS = ("harness", "pytest", "_pytest", "expecttest")
+from harness.system.origins import Origin, origin_of_module
 
 
 class UnportableError(Exception):
@@ -26,18 +24,7 @@ def package_of(value: object) -> str:
 
 
 def is_test_tool(value: object) -> bool:
-    return package_of(value) in _TEST_TOOLS
-
-
-def is_installed(package: str) -> bool:
-    """Whether a reader of the script could install it, so that importing it is enough."""
-    file = str(getattr(sys.modules.get(package), "__file__", ""))
-    return package in sys.stdlib_module_names or "-packages" in file or package in _distributed()
-
-
-@functools.cache
-def _distributed() -> set[str]:
-    return set(importlib.metadata.packages_distributions()) & set(sys.modules) - {"tests", "cases"}
+    return origin_of_module(package_of(value)) in (Origin.HARNESS, Origin.TEST_TOOL)
 
 
 def function_syntax(function: types.FunctionType) -> ast.FunctionDef | ast.Lambda:
