@@ -111,10 +111,10 @@ def _copied_in_graph(graph: Graph) -> Iterator[tuple[str, str]]:
 
 def _mutated_arguments(node: Node) -> Iterator[tuple[str, ast.expr]]:
     op = find_op(node.target) if node.target else None
-    if op and op.namespace not in BUILTIN_NAMESPACES and isinstance(node.value, ast.Call):
+    if op and op.namespace not in BUILTIN_NAMESPACES:
         arguments = schema_of(op).arguments
         values = dict(zip((argument.name for argument in arguments), node.args, strict=False))
-        values.update((item.arg or "", item.value) for item in node.value.keywords)
+        values.update(node.keywords)
         for argument in arguments:
             if argument.mutated and argument.name in values:
                 yield argument.name, values[argument.name]

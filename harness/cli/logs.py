@@ -83,7 +83,7 @@ def _canonical_or_problem(saved: SavedGraph, log: Log) -> str:
         if saved.has_returned and not saved.damage and (text := _canonical(saved.text, log.device)):
             return text
     except UnreadableGraphError as error:
-        if saved.lines[-1].strip()[:60] not in str(error):
+        if error.line != saved.lines[-1].strip():
             cause = f"cannot be read ({error})"
     what = f"{saved.stage} graph".strip()
     log.problems.append(f"{log.name}: the {what} on line {saved.line} {cause}; it is not compared.")

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import ast
 import difflib
 import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from harness._torch.ops.library import is_custom
-from harness.graphs.canonical import canonical, stable_op_name
+from harness.graphs.canonical import canonical, statements_under_own_names
 from harness.graphs.compilation import Compilation
+from harness.graphs.diff.statements import DEF, RETURN, read_statements
 from harness.graphs.inputs import name_inputs
 from harness.graphs.parse import Graph, UnreadableGraphError, parse_graph
 from harness.model.stages import BACKWARD_STAGES
@@ -26,7 +25,7 @@ _TITLES = {
     "post_grad_backward": "The final backward graph",
 }
 # Writes, and the views that depend on where a tensor lies.
-_TELLING = re.compile(r"auto_functionalized|_scatter\b|as_strided|\w_(\.\w+)?\(|^def |return ")
+_TELLING = re.compile(r"as_strided|_scatter$|_$")
 
 
 @dataclass
@@ -40,7 +39,7 @@ class Excerpts:
         return self._lines(stage) + backward
 
     def _lines(self, stage: str) -> list[str]:
-        """From the last compile, which is the one that failed or the one that the last call ran."""
+        """The telling lines of the last compile: it failed, or the last call ran it."""
         try:
             graphs = self.compilations[-1].graphs(stage) if self.compilations else []
             if not graphs:
@@ -76,29 +75,23 @@ class Excerpts:
         return self.compilations[-1].graphs("dynamo")[0] if self.compilations else None
 
     def _statements(self, graph: Graph) -> list[str]:
-        """Under torch's own names, which a pass leaves alone where it changes nothing."""
+        """The statements under torch's own names, which a pass mostly leaves alone."""
         inputs = name_inputs(graph, self._dynamo, self.argument_order)
         names = {item.name: name for item, name in inputs.items()}
-        lines = [f"{node.name} = {ast.unparse(node.value)}" for node in graph.all_nodes()]
-        lines.append(f"return {ast.unparse(graph.result)}")
-
-        def tidy(line: str) -> str:
-            line = re.sub(r"torch\.ops\.([\w.]+)", lambda op: stable_op_name(op[1]), line)
-            line = re.sub(
-                r"(?<![\w.])\w+(?![\w.=])", lambda word: names.get(word[0], word[0]), line
-            )
-            return line.replace(".default", "").replace("higher_order.", "")
-
-        return list(map(tidy, lines))
+        return statements_under_own_names(graph, names)
 
 
 def _telling(lines: list[str]) -> list[str]:
     if len(lines) <= _SHOWN:
         return lines
     kept: list[str] = []
-    for line in lines:
-        namespaces = re.findall(r"(?:^|= |^\s+)(\w+)\.\w+[\w.]*\(", line)
-        if _TELLING.search(line) or any(is_custom(each) and each != "torch" for each in namespaces):
+    telling = {
+        each.line
+        for each in read_statements("\n".join(lines))
+        if each.callee in (DEF, RETURN) or each.is_custom or _TELLING.search(each.builtin)
+    }
+    for number, line in enumerate(lines):
+        if number in telling:
             kept.append(line)
         elif kept[-1:] != ["    ..."]:
             kept.append("    ...")

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
 from harness.goldens.store import Slot
 from harness.goldens.table import Golden, Version, format_version
 from harness.graphs.diff.rows import side_by_side, unified
+from harness.graphs.diff.statements import read_statements
 from harness.model.report import GraphChange, finding
 from harness.model.stages import PASS_STAGES
 
@@ -58,7 +58,7 @@ def lost_edit(
             continue
         lost = (_ops(after) - _ops(before)) - (_ops(now_after) - _ops(now_before))
         touched = {*(_ops(after) - _ops(before)), *(_ops(before) - _ops(after))}
-        is_stated = any(name.split(".")[1] in counted for name in touched)
+        is_stated = any(name.split(".")["." in name] in counted for name in touched)
         if (lost or now_after in ("", now_before)) and not is_stated:
             now = f"puts in less of {', '.join(sorted(lost))}" if lost else "changes nothing"
             return finding(
@@ -72,4 +72,5 @@ def lost_edit(
 
 
 def _ops(text: str) -> Counter[str]:
-    return Counter(re.findall(r"\b(?!t\d)[A-Za-z_]\w*\.[A-Za-z_][\w.]*", text))
+    statements = read_statements(text)
+    return Counter(each.op for each in statements if each.is_custom or each.builtin)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import keyword
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from harness.graphs.flow import builtin_name
 from harness.graphs.inputs import name_inputs
@@ -41,8 +41,9 @@ def canonical(
     device: str = "cpu",
     sizes_in_order: bool = False,
 ) -> str:
-    """`dynamo` is the Dynamo graph that `graph` came from: it has the user's argument names.
+    """The canonical text of a graph, as a function called `name`.
 
+    `dynamo` is the Dynamo graph that `graph` came from: it has the user's argument names.
     Without it, only `sizes_in_order` tells apart two integer inputs that are no tensor's size.
     """
     symbols = Symbols(device)
@@ -55,13 +56,21 @@ def canonical(
     return "\n".join(printer.function(graph, name, dynamo, argument_order))
 
 
+def statements_under_own_names(graph: Graph, inputs: Mapping[str, str]) -> list[str]:
+    """The statements in canonical spelling, with only the `inputs` renamed."""
+    printer = _Printer(Symbols("cpu"), "cpu", {})
+    printer.names.update(inputs)
+    lines = [f"{node.name} = {printer.text(node.value)}" for node in graph.all_nodes()]
+    return [*lines, f"return {printer.text(graph.result)}"]
+
+
 class _Printer(ast.NodeTransformer):
     def __init__(self, symbols: Symbols, device: str, counters: dict[str, dict[str, int]]) -> None:
         self._symbols = symbols
         self._own_device = re.compile(rf"(torch\.)?device\(type='{device}'(, index=\d+)?\)")
         self._device = device
         self._counters = counters
-        self._names: dict[str, str] = {}
+        self.names: dict[str, str] = {}
         self._sizes: dict[str, str] = {}
         self._taken: set[str] = set()
 
@@ -72,9 +81,9 @@ class _Printer(ast.NodeTransformer):
         for item, wanted in name_inputs(graph, dynamo, order).items():
             parameters.append(self._bind(item.name, self._unused_name(wanted), item.type))
         for item in graph.inputs:
-            if item.name not in self._names:
+            if item.name not in self.names:
                 self._sizes[item.name] = scalar_expression(item.type) or ""
-        body = [*self._statements(graph), f"return {self._print(graph.result)}"]
+        body = [*self._statements(graph), f"return {self.text(graph.result)}"]
         for title, subgraph in graph.subgraphs.items():
             body += _Printer(self._symbols, self._device, self._counters).function(subgraph, title)
         return [f"def {name}({', '.join(parameters)}):", *(f"    {line}" for line in body)]
@@ -86,19 +95,19 @@ class _Printer(ast.NodeTransformer):
         return name
 
     def _bind(self, old: str, new: str, annotation: str) -> str:
-        self._names[old] = new
+        self.names[old] = new
         return f"{new}: {self._symbols.annotation(annotation)}" if annotation else new
 
     def _statements(self, graph: Graph) -> list[str]:
         used = {*names_in(graph.result), *(n for node in graph.nodes for n in node.reads)}
         lines = []
         temporaries = 0
-        for node in ordered_nodes(graph, list(self._names)):
-            value = self._print(node.value)
+        for node in ordered_nodes(graph, list(self.names)):
+            value = self.text(node.value)
             # Each pass gives a data-dependent size a new symbol; the statement says what it is.
             annotation = "" if computes_size(node) and _UNBACKED.search(node.type) else node.type
             if isinstance(node.value, ast.Name):
-                self._names[node.name] = value
+                self.names[node.name] = value
             elif node.name in used:
                 lines.append(f"{self._bind(node.name, f't{temporaries}', annotation)} = {value}")
                 temporaries += 1
@@ -110,7 +119,7 @@ class _Printer(ast.NodeTransformer):
                 lines.append(value)
         return lines
 
-    def _print(self, expression: ast.expr) -> str:
+    def text(self, expression: ast.expr) -> str:
         return ast.unparse(self.visit(expression))
 
     def generic_visit(self, node: ast.AST) -> ast.AST:
@@ -127,7 +136,7 @@ class _Printer(ast.NodeTransformer):
         if node.id in self._sizes:
             size = self._symbols.expression(self._sizes[node.id])
             return ast.Name(size if size.isalnum() else f"({size})")
-        return ast.Name(self._names.get(node.id, node.id))
+        return ast.Name(self.names.get(node.id, node.id))
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
         if name := op_name(node):

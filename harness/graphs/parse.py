@@ -1,4 +1,4 @@
-"""Reads the text of one logged FX graph."""
+"""Parses graphs: as torch logs them, and the statements of their canonical text."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ _CLASS = re.compile(r"class (\S+)\(torch\.nn\.Module\):")
 _OBJECT_REPR = re.compile(r"<(?:function |class )?([\w.]+)[^<>\n]* at 0x[0-9a-fA-F]+>")
 # An op's argument may be called `from`, and older versions print it as it is.
 _KEYWORD_ARGUMENT = re.compile(rf"((?:\(|, )(?:{'|'.join(keyword.kwlist)})) = ")
+_OPS, _HIGHER_ORDER = "torch.ops.", "torch.ops.higher_order."
 OP_WRAPPERS = ("auto_functionalized", "auto_functionalized_v2", "with_effects")
 _OPERATORS = {
     **{"Add": "add", "Sub": "sub", "Mult": "mul", "Div": "truediv", "FloorDiv": "floordiv"},
@@ -27,6 +28,8 @@ _OPERATORS = {
 
 class UnreadableGraphError(ValueError):
     """The text is not a graph as torch prints them."""
+
+    line = ""  # The one that is not Python, if there is one.
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,11 @@ class Node:
         return names_in(self.value)
 
     @functools.cached_property
+    def callee(self) -> str:
+        """The dotted name of what the node calls, as it is written; else empty."""
+        return dotted_name(self.value.func) if isinstance(self.value, ast.Call) else ""
+
+    @functools.cached_property
     def target(self) -> str:
         """The op that the node calls, as `namespace.name[.overload]`; else empty."""
         return op_name(self.value.func) if isinstance(self.value, ast.Call) else ""
@@ -55,15 +63,26 @@ class Node:
         return self.value.args if isinstance(self.value, ast.Call) else []
 
     @property
+    def keywords(self) -> dict[str, ast.expr]:
+        listed = self.value.keywords if isinstance(self.value, ast.Call) else []
+        return {str(item.arg): item.value for item in listed}
+
+    @property
     def wrapper(self) -> str:
         """The higher-order op that stands in for a call of another op; else empty."""
-        name = self.target.removeprefix("higher_order.")
+        name = self.callee.removeprefix(_HIGHER_ORDER)
         return name if name in OP_WRAPPERS else ""
+
+    @property
+    def wrapped(self) -> str:
+        """The dotted name of the op that the wrapper stands in for; else empty."""
+        ops = (each for each in self.args if isinstance(each, ast.Attribute))
+        return next(map(dotted_name, ops), "") if self.wrapper else ""
 
     @property
     def op(self) -> str:
         """The op that runs, whether it is called directly or through a wrapper."""
-        return next(filter(None, map(op_name, self.args)), "") if self.wrapper else self.target
+        return self.wrapped.removeprefix(_OPS) if self.wrapper else self.target
 
     @property
     def function(self) -> str:
@@ -80,11 +99,9 @@ class Node:
     @property
     def kernel(self) -> str:
         """The Triton kernel that the node launches."""
-        is_launch = self.target.startswith("higher_order.triton_kernel_wrapper")
-        for item in self.value.keywords if is_launch and isinstance(self.value, ast.Call) else []:
-            if item.arg == "kernel" and isinstance(item.value, ast.Constant):
-                return str(item.value.value)
-        return ""
+        is_launch = self.callee.removeprefix(_HIGHER_ORDER).startswith("triton_kernel_wrapper")
+        name = self.keywords.get("kernel") if is_launch else None
+        return str(name.value) if isinstance(name, ast.Constant) else ""
 
     @property
     def submodule(self) -> str:
@@ -115,13 +132,18 @@ def strip_colour(text: str) -> str:
     return _COLOUR.sub("", text)
 
 
-def op_name(expression: ast.expr) -> str:
+def dotted_name(expression: ast.expr) -> str:
+    """The text of an expression such as `a.b.c`; empty for any other."""
     parts = []
     while isinstance(expression, ast.Attribute):
         parts.append(expression.attr)
         expression = expression.value
-    is_op = isinstance(expression, ast.Name) and (expression.id, *parts[-1:]) == ("torch", "ops")
-    return ".".join(reversed(parts[:-1])) if is_op else ""
+    return ".".join([expression.id, *reversed(parts)]) if isinstance(expression, ast.Name) else ""
+
+
+def op_name(expression: ast.expr) -> str:
+    name = dotted_name(expression)
+    return name.removeprefix(_OPS) if name.startswith(_OPS) else ""
 
 
 def names_in(expression: ast.AST) -> list[str]:
@@ -140,21 +162,37 @@ def parse_graph(log: str) -> Graph:
     source = _CLASS.sub(lambda match: f"class {_identifier(match[1])}:", text[start.start() :])
     source = _OBJECT_REPR.sub(lambda match: _identifier(match[1]), source)
     source = _KEYWORD_ARGUMENT.sub(r"\1_ = ", source)
+    module = _parse(source)
+    assert isinstance(module, ast.ClassDef)
+    return _read_class(module)
+
+
+def parse_expression(text: str) -> Node:
+    """Parses what a canonical statement computes or returns."""
+    statement = _parse(text)
+    if not isinstance(statement, ast.Expr | ast.Return) or statement.value is None:
+        raise UnreadableGraphError(f"unexpected statement {text!r}")
+    return Node("", "", statement.value)
+
+
+def _parse(source: str) -> ast.stmt:
     too_deep = UnreadableGraphError(f"it is nested more than {limits.NESTING} deep, the limit")
     try:
-        module = ast.parse(source).body[0]
+        statement = next(iter(ast.parse(source).body), ast.Pass())
     except SyntaxError as error:
         if "too many" in error.msg:
             raise too_deep from None
-        raise UnreadableGraphError(f"{error.msg} in {(error.text or '').strip()[:200]!r}") from None
+        line = (error.text or "").strip()
+        unreadable = UnreadableGraphError(f"{error.msg} in {line[:200]!r}")
+        unreadable.line = line
+        raise unreadable from None
     except (RecursionError, MemoryError):
         raise too_deep from None
     except ValueError as error:  # A null byte.
         raise UnreadableGraphError(str(error)) from None
-    if _is_deeper(module, limits.NESTING):
+    if _is_deeper(statement, limits.NESTING):
         raise too_deep
-    assert isinstance(module, ast.ClassDef)
-    return _read_class(module)
+    return statement
 
 
 def _is_deeper(root: ast.AST, limit: int) -> bool:

@@ -112,6 +112,8 @@ class Edit:
     exact: str = ""  # With this graph's numbers, where it has any.
     cost: str = ""  # COPY or FUSION.
     has_values: bool = False  # Whether other numbers in `exact` may mean another edit.
+    op: str = ""  # That makes the copy, or that was fused.
+    size: str = ""  # Of a copy.
     bytes: int | None = None  # Of a copy whose sizes are not symbolic.
 
     @property

@@ -22,7 +22,7 @@ def group_cells(cells: Iterable[Cell]) -> list[Group]:
         changed += [Member(record.case, record.mode, change) for change in record.changes]
         for severity, title, text in _causes(cell):
             failed[severity, title].append(Member(record.case, record.mode, text=text))
-    others = [Group(*cause, members) for cause, members in failed.items()]
+    others = [Group(severity, [title], members) for (severity, title), members in failed.items()]
     return groups.worst_first([*others, *groups.group_changes(changed)])
 
 

@@ -15,7 +15,7 @@ _INDENT = " " * 5
 
 
 def extent(group: Group, unit: str = "case") -> str:
-    """As in "41 graphs in 12 cases"."""
+    """The size of a group, as in "41 graphs in 12 cases"."""
     what = count(len(group.members), "graph" if group.members[0].change else "cell")
     cases = group.cases
     return f"{what} in {count(len(cases), unit)}" if unit else what
@@ -32,32 +32,18 @@ def group_lines(
     """Each line with its colour, if any. `whole` cuts no example short."""
     room = 4 if len(groups) <= _FEW_GROUPS else 2
     for number, group in enumerate(groups, 1):
-        first, *others = _causes(group.title)
+        first, *others = [group.title] if len(group.title) <= 100 else group.causes
         yield f"{number:>2}. [{group.severity}] {first}: {extent(group, unit)}", "bold"
         yield from ((f"{_INDENT}and {cause}", "") for cause in others)
-        for index, edit in enumerate(group.also):
-            # The costly ones come first.
-            if not (
-                whole
-                or index < 1
-                or len(group.also) == 2
-                or edit.startswith(("new copy", "lost fusion"))
-            ):
-                yield (
-                    f"{_INDENT}and {count(len(group.also) - index, 'other edit')}; -v lists all",
-                    "",
-                )
-                break
-            yield f"{_INDENT}also {edit}", ""
+        shown = len(group.also) if whole or len(group.also) == 2 else max(group.costly_also, 1)
+        yield from ((f"{_INDENT}also {edit}", "") for edit in group.also[:shown])
+        if rest := group.also[shown:]:
+            yield f"{_INDENT}and {count(len(rest), 'other edit')}; -v lists all", ""
         example = group.example
         yield f"{_INDENT}e.g. {place(example)}", ""
         for line in _example(example, None if whole else room):
             cut = line if whole or len(line) <= width - 5 else f"{line[: max(width - 8, 40)]}..."
             yield _INDENT + cut, SIGN_COLOURS.get(line[:1], "") if example.change else ""
-
-
-def _causes(title: str) -> list[str]:
-    return [title] if len(title) <= 100 else title.split("; ")
 
 
 def _example(member: Member, room: int | None) -> list[str]:
@@ -72,7 +58,7 @@ def _example(member: Member, room: int | None) -> list[str]:
         for is_changed, run in runs
         if is_changed
     ]
-    ops = [edit.cause.split("`")[1] for edit in change.edits if edit.cost and "`" in edit.cause]
+    ops = [edit.op for edit in change.edits if edit.op]
 
     def is_harmless(line: str) -> bool:
         return not any(op in line for op in ops)

@@ -26,14 +26,19 @@ class Member:
 @dataclass
 class Group:
     severity: str
-    title: str
+    causes: list[str]
     members: list[Member]
     also: list[str] = field(default_factory=list)  # The other edits of its graphs.
+    costly_also: int = 0  # How many of those, at their start, have a cost.
     bytes: int | None = None  # The largest new copy whose size is known.
 
     @property
+    def title(self) -> str:
+        return "; ".join(self.causes)
+
+    @property
     def example(self) -> Member:
-        """The one that is quickest to read, but of copies the largest."""
+        """The member that is quickest to read, but of copies the largest."""
 
         def effort(member: Member) -> tuple[object, ...]:
             edits = member.change.edits if member.change else ()
@@ -49,7 +54,7 @@ class Group:
 
 
 def group_changes(members: Iterable[Member]) -> Iterator[Group]:
-    """Graphs with the same edits are one group. A costly edit outweighs the others."""
+    """Groups the graphs that have the same edits. A costly edit outweighs the others."""
     alike: defaultdict[Hashable, list[Member]] = defaultdict(list)
     for member in members:
         alike[frozenset(each.cause for each in _telling(member))].append(member)
@@ -81,15 +86,17 @@ def _group(members: list[Member]) -> Group:
         for edit in change.edits:
             by_cause[edit.cause].append(edit)
     telling = {edit.cause: edit.cost for edit in _telling(members[0])}
-    title = "; ".join(_common_text(by_cause[cause]) for cause in telling)
+    causes = [_common_text(by_cause[cause]) for cause in telling]
+    others = [cause for cause in by_cause if cause not in telling]
+    others.sort(key=lambda cause: not by_cause[cause][0].cost)
     also = [
-        _common_text(edits) + (f" (in {graphs[cause]})" if graphs[cause] < len(members) else "")
-        for cause, edits in sorted(by_cause.items(), key=lambda pair: not pair[1][0].cost)
-        if cause not in telling
+        _common_text(by_cause[cause]) + f" (in {graphs[cause]})" * (graphs[cause] < len(members))
+        for cause in others
     ]
     sizes = [edit.bytes for edits in by_cause.values() for edit in edits if edit.bytes is not None]
+    costly = sum(bool(by_cause[cause][0].cost) for cause in others)
     severity = COST if any(telling.values()) else CHANGE
-    return Group(severity, title, members, also, max(sizes, default=None))
+    return Group(severity, causes, members, also, costly, max(sizes, default=None))
 
 
 def _common_text(edits: Sequence[Edit]) -> str:
@@ -98,9 +105,9 @@ def _common_text(edits: Sequence[Edit]) -> str:
     if edits[0].cost != COPY:
         return edits[0].cause
     known = {edit.bytes for edit in edits} - {None}
-    text = max(edits, key=lambda edit: (edit.bytes or 0, edit.text)).text
-    text = text if len(known) == 1 else text.replace("` of ", "` of up to ")
-    symbolic = sorted({edit.text.partition("` of ")[2] for edit in edits if edit.bytes is None})
+    largest = max(edits, key=lambda edit: (edit.bytes or 0, edit.size))
+    text = f"{largest.cause} of {'' if len(known) == 1 else 'up to '}{largest.size}"
+    symbolic = sorted({edit.size for edit in edits if edit.bytes is None})
     return f"{text} ({symbolic[-1]} with symbolic sizes)" if known and symbolic else text
 
 

@@ -5,8 +5,10 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 from harness.graphs.diff.statements import ARITHMETIC, DEF, GETITEM, INPUT, RETURN, Statement
+from harness.graphs.parse import UnreadableGraphError, parse_expression
 from harness.graphs.types import tensor_parts
 from harness.model.report import Edit
 
@@ -28,11 +30,11 @@ def subject(statement: Statement) -> str:
     return _SUBJECTS.get(statement.callee, f"`{statement.callee}`")
 
 
-def _became(cause: str, old: str, new: str) -> Edit:
-    """Numbers differ from case to case, so they are no part of the cause."""
+def _became(cause: str, old: str, new: str, verb: str = "changes") -> Edit:
+    """A changed value. Numbers differ from case to case, so they are no part of its cause."""
     exact = f"{cause}: {old} became {new}"
     is_numeric = _NUMBERS.fullmatch(old + new) or len(old + new) > 80
-    return Edit(f"{cause} changes" if is_numeric else exact, exact, has_values=True)
+    return Edit(f"{cause} {verb}" if is_numeric else exact, exact, has_values=True)
 
 
 def form_edits(old: Statement, new: Statement) -> Iterator[Edit]:
@@ -61,13 +63,11 @@ def form_edits(old: Statement, new: Statement) -> Iterator[Edit]:
 
 def _arguments(form: str) -> dict[str, str]:
     try:
-        call = ast.parse(form, mode="eval").body
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        node = parse_expression(form)
+    except UnreadableGraphError:
         return {}
-    if not isinstance(call, ast.Call):
-        return {}
-    found = {str(at): ast.unparse(each) for at, each in enumerate(call.args, 1)}
-    return found | {f"{each.arg}=": ast.unparse(each.value) for each in call.keywords}
+    found = {str(at): ast.unparse(each) for at, each in enumerate(node.args, 1)}
+    return found | {f"{name}=": ast.unparse(each) for name, each in node.keywords.items()}
 
 
 def type_changes(old: Statement, new: Statement) -> dict[str, tuple[str, str]]:
@@ -82,7 +82,7 @@ def type_changes(old: Statement, new: Statement) -> dict[str, tuple[str, str]]:
 
 
 def type_edit(statement: Statement, part: str, old: str, new: str) -> Edit:
-    edit = _became(f"the {part} of {subject(statement)}", old, new)
-    return (
-        Edit(edit.cause.replace(" changes", " change"), edit.exact) if part == "strides" else edit
-    )
+    cause = f"the {part} of {subject(statement)}"
+    if part == "strides":
+        return replace(_became(cause, old, new, "change"), has_values=False)
+    return _became(cause, old, new)

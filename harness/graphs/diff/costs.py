@@ -18,7 +18,7 @@ _WRITE_BACKS = re.compile(r"copy_?|\w+_scatter")
 _FUSED = re.compile(r"add(mm|bmm|mv|cmul|cdiv)|baddbmm|fma|_?scaled_dot_product\w*|_foreach_\w+")
 
 
-class Size(NamedTuple):
+class CopySize(NamedTuple):
     factor: int  # Bytes, times the symbols.
     symbols: tuple[str, ...] = ()
 
@@ -26,7 +26,7 @@ class Size(NamedTuple):
         return "*".join([f"{self.factor:,}", *self.symbols]) + " bytes"
 
 
-def size_of(annotation: str) -> Size | None:
+def size_of(annotation: str) -> CopySize | None:
     if not (parts := tensor_parts(annotation)):
         return None
     bits = re.search(r"\d+", parts[0])
@@ -34,7 +34,7 @@ def size_of(annotation: str) -> Size | None:
     sizes = [part for each in sizes for part in _factors(each)]
     factor = math.prod(int(each) for each in sizes if each.isdecimal())
     symbols = [each if each.isalnum() else f"({each})" for each in sizes if not each.isdecimal()]
-    return Size(factor * max(int(bits[0]) // 8 if bits else 1, 1), tuple(sorted(symbols)))
+    return CopySize(factor * max(int(bits[0]) // 8 if bits else 1, 1), tuple(sorted(symbols)))
 
 
 def _factors(size: str) -> list[str]:
@@ -46,7 +46,7 @@ def _factors(size: str) -> list[str]:
 
 def _copies(
     graph: Sequence[Statement], indices: Iterable[int], is_final: bool, also: Collection[str] = ()
-) -> Iterator[tuple[Statement, Size]]:
+) -> Iterator[tuple[Statement, CopySize]]:
     for each in (graph[index] for index in indices):
         is_write = each.builtin in also or _WRITE_BACKS.fullmatch(each.builtin)
         if each.builtin in _COPIES or (is_final and is_write):
@@ -63,7 +63,7 @@ def new_copies(
     removed: Sequence[int],
     added: Sequence[int],
     is_final: bool,
-) -> Iterator[tuple[str, Size]]:
+) -> Iterator[tuple[str, CopySize]]:
     """The op and size of each added copy that no removed one as large makes up for."""
     credit: Counter[tuple[str, ...]] = Counter()
     for _, size in _copies(old, removed, is_final):
@@ -75,21 +75,24 @@ def new_copies(
             yield statement.op, size
 
 
-def copy_edits(copies: Iterable[tuple[str, Size]]) -> Iterator[Edit]:
-    """The copies that one op makes are added up."""
+def copy_edits(copies: Iterable[tuple[str, CopySize]]) -> Iterator[Edit]:
+    """One edit for all the copies that an op makes."""
     totals: Counter[tuple[str, tuple[str, ...]]] = Counter()
     for op, size in copies:
         totals[op, size.symbols] += size.factor
     for (op, symbols), factor in totals.items():
-        cause = f"new copy: `{op}`"
-        exact = f"{cause} of {Size(factor, symbols)}"
-        yield Edit(cause, exact, COPY, bytes=None if symbols else factor)
+        cause, size = f"new copy: `{op}`", CopySize(factor, symbols)
+        known = None if symbols else factor
+        yield Edit(cause, f"{cause} of {size}", COPY, op=op, size=str(size), bytes=known)
 
 
 def lost_fusions(
     patches: Sequence[tuple[list[Statement], list[Statement]]], traced: Collection[str] | None
 ) -> Iterator[Edit]:
-    """Takes the statements removed and added together. `traced` are the stage before's ops."""
+    """The fused ops that gave way to their parts.
+
+    A patch is the statements removed and added together. `traced` are the stage before's ops.
+    """
     counted = [
         [Counter(each.op for each in side if each.computes) for side in patch] for patch in patches
     ]
@@ -104,4 +107,4 @@ def lost_fusions(
                 traced is not None and op not in traced and any(map(traced.__contains__, parts))
             )
             if was_put_in or len(parts) > gone.total():
-                yield Edit(f"lost fusion: `{op}`", cost=FUSION)
+                yield Edit(f"lost fusion: `{op}`", cost=FUSION, op=op)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import ast
 import re
 from dataclasses import dataclass
 
 from harness.graphs.flow import VIEWS
-from harness.graphs.parse import OP_WRAPPERS
+from harness.graphs.parse import UnreadableGraphError, parse_expression
 
 # What a statement calls if it calls no function.
 DEF, INPUT, RETURN, GETITEM, ARITHMETIC = "def", "input", "return", "getitem", "arithmetic"
@@ -15,12 +16,6 @@ VALUE = "_"
 _HEADER = re.compile(r"def ([^(]*)\((.*)\):")
 _PARAMETER = re.compile(r"(?:[^,()\[\]]|\[[^\]]*\]|\([^()]*(?:\([^()]*\)[^()]*)*\))+")
 _ASSIGNMENT = re.compile(r"(t\d+|_)(?:: (.+?))? = (.*)")
-_STRING_OR_NAME = re.compile(
-    r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|(?<![\w.])[^\W\d]\w*(?!\w|=[^=])"""
-)
-_CALL = re.compile(r"([\w.]+)\(")
-_WRAPPED = re.compile(r"\w+\((?:_, )?([\w.]+)")
-_KERNEL = re.compile(r"triton_kernel_wrapper\w*\(kernel='(\w+)'")
 _UNNAMED = re.compile(r"arg\d+")
 _BUILTIN = ("aten", "prims", "torch", "math", "operator", "self", VALUE)
 
@@ -47,6 +42,10 @@ class Statement:
         return is_kernel or (not self.builtin and "." in self.op)
 
     @property
+    def is_structure(self) -> bool:
+        return self.callee in (DEF, INPUT, RETURN, GETITEM)
+
+    @property
     def is_size(self) -> bool:
         return self.type.startswith("Sym(") or self.builtin.startswith("sym_")
 
@@ -54,12 +53,11 @@ class Statement:
     def computes(self) -> bool:
         """Whether it costs a pass over memory."""
         is_free = self.builtin in VIEWS or self.builtin.startswith(("empty", "_assert"))
-        is_structure = self.callee in (DEF, INPUT, RETURN, GETITEM)
-        return not (is_free or is_structure or self.is_size)
+        return not (is_free or self.is_structure or self.is_size)
 
 
 def read_statements(text: str) -> list[Statement]:
-    """Of all functions in the text. A line of another shape is one opaque statement."""
+    """The statements of all functions in the text. A line of another shape is an opaque one."""
     statements: list[Statement] = []
     scope: dict[str, int] = {}
     function = 0
@@ -75,32 +73,29 @@ def read_statements(text: str) -> list[Statement]:
         elif line:
             assignment = _ASSIGNMENT.fullmatch(line)
             name, annotation, expression = assignment.groups("") if assignment else ("", "", line)
-            form, operands = _masked(expression, scope)
+            callee, op, form, operands = _read(expression, scope)
             if name not in ("", "_"):
                 scope[name] = len(statements)
-            statements.append(
-                Statement(number, function, *_callee_and_op(form), annotation, form, operands)
-            )
+            statements.append(Statement(number, function, callee, op, annotation, form, operands))
     return statements
 
 
-def _masked(expression: str, scope: dict[str, int]) -> tuple[str, tuple[int, ...]]:
-    operands = []
-
-    def mask(match: re.Match[str]) -> str:
-        if match[0] not in scope:
-            return match[0]
-        operands.append(scope[match[0]])
-        return VALUE
-
-    return _STRING_OR_NAME.sub(mask, expression), tuple(operands)
-
-
-def _callee_and_op(form: str) -> tuple[str, str]:
-    if form.startswith("return "):
-        return RETURN, RETURN
-    if not (call := _CALL.match(form)):
-        name = GETITEM if form.startswith(f"{VALUE}[") else ARITHMETIC
-        return name, name
-    inner = _WRAPPED.match(form) if call[1] in OP_WRAPPERS else _KERNEL.match(form)
-    return call[1], inner[1] if inner else call[1]
+def _read(text: str, scope: dict[str, int]) -> tuple[str, str, str, tuple[int, ...]]:
+    """The callee, op, form and operands of a statement."""
+    try:
+        node = parse_expression(text)
+    except UnreadableGraphError:
+        return ARITHMETIC, ARITHMETIC, text, ()
+    names = (each for each in ast.walk(node.value) if isinstance(each, ast.Name))
+    read = sorted((each for each in names if each.id in scope), key=lambda each: each.col_offset)
+    form = text.encode()  # Columns count bytes.
+    for each in reversed(read):
+        form = form[: each.col_offset] + VALUE.encode() + form[each.end_col_offset :]
+    root, dot, rest = node.callee.partition(".")
+    callee = (VALUE if root in scope else root) + dot + rest
+    if text.startswith("return "):
+        callee = RETURN
+    elif not callee:
+        callee = GETITEM if form.startswith(f"{VALUE}[".encode()) else ARITHMETIC
+    op = node.wrapped or node.kernel or callee
+    return callee, op, form.decode(), tuple(scope[each.id] for each in read)
