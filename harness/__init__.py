@@ -9,10 +9,15 @@ if TYPE_CHECKING:
     from harness.api.known_bug import known_bug
     from harness.api.op import op
     from harness.auditing.auditing import audit
-    from harness.checks.expectations import calls, compiles, counter, matches, no_copies, pieces
+    from harness.checks.calls import calls
+    from harness.checks.compiles import compiles
+    from harness.checks.no_copies import no_copies
+    from harness.checks.passes import counter, matches
+    from harness.checks.pieces import pieces
     from harness.fuzzing.target import fuzz
     from harness.model.errors import DeclarationError
-    from harness.model.report import AuditReport, Blame, Failure, Report
+    from harness.model.findings import Blame, Failure
+    from harness.model.report import AuditReport, Report
 
 __all__ = [
     "AuditReport",
@@ -37,22 +42,22 @@ __all__ = [
 # Names load on first use, so that importing this package does not import torch.
 _HOMES = {
     "AuditReport": "model.report",
-    "Blame": "model.report",
+    "Blame": "model.findings",
     "DeclarationError": "model.errors",
-    "Failure": "model.report",
+    "Failure": "model.findings",
     "Report": "model.report",
     "audit": "auditing.auditing",
-    "calls": "checks.expectations",
+    "calls": "checks.calls",
     "case": "api.case",
     "check": "api.check",
-    "compiles": "checks.expectations",
-    "counter": "checks.expectations",
+    "compiles": "checks.compiles",
+    "counter": "checks.passes",
     "fuzz": "fuzzing.target",
     "known_bug": "api.known_bug",
-    "matches": "checks.expectations",
-    "no_copies": "checks.expectations",
+    "matches": "checks.passes",
+    "no_copies": "checks.no_copies",
     "op": "api.op",
-    "pieces": "checks.expectations",
+    "pieces": "checks.pieces",
 }
 
 if not TYPE_CHECKING:  # A visible __getattr__ would hide users' typos from their type checker.

@@ -6,7 +6,7 @@ import catalogue
 import pytest
 
 from harness.api.case import REGISTRY
-from harness.api.check import CaseRun
+from harness.api.check import judge_cell
 
 
 def test_the_page_and_the_data_are_not_stale():
@@ -20,8 +20,8 @@ def test_without_its_mark_a_bug_still_fails_and_looks_like_itself(module):
     if not spec.known_bugs:
         pytest.skip("This torch does not have the bug.")
     mode = spec.known_bugs[0][1][-1]
-    run = CaseRun(module.bug, "bug", dataclasses.replace(spec, known_bugs=[]), None)
-    result = run.cell(mode)
+    unmarked = dataclasses.replace(spec, known_bugs=[])
+    result = judge_cell(unmarked.cells(module.bug, "bug")[mode], None)
     text = "\n".join(map(str, result.failures))
     assert f"This looks like a known torch bug, {module.__name__}:" in text, (text, result.notes)
     assert text.count("This looks like") <= 2, text

@@ -12,12 +12,11 @@ from planting import bumped, check, vector
 
 from harness import DeclarationError
 from harness.api.options import parse_options
-from harness.engine.play import plan
 from harness.goldens.table import Golden
 from harness.goldens.text import format_golden, parse_golden
 from harness.graphs.compilation import Compilation
 from harness.model.modes import Mode
-from harness.runners.confirm import skipped_cuda_graphs
+from harness.runners.runner import InputSummary
 from harness.system import gpus
 
 MODE, NOW, LATER = Mode.parse("inductor-static-v2-default"), (2, 13), (2, 16)
@@ -201,9 +200,13 @@ def test_cuda_sections_by_version_and_a_stage_that_cuda_lacks():
 
 def test_cuda_graphs_reach_replay_and_must_not_be_skipped():
     (spec,) = parse_options(vector, {"cuda_graphs": True, "device": "cuda"}, extra=())
-    assert len(plan(spec, MODE)) == 4 and spec.inductor_settings(MODE)["triton.cudagraphs"]
-    assert len(plan(spec, MODE._replace(backend="aot_eager"))) == 2
-    compilation = Compilation({"post_grad": [""]})
-    assert not skipped_cuda_graphs([compilation], spec, MODE)
+    cells = spec.cells(bumped, "bumped")
+    settings = cells[MODE].settings(InputSummary())
+    assert len(cells[MODE].scenario.calls) == 4 and settings.inductor_config["triton.cudagraphs"]
+    assert len(cells[MODE._replace(runner="aot_eager")].scenario.calls) == 2
+    empty = "class G(torch.nn.Module):\n    def forward(self):\n        return ()"
+    compilation = Compilation({stage: [empty] for stage in ("dynamo", "aot", "post_grad")})
+    assert not list(cells[MODE].runner.confirm([compilation], settings))
     compilation.counters["cudagraph_skips"] += 1
-    assert "did not take effect" in skipped_cuda_graphs([compilation], spec, MODE)
+    (finding,) = cells[MODE].runner.confirm([compilation], settings)
+    assert "did not take effect" in str(finding)

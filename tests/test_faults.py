@@ -60,7 +60,8 @@ def test_more_cells_may_die_than_xdist_would_allow(project):
         "test_cells.py",
         """
         import os, pytest
-        from harness.plugin.records import RECORD, CellRecord
+        from harness.plugin.stash import RECORD
+        from harness.reporting.cells import CellRecord
 
         @pytest.fixture(autouse=True)
         def cell(request):

@@ -11,15 +11,13 @@ import pytest
 
 from harness import DeclarationError, fuzz
 from harness.diagnose.reproducer.confirming import Reproducer
-from harness.fuzzing import worker as lane
+from harness.fuzzing import worker
 from harness.fuzzing.board import Board
 from harness.fuzzing.steering import Steering
 from harness.fuzzing.syntax import Expr, Input, OpCall, Program
 from harness.fuzzing.trials import Trial
 from harness.fuzzing.vocabulary import VIEWS
 from harness.model.modes import Mode
-from harness.plugin import fuzz as fuzz_session
-from harness.reporting import fuzz_summary
 
 
 @pytest.mark.parametrize(
@@ -34,10 +32,10 @@ def test_a_fault_planted_in_torch_is_found_and_shrunk(
     monkeypatch, tmp_path, fault, schema, modes, place
 ):
     getattr(faults_in_torch, fault)(monkeypatch)
-    monkeypatch.setattr(lane, "reproduce", lambda *_: Reproducer("", "The fault is only here."))
+    monkeypatch.setattr(worker, "reproduce", lambda *_: Reproducer("", "The fault is only here."))
     board = Board(tmp_path)
     target = fuzz(schema, modes=f"{modes}-static-v2-default")
-    run = lane.Lane("only", [target], board, tmp_path / "out", 0, False, time.time())
+    run = worker.Worker("only", [target], board, tmp_path / "out", 0, False)
 
     def stop_at_the_first():
         run.most_programs = 0 if board.findings() else 200
@@ -67,25 +65,37 @@ lossy = fuzz("(Tensor(a!) x) -> ()", backend=BACKEND, modes="static-v2-default",
 """
 
 
-def progress_after_two_programs(board, seconds):
-    """How many have run at a given second depends on the machine, and one is worded otherwise."""
-    deadline = time.monotonic() + 30
-    while board.tally()["ran"] < 2 and time.monotonic() < deadline:
-        time.sleep(0.05)
-    return fuzz_summary.progress(board, seconds)
+# A run's time passes with its programs, so that each machine runs the same ones.
+CLOCK = """
+from harness.fuzzing.board import Board
+
+def pytest_configure(config):
+    patch = pytest.MonkeyPatch()
+    patch.setattr(Board, "elapsed", lambda board: 5 * board.tally()["ran"])
+    config.add_cleanup(patch.undo)
+"""
+
+
+def test_a_timed_run_shows_its_progress_and_ends_in_time(project):
+    project.write("conftest.py", CLOCK, prelude="import pytest\n")
+    project.write("cases/aimed.py", TARGET.replace("BACKEND", '"eager"'))
+    result = project.run("--harness-fuzz=30", "--harness-fuzz-seed=1")
+    assert result.ret == pytest.ExitCode.OK
+    result.stdout.fnmatch_lines(["*= fuzzing =*", "* s: * programs (12 a minute), 0 findings"])
+    result.stdout.fnmatch_lines(["*15 s: 3 programs (12 a minute), *", "*= fuzzing =*"])
 
 
 def test_a_timed_run_of_the_users_backend(project, monkeypatch):
-    monkeypatch.setattr(fuzz_session, "progress", progress_after_two_programs)
+    project.write("conftest.py", CLOCK, prelude="import pytest\n")
     monkeypatch.delenv("CI", raising=False)  # Where Hypothesis has no database.
     project.write("cases/aimed.py", TARGET.replace("BACKEND", "loses_writes"))
-    result = project.run("-n2", "--harness-fuzz=30", "--harness-fuzz-out=my findings")
+    result = project.run("-n2", "--harness-fuzz=60", "--harness-fuzz-out=my findings")
     assert result.ret == pytest.ExitCode.TESTS_FAILED
     result.stdout.fnmatch_lines(
         [
-            "*15 s: * programs (* a minute), *",
             "my findings/backend_wrong_values_*: wrong values",
             "  stage: backend; *; 1 statement; *",
+            "* s: * programs (* a minute), *",
             "* failed, of which * repeat a finding.",
             "The same programs again: --harness-fuzz-seed=*",
         ]
@@ -103,26 +113,26 @@ def test_a_timed_run_of_the_users_backend(project, monkeypatch):
 def test_a_saved_failure_is_tried_first_and_forgotten_once_it_passes(monkeypatch, tmp_path):
     from hypothesis.database import InMemoryExampleDatabase
 
-    monkeypatch.setattr(lane, "reproduce", lambda *_: Reproducer("", ""))
+    monkeypatch.setattr(worker, "reproduce", lambda *_: Reproducer("", ""))
     database, target = InMemoryExampleDatabase(), fuzz(modes="aot_eager-static-v2-default")
     call = OpCall("(Tensor(a!)[] a) -> ()", ((Expr("x0"), Expr("x1")),))
     program = Program((Input("x0", (4,)), Input("x1", (4,))), (call,), ())
-    saved = lane._saved(Trial(target, program, Mode.parse("aot_eager-static-v2-default")))
+    saved = worker._saved(Trial(target, program, Mode.parse("aot_eager-static-v2-default")))
     for value in (b"from another release", saved):
-        database.save(lane._key(target), value)
+        database.save(worker._key(target), value)
 
     def findings(name):
         board = Board(tmp_path / name)
         board.folder.mkdir()
         options = {"most_programs": 1, "database": database}
-        lane.Lane("only", [target], board, tmp_path, 0, False, time.time(), **options).run()
+        worker.Worker("only", [target], board, tmp_path, 0, False, **options).run()
         return board.findings()
 
     with monkeypatch.context() as planted:
         faults_in_torch.list_element_skipped(planted)
         assert len(findings("with the fault")) == 1
     assert not findings("without it")
-    assert list(database.fetch(lane._key(target))) == [b"from another release"]
+    assert list(database.fetch(worker._key(target))) == [b"from another release"]
 
 
 DEADLY = """
@@ -161,6 +171,23 @@ def test_a_mode_that_does_not_take_effect_stops_the_run(project):
     result = project.run()
     result.assert_outcomes(failed=1)
     result.stdout.fnmatch_lines(["Fuzzing stopped, *v1 did not take effect*"])
+
+
+@pytest.mark.parametrize("variable", ["TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE"])
+def test_a_run_in_which_nothing_is_compiled_is_no_pass(project, monkeypatch, variable):
+    monkeypatch.setenv(variable, "1")
+    project.write("cases/any.py", "from harness import fuzz\nfour = fuzz(programs=4)")
+    result = project.pytester.runpytest_subprocess()
+    result.assert_outcomes(failed=1)
+    result.stdout.fnmatch_lines(["Fuzzing stopped, since nothing could be judged: *"])
+    result.stdout.no_fnmatch_line("*went through code generation*")
+
+
+def test_only_programs_that_inductor_made_code_for_count_as_such(project):
+    project.write("cases/aimed.py", TARGET.replace("BACKEND", '"eager"'))
+    result = project.run("-rP")
+    result.assert_outcomes(passed=1)
+    result.stdout.fnmatch_lines(["0 of them went through code generation*"])
 
 
 def test_mistakes(project):

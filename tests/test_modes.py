@@ -2,15 +2,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.model.modes import BACKENDS, cover, describe, matrix, select
+from harness.model.modes import cover, describe, matrix, select
 
 
 def test_words_must_all_hold_and_a_list_is_any():
-    assert [str(mode) for mode in select("inference-v2-inductor", BACKENDS)] == [
+    assert [str(mode) for mode in select("inference-v2-inductor", matrix())] == [
         "inductor-static-v2-inference",
         "inductor-dynamic-v2-inference",
     ]
-    assert len(select(["v1", "inductor"], BACKENDS)) == 12
+    assert len(select(["v1", "inductor"], matrix())) == 12
 
 
 @pytest.mark.parametrize(
@@ -23,7 +23,7 @@ def test_words_must_all_hold_and_a_list_is_any():
     ],
 )
 def test_what_failing_modes_share(failing, ran, expected):
-    assert describe(select(failing, BACKENDS), select(ran, BACKENDS)) == expected
+    assert describe(select(failing, matrix()), select(ran, matrix())) == expected
 
 
 @given(st.sets(st.sampled_from(matrix()), min_size=1))

@@ -18,6 +18,7 @@ from harness.fuzzing.batches import batch
 from harness.fuzzing.evaluating import evaluate
 from harness.fuzzing.shrinking import shrink
 from harness.fuzzing.signatures import LITERALS, Signature, parsed, unwrap
+from harness.fuzzing.trials import Trial
 from harness.model.modes import matrix
 from harness.strategies import Program, op_for, programs, schemas, traits, unsupported
 
@@ -30,6 +31,10 @@ def examples(number):
         database=None,
         suppress_health_check=list(hypothesis.HealthCheck),
     )
+
+
+def a_cell(program):
+    return Trial(fuzz(), program, matrix()[0]).cell
 
 
 def a_call(schema):
@@ -105,7 +110,7 @@ def test_overlapping_arguments_are_labelled(program):
 def test_a_given_schema_gets_programs(schema, data):
     program = data.draw(programs(schema))
     assert set(program.schemas.values()) == {str(Signature.of(schema))}
-    assert not check_contracts(program.function, fuzz().spec(program)).breaches
+    assert not check_contracts(a_cell(program)).breaches
 
 
 @pytest.mark.parametrize(
@@ -150,5 +155,5 @@ def test_shrinking_leaves_what_the_failure_needs():
 @examples(100)
 @given(programs())
 def test_every_catalogued_pattern_can_be_looked_for_in_any_program(program):
-    trace = Trace.of(program.function, fuzz().spec(program), matrix()[0])
+    trace = Trace.of(a_cell(program))
     assert {has(trace) for has in FEATURES.values()} <= {True, False}

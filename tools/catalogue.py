@@ -44,7 +44,7 @@ def modules() -> list[ModuleType]:
 
 
 def entry_of(module: ModuleType) -> Entry:
-    marks = {"stages": [], "features": [], "message": "", "traced": "", **module.MARKS}
+    marks = {"stages": [], "features": [], "code": "", "traced": "", **module.MARKS}
     if unknown := set(marks["features"]) - set(FEATURES):
         raise ValueError(f"{module.__name__} names features that do not exist: {sorted(unknown)}")
     return Entry(

@@ -163,7 +163,7 @@ class _Gate:
 
     def pytest_sessionstart(self) -> None:
         if self._config.getoption("--harness-report") and not hasattr(self._config, "workerinput"):
-            from harness.reporting.data import check_report_paths
+            from harness.plugin.report import check_report_paths
 
             check_report_paths(self._config)
             self._start()

@@ -10,7 +10,7 @@ from harness import case, known_bug, op
 
 URL = "https://github.com/pytorch/pytorch/pull/179144"
 BUGS = [known_bug(URL, kinds="contract"), known_bug(URL, kinds="crash")]
-MARKS = {"stages": [], "message": "aliases an argument"}
+MARKS = {"stages": [], "code": "returns_mutated_argument"}
 
 
 @op("(Tensor(a!) x) -> Tensor(a!)", fake=lambda x: x)

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from expecttest import Expect
 
-from harness.api.options import Options, Spec, parse_options
-from harness.engine.target import Target, check_target
+from harness.api.options import Options, check_target, parse_options
+from harness.engine.cell import Spec
+from harness.engine.target import Target
 from harness.model.errors import DeclarationError, Location, points_at_user, user_location
 
 if TYPE_CHECKING:
@@ -74,7 +75,7 @@ def case(
 
 
 def _own_copy(target: Target) -> Target:
-    """Lets one function be several cases, each with its own variable name and pytest marks."""
+    """Copies a function, so that it can be several cases, each with its own name and marks."""
     if not isinstance(target, types.FunctionType):
         return target
     copy = types.FunctionType(

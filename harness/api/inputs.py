@@ -7,31 +7,12 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from harness.engine.scenario import Inputs, Params
 from harness.model.errors import DeclarationError
-
-Params = Mapping[str, object]
-
-
-@dataclass(frozen=True)
-class Inputs:
-    """One way to call the factory."""
-
-    factory: Callable[..., Any]
-    args: tuple[object, ...]
-    kwargs: Params
-    label: str  # For messages; empty without `sizes`.
-
-    def make(self) -> tuple[tuple[object, ...], dict[str, object]]:
-        """The positional and keyword arguments for one call of the case."""
-        made = self.factory(*self.args, **self.kwargs)
-        if isinstance(made, Mapping):
-            return (), dict(made)
-        return tuple(made) if isinstance(made, tuple | list) else (made,), {}
 
 
 def parse_params(params: object) -> dict[str, Params]:

@@ -3,28 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from harness.model.errors import DeclarationError, did_you_mean, points_at_user
+from harness.model.findings import KINDS
+from harness.model.known_bugs import KnownBug
 from harness.model.modes import Selector
-from harness.model.report import KINDS
 
 # A changed graph is accepted by updating the golden, not by a mark.
 _MARKABLE = [kind for kind in KINDS if kind != "golden"]
-
-
-@dataclass(frozen=True)
-class KnownBug:
-    reason: str
-    kinds: tuple[str, ...]
-    modes: Selector | None
-    versions: SpecifierSet
-    match: str
-
-    def covers(self, kind: str, finding: str) -> bool:
-        return kind in self.kinds and self.match in finding
 
 
 @points_at_user

@@ -7,27 +7,26 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from harness._torch.devices import running_on
-from harness._torch.isolation import isolated, seed
+from harness._torch.isolation import isolated
 from harness._torch.ops.interception import chosen_overload
 from harness._torch.ops.library import Op, find_overloads, is_custom, overloads_of, schema_of
-from harness._torch.tensors import FillEmpty
 from harness._torch.triton.interpreter import interpreting_triton
-from harness.api.check import add_failures, temporary_folder
-from harness.api.inputs import Inputs
-from harness.api.options import Options, Spec, parse_options, require_device
-from harness.auditing.compiling import ProgramRun
-from harness.auditing.programs import PLAIN, programs
+from harness.api.check import temporary_folder
+from harness.api.options import Options, parse_options, require_device
+from harness.auditing.compiling import UseRun
 from harness.auditing.screening import Screening, results_of
 from harness.auditing.unsupported import Unsupported
+from harness.auditing.uses import PLAIN, uses_of
+from harness.checks.contracts import rules
 from harness.checks.contracts.calls import CannotFreezeError, FrozenCall
-from harness.checks.contracts.examining import distinct
 from harness.compare.tolerance import Tolerance
-from harness.engine.executor import warm_up
-from harness.engine.play import INPUT_SEEDS, fill_with_pattern
+from harness.engine.cell import Spec
+from harness.engine.executor import safest_executor, start_compiler
+from harness.engine.scenario import INPUT_SEEDS, Inputs, making_tensors
 from harness.model.errors import DeclarationError, did_you_mean, first_line, points_at_user
-from harness.model.modes import EAGER, Mode
-from harness.model.report import AuditReport, Failure
+from harness.model.findings import Failure, Finding, add_failures, label_prefix
+from harness.model.modes import Mode
+from harness.model.report import AuditReport
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -70,7 +69,7 @@ def audit(
     auditor = Auditor(
         Unsupported.parse(unsupported, arguments),
         bool(strict),
-        uses_every_mode=options.get("modes") is not None or specs[0].backend is not None,
+        uses_every_mode=options.get("modes") is not None or options.get("backend") is not None,
     )
     for spec in specs:
         for factory in spec.inputs:
@@ -94,8 +93,7 @@ def _overloads(op: object) -> list[Op]:
 
 
 def _freeze(overloads: list[Op], factory: Inputs, device: str) -> FrozenCall:
-    with isolated(), running_on(device), FillEmpty(fill_with_pattern):
-        seed(INPUT_SEEDS)
+    with isolated(), making_tensors(device, INPUT_SEEDS):
         try:
             args, kwargs = factory.make()
         except Exception as error:
@@ -125,11 +123,12 @@ class Auditor:
 
     def screen(self, call: FrozenCall, spec: Spec, label: str = "") -> Screening | None:
         """Checks the call as it was given, in eager. None if that does not run."""
-        warm_up("aot_eager")
+        safest_executor().warm_up(start_compiler, False)
         screening = Screening(call, self.unsupported, spec.tolerance)
         if problem := screening.plain():
-            message = f"The call is not valid in eager, so nothing was audited: {problem}\n  {call}"
-            add_failures(self.report.failures, [Failure(EAGER, "crash", message)], _prefix(label))
+            headline = f"The call is not valid in eager, so nothing was audited: {problem}"
+            found = Finding("crash", "invalid", headline, [str(call)], "", "case", observed=problem)
+            add_failures(self.report.failures, [Failure.of([found])], label)
             return None
         self._screenings.append(screening)
         return screening
@@ -139,57 +138,53 @@ class Auditor:
             return
         is_sound = not screening.breaches
         # A kernel that writes out of bounds in the given call would do so in every variant.
-        if not any(each.writes_out_of_bounds for each in screening.breaches):
+        if not any(each.code in rules.OUT_OF_BOUNDS for each in screening.breaches):
             screening.variants()
-        prefix, report = _prefix(label), self.report
+        prefix, report = label_prefix(label), self.report
         report.variants += [prefix + title for title in screening.ran]
         report.skipped |= {prefix + title: why for title, why in screening.skipped.items()}
         if is_sound:
-            self._compile(screening, spec, prefix)
+            self._compile(screening, spec, label)
         else:
             report.skipped[prefix + "the compiled programs"] = "the op breaks its contract"
 
-    def _compile(self, screening: Screening, spec: Spec, prefix: str) -> None:
-        call, report = screening.call, self.report
+    def _compile(self, screening: Screening, spec: Spec, label: str) -> None:
+        call, report, prefix = screening.call, self.report, label_prefix(label)
         if not screening.is_repeatable:
             report.skipped[prefix + "comparing values"] = "the op gives other values each time"
         spec = replace(spec, tolerance=_by_dtype(spec.tolerance, call))
-        for program in programs(screening):
+        for use in uses_of(screening):
             modes = spec.modes
-            if not self.uses_every_mode and program.title != PLAIN:
+            if not self.uses_every_mode and use.title != PLAIN:
                 modes = [mode for mode in _COVERING if mode.v2 or call.mutated]
-            modes = [mode for mode in modes if mode.dynamic or len(program.calls) == 1]
-            if any(mode.backend != "aot_eager" for mode in modes):
-                warm_up("inductor")
-            own = replace(spec, inputs=program.inputs, modes=modes, params={}, params_id="")
+            modes = [mode for mode in modes if mode.dynamic or len(use.calls) == 1]
+            if any(spec.runners[mode.runner].may_use_inductor for mode in modes):
+                safest_executor().warm_up(start_compiler, True)
+            own = replace(spec, inputs=use.inputs, modes=modes, params={}, params_id="")
             reproducers = self._folder if self.strict else None
-            verdicts = ProgramRun(program, call, own, screening.is_repeatable, reproducers).run()
+            verdicts = UseRun(use, call, own, screening.is_repeatable, reproducers).run()
             if verdicts.refusal:
-                report.skipped[prefix + program.title] = verdicts.refusal
+                report.skipped[prefix + use.title] = verdicts.refusal
             elif modes:
-                report.variants.append(prefix + program.title)
+                report.variants.append(prefix + use.title)
                 report.modes = list(dict.fromkeys([*report.modes, *map(str, modes)]))
-            add_failures(report.failures, verdicts.ops_faults, prefix)
-            add_failures(report.torch_faults, verdicts.torchs_faults, prefix)
+            add_failures(report.failures, verdicts.ops_faults, label)
+            add_failures(report.torch_faults, verdicts.torchs_faults, label)
 
     def finish(self) -> AuditReport:
-        breaches = distinct(each for screening in self._screenings for each in screening.faults())
-        self.report.failures[:0] = [Failure(EAGER, "contract", str(each)) for each in breaches]
+        found = (each for screening in self._screenings for each in screening.faults())
+        self.report.failures[:0] = [Failure.of([each]) for each in rules.distinct(found)]
         if self.strict:
             self.report.failures += self.report.torch_faults
         return self.report
 
 
-def _prefix(label: str) -> str:
-    return f"With {label}: " if label else ""
-
-
 def _by_dtype(tolerance: Tolerance, call: FrozenCall) -> Tolerance:
-    """The programs give a result other names than the op does, so a named bound takes its dtype."""
+    """Turns bounds by name into bounds by dtype, since the uses give results other names."""
     if not tolerance.by_name:
         return tolerance
     with isolated():
-        results = results_of(call)[0]
+        results = results_of(call)[0].after.views
     for name in tolerance.unused_names(results):
         raise DeclarationError(
             f"tolerance= names {name!r}, which the op neither writes nor returns."

@@ -8,7 +8,7 @@ import torch
 
 from harness.checks.contracts.calls import FrozenCall, Tensors
 from harness.compare.overlap import overlap, span
-from harness.engine.play import fill_with_pattern
+from harness.engine.scenario import fill_with_pattern
 
 _ALIGNMENT = 64  # Bytes. Kernels may count on aligned arguments, so an offset keeps to this.
 
@@ -16,7 +16,7 @@ _Layout = tuple[Sequence[int], int]  # Strides and offset.
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int]) -> list[int]:
-    """`order` lists the dimensions from the innermost outwards."""
+    """The strides of a tensor with no gaps. `order` lists its dimensions innermost first."""
     strides, step = [0] * len(shape), 1
     for dimension in order:
         strides[dimension] = step
@@ -84,7 +84,7 @@ def movable(call: FrozenCall) -> list[str]:
 
 
 def relaid(call: FrozenCall, word: str, paths: Iterable[str]) -> FrozenCall | None:
-    """None if none of the tensors has such a layout."""
+    """The call with these tensors in that layout, or None if none of them has such a one."""
     tensors = call.tensors()
     chosen = {path: tensors[path] for path in paths}
     moved = _as_pieces(chosen) if word == PIECES else _each_alone(chosen, LAYOUTS[word])

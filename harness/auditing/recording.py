@@ -29,7 +29,7 @@ _MOST_BYTES = 256 << 20
 
 
 @dataclass
-class Calls:
+class RecordedCalls:
     to_audit: list[tuple[FrozenCall, str]] = field(
         default_factory=list
     )  # With the test that made it.
@@ -44,7 +44,7 @@ class Recorder:
     # Processes that share this folder share the bounds, and keep no call twice.
     claims: Path
     test: str = ""
-    calls: dict[str, Calls] = field(default_factory=dict)
+    calls: dict[str, RecordedCalls] = field(default_factory=dict)
     _seen: set[tuple[str, str]] = field(default_factory=set)
     _full: set[tuple[str, str]] = field(default_factory=set)
     _process: int = field(default_factory=os.getpid)
@@ -74,13 +74,13 @@ class Recorder:
                 raise CannotFreezeError("it was made during a CUDA graph capture")
             return FrozenCall.of(op, args, kwargs), sort, exact
         except CannotFreezeError as error:
-            self.calls.setdefault(name, Calls()).left_out = str(error)
+            self.calls.setdefault(name, RecordedCalls()).left_out = str(error)
             return None
 
     def _keep(self, call: FrozenCall, sort: str, exact: str) -> None:
         name = call.op.name()
         self._seen |= {(name, sort), (name, exact)}
-        calls = self.calls.setdefault(name, Calls())
+        calls = self.calls.setdefault(name, RecordedCalls())
         if not claim(self.claims, f"{name} exact {exact}"):
             return
         if claim(self.claims, f"{name} sort {sort}") and self._take_place(
@@ -99,15 +99,19 @@ class Recorder:
     def ops(self) -> list[str]:
         return sorted({*self.calls, *(name for each in self.namespaces for name in ops_in(each))})
 
-    def audits(self, unsupported: Sequence[str], strict: bool) -> Iterator[tuple[str, AuditReport]]:
-        (spec,) = parse_options(lambda: (), {}, extra=())
+    def audits(
+        self, unsupported: Sequence[str], strict: bool, blame: bool
+    ) -> Iterator[tuple[str, AuditReport]]:
+        (spec,) = parse_options(lambda: (), {"blame": blame}, extra=())
         for name, calls in sorted(self.calls.items()):
             kept = calls.to_audit + calls.to_check
             if not kept:
                 continue
             op = kept[0][0].op
             if name not in ops_in(op.namespace) or find_op(name.replace("::", ".")) is not op:
-                self.calls[name] = Calls(left_out="the op was unregistered before the audit")
+                self.calls[name] = RecordedCalls(
+                    left_out="the op was unregistered before the audit"
+                )
                 continue
             auditor = Auditor(declared_unsupported(op, unsupported), strict)
             for call, test in calls.to_audit:
@@ -118,7 +122,7 @@ class Recorder:
 
 
 def declared_unsupported(op: Op, lines: Sequence[str]) -> Unsupported:
-    """Each line is a pattern of op names, then words such as `strided` or `out:strided`."""
+    """Reads the ini lines: a pattern of op names, then words such as `out:strided`."""
     arguments = [argument.name for argument in schema_of(op).arguments]
     by_argument: dict[str, list[str]] = {}
     for pattern, *words in map(str.split, lines):
@@ -131,7 +135,7 @@ def declared_unsupported(op: Op, lines: Sequence[str]) -> Unsupported:
 
 
 def _mark(value: object, fine: bool) -> object:
-    """Calls are of one sort if they differ only in sizes and in numbers other than zero."""
+    """What tells calls apart. Unless `fine`, sizes and numbers other than zero do not."""
     if isinstance(value, torch.Tensor):
         if not is_plain(value):
             return type(value).__name__

@@ -12,15 +12,17 @@ from harness._torch.tensors import FillEmpty, storage_bytes
 from harness.auditing.layouts import LAYOUTS, PIECES, movable, relaid
 from harness.auditing.shapes import Guess, guesses
 from harness.auditing.unsupported import Unsupported
-from harness.checks.contracts.calls import FrozenCall, Tensors, argument_of
-from harness.checks.contracts.effects import Outcome, breach
-from harness.checks.contracts.examining import RefusedError, distinct, examine
-from harness.checks.contracts.rules import Breach, Rule
+from harness.checks.contracts import rules
+from harness.checks.contracts.calls import FrozenCall, argument_of
+from harness.checks.contracts.effects import KernelRun
+from harness.checks.contracts.examining import RefusedError, examine
+from harness.checks.contracts.rules import breach, distinct
+from harness.compare.calls import ROUNDING, compare_calls
+from harness.compare.snapshot import Call, Snapshot
 from harness.compare.tolerance import Tolerance
-from harness.compare.values import differing, has_arithmetic, rounding_hint
-from harness.engine.executor import Died, apart
+from harness.engine.executor import Died, safest_executor
 from harness.model.errors import first_line
-from harness.model.report import count
+from harness.model.findings import Finding
 
 _DECLARED = "declared unsupported"
 _MOST_PER_LIST = 2
@@ -31,18 +33,18 @@ class Screening:
     call: FrozenCall
     unsupported: Unsupported
     tolerance: Tolerance
-    breaches: list[Breach] = field(default_factory=list)  # In the call as it was given.
+    breaches: list[Finding] = field(default_factory=list)  # In the call as it was given.
     ran: list[str] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
     # What the op took without a fault:
     layouts: dict[str, list[str]] = field(default_factory=dict)  # By word, the tensors' paths.
     shapes: list[Guess] = field(default_factory=list)
     is_repeatable: bool = True
-    _in_variants: list[tuple[Breach, str, str]] = field(default_factory=list)  # Title and word.
+    _in_variants: list[tuple[Finding, str, str]] = field(default_factory=list)  # Title and word.
 
     def plain(self) -> str:
         """Examines the call as it was given. Returns why it is no valid call, if it is not."""
-        found = apart(lambda: _examined(self.call))
+        found = safest_executor().run(lambda: _examined(self.call))
         if isinstance(found, Died):
             return f"its process {found.how}"
         if isinstance(found, str):
@@ -52,19 +54,21 @@ class Screening:
         return ""
 
     def variants(self) -> None:
-        self.is_repeatable = apart(lambda: _is_repeatable(self.call, self.tolerance)) is True
+        answer = safest_executor().run(lambda: _is_repeatable(self.call, self.tolerance))
+        self.is_repeatable = answer is True
         paths = _sample(movable(self.call))
         # One tensor at a time, so that one which is refused does not hide the others.
         for word, chosen in [
             *((word, [path]) for word in LAYOUTS for path in paths),
             (PIECES, [path for path in paths if not self.unsupported.covers(PIECES, [path])]),
         ]:
-            title = "pieces of one buffer" if word == PIECES else f"{word} `{chosen[0]}`"
+            moved = "each argument" if word == PIECES else f"`{chosen[0]}`"
+            title = "pieces of one buffer" if word == PIECES else f"{word} {moved}"
             if (variant := relaid(self.call, word, chosen)) is None:
                 continue
             if self.unsupported.covers(word, chosen):
                 self.skipped[title] = _DECLARED
-            elif self._passes(title, word, variant):
+            elif self._passes(title, word, variant, moved):
                 self.layouts.setdefault(word, []).extend(chosen)
         for guess in guesses(self.call):
             changed = [
@@ -72,22 +76,27 @@ class Screening:
             ]
             if self.unsupported.covers(guess.word, changed):
                 self.skipped[guess.title] = _DECLARED
-            elif self._passes(guess.title, guess.word, guess.call, guess):
+            elif self._passes(guess.title, guess.word, guess.call, guess=guess):
                 self.shapes.append(guess)
 
     def _passes(
-        self, title: str, word: str, variant: FrozenCall, guess: Guess | None = None
+        self,
+        title: str,
+        word: str,
+        variant: FrozenCall,
+        moved: str = "",
+        guess: Guess | None = None,
     ) -> bool:
-        def trial() -> list[Breach] | str:
+        def trial() -> list[Finding] | str:
             found = _examined(variant)
             if guess or not self.is_repeatable or isinstance(found, str):
                 return found
             try:
-                return found + list(_other_values(self.call, variant, title, self.tolerance))
+                return found + list(_other_values(self.call, variant, moved, self.tolerance))
             except Exception as error:
                 return found or first_line(error)
 
-        answer = apart(trial)
+        answer = safest_executor().run(trial)
         found = [_death(variant, answer)] if isinstance(answer, Died) else answer
         if not isinstance(found, str):
             found = _excuse(found, guess) or found
@@ -95,31 +104,31 @@ class Screening:
             self.skipped[title] = found
             return False
         self.ran.append(title)
-        found = [each for each in found if each.rule is not Rule.FAKE_REFUSES]
+        found = [each for each in found if each.code != rules.FAKE_REFUSES]
         self._in_variants += [(each, title, word) for each in found]
         return not found
 
-    def faults(self) -> Iterator[Breach]:
-        """Each once, with all the variants that show it."""
+    def faults(self) -> Iterator[Finding]:
+        """Each fault once, with all the variants that show it."""
         yield from self.breaches
         for first in distinct(each for each, _, _ in self._in_variants):
             alike = [entry for entry in self._in_variants if entry[0].identity == first.identity]
             titles = "; ".join(title for _, title, _ in alike)
             words = list(dict.fromkeys(word for _, _, word in alike))
             hint = f" If the op is not meant to take these, declare them: unsupported={words}."
-            details = (f"seen with: {titles}", *first.details)
+            details = [f"seen with: {titles}", *first.details]
             yield replace(first, details=details, remedy=first.remedy + hint)
 
 
 def _sample(paths: list[str]) -> list[str]:
-    """A list's first tensors stand for the rest."""
+    """The tensors to vary. A list's first ones stand for the rest."""
     taken: dict[str, list[str]] = {}
     for path in paths:
         taken.setdefault(argument_of(path), []).append(path)
     return [path for each in taken.values() for path in each[:_MOST_PER_LIST]]
 
 
-def _examined(call: FrozenCall) -> list[Breach] | str:
+def _examined(call: FrozenCall) -> list[Finding] | str:
     try:
         with isolated():
             return examine(call)
@@ -127,22 +136,22 @@ def _examined(call: FrozenCall) -> list[Breach] | str:
         return str(error)
 
 
-def _excuse(found: list[Breach], guess: Guess | None) -> str:
+def _excuse(found: list[Finding], guess: Guess | None) -> str:
     """Why these breaches are no fault of the op, if so."""
-    rules = {each.rule for each in found}
-    if Rule.FAKE_REFUSES in rules and (guess or len(rules) == 1):
-        return next(f"it {each.headline}" for each in found if each.rule is Rule.FAKE_REFUSES)
-    if guess and not guess.is_surely_valid and rules & {Rule.DEATH, Rule.STRAY_WRITE, Rule.RESHAPE}:
-        return f"the arguments may not fit together: it {found[0].headline}"
+    codes = {each.code for each in found}
+    if rules.FAKE_REFUSES in codes and (guess or len(codes) == 1):
+        return next(each.headline for each in found if each.code == rules.FAKE_REFUSES)
+    if guess and not guess.is_surely_valid and codes & {*rules.OUT_OF_BOUNDS, rules.RESHAPE}:
+        return f"the arguments may not fit together: {found[0].headline}"
     return ""
 
 
-def _death(variant: FrozenCall, died: Died) -> Breach:
+def _death(variant: FrozenCall, died: Died) -> Finding:
     remedy = "Check the arguments, and raise for those that the kernel cannot handle."
-    return breach(variant, Rule.DEATH, "", f"takes its process down: it {died.how}", remedy)
+    return breach(variant, rules.DEATH, "", f"takes its process down: it {died.how}", remedy)
 
 
-def results_of(call: FrozenCall) -> tuple[Tensors, bool]:
+def results_of(call: FrozenCall) -> tuple[Call, bool]:
     """What the call writes and returns, and whether it drew random numbers."""
 
     def zero(tensor: torch.Tensor) -> None:
@@ -152,22 +161,17 @@ def results_of(call: FrozenCall) -> tuple[Tensors, bool]:
         seed(0)
         states = _random_states()
         with FillEmpty(zero):
-            outcome = Outcome.of(call)
+            run = KernelRun.of(call)
         drew = not all(map(torch.equal, states, _random_states()))
-    results = outcome.returned
+    results = run.returned
     for path in call.mutated:
-        results[f"{path} (the argument)" if path in results else path] = outcome.tensors[path]
-    return {path: _comparable(tensor) for path, tensor in results.items()}, drew
+        results[f"{path} (the argument)" if path in results else path] = run.tensors[path]
+    return Call(Snapshot(), Snapshot.of(results.items()), set(results)), drew
 
 
 def _random_states() -> list[torch.Tensor]:
     gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
     return [torch.get_rng_state(), *gpus]
-
-
-def _comparable(tensor: torch.Tensor) -> torch.Tensor:
-    tensor = tensor.detach().cpu()
-    return tensor if has_arithmetic(tensor.dtype) else tensor.contiguous().view(torch.uint8)
 
 
 def _is_repeatable(call: FrozenCall, tolerance: Tolerance) -> bool:
@@ -177,29 +181,22 @@ def _is_repeatable(call: FrozenCall, tolerance: Tolerance) -> bool:
         return False
 
 
-def _differences(expected: Tensors, actual: Tensors, tolerance: Tolerance) -> Iterator[str]:
-    for path, one in expected.items():
-        other = actual.get(path)
-        if other is None or (one.shape, one.dtype) != (other.shape, other.dtype):
-            yield f"`{path}` has another shape or dtype"
-            continue
-        bounds = tolerance.bounds(path, one)
-        mask = differing(one, other, *bounds)
-        # Another layout may well mean another order of summation.
-        if mask.any() and not rounding_hint(one, other, *bounds):
-            yield f"`{path}` differs in {int(mask.sum())} of {count(mask.numel(), 'element')}"
+def _differences(expected: Call, actual: Call, tolerance: Tolerance) -> Iterator[str]:
+    # Another layout may well mean other strides, and another order of summation.
+    for each in compare_calls(expected, actual, tolerance):
+        if each.kind != "aliasing" and each.code not in ("strides", ROUNDING):
+            yield each.headline
 
 
 def _other_values(
-    call: FrozenCall, variant: FrozenCall, title: str, tolerance: Tolerance
-) -> Iterator[Breach]:
+    call: FrozenCall, variant: FrozenCall, subject: str, tolerance: Tolerance
+) -> Iterator[Finding]:
     (expected, drew), (actual, _) = results_of(call), results_of(variant)
     # Random numbers are dealt out in the order of memory.
     if not drew and (differences := list(_differences(expected, actual, tolerance))):
-        subject = title.partition(" ")[2] if "`" in title else "each argument"
         yield breach(
             variant,
-            Rule.LAYOUT,
+            rules.LAYOUT,
             subject,
             f"silently gives other results when {subject} has the same values in another layout",
             "Follow the strides and the offset, call .contiguous() on what is only read, or "

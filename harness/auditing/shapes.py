@@ -20,10 +20,15 @@ _MOST_GROUPS = 2
 @dataclass(frozen=True)
 class Guess:
     word: str
-    title: str
+    change: str  # In words.
+    tensors: str  # Those that it is made to.
     call: FrozenCall
     # False if the arguments may no longer fit together, so that a crash would be the audit's doing.
     is_surely_valid: bool
+
+    @property
+    def title(self) -> str:
+        return f"{self.change} for {self.tensors}"
 
 
 def guesses(call: FrozenCall) -> Iterator[Guess]:
@@ -46,20 +51,19 @@ def _guesses_for(call: FrozenCall, tensors: Tensors, group: Tensors, size: int) 
     is_everything = all(path in group or tensor.numel() <= 1 for path, tensor in tensors.items())
     for new in sorted({1, size - 1, 2 * size + 1} - {0, size}):
         changed = _changed(call, tensors, group, _with_rows(new), {size: new})
-        title = f"leading size {new} for {names}"
-        yield Guess(SIZES, title, changed, is_plain and (is_everything or new < size))
+        is_valid = is_plain and (is_everything or new < size)
+        yield Guess(SIZES, f"leading size {new}", names, changed, is_valid)
     rank = next(iter(group.values())).dim()
     changes: dict[str, _Change] = {"more": lambda tensor: torch.stack([tensor, tensor])}
     if rank > 1:
         changes["fewer"] = lambda tensor: tensor[0].clone()
     for how, change in changes.items():
-        title = f"one dimension {how} for {names}"
         changed = _changed(call, tensors, group, change, {})
-        yield Guess(RANKS, title, changed, is_plain and is_everything)
+        yield Guess(RANKS, f"one dimension {how}", names, changed, is_plain and is_everything)
 
 
 def _has_only_plain_sizes(call: FrozenCall, tensors: Tensors, group: Tensors, size: int) -> bool:
-    """Indices, counts and a second use of the size all tie the arguments together."""
+    """Whether no index, count or second use of the size ties the arguments together."""
     numbers = [value for value in tree_leaves(call.values) if type(value) is int]
     others = [
         length
@@ -82,7 +86,7 @@ def _with_rows(rows: int) -> _Change:
 def _changed(
     call: FrozenCall, tensors: Tensors, group: Tensors, change: _Change, sizes: dict[int, int]
 ) -> FrozenCall:
-    """Numbers that repeat a tensor's shape or its leading size follow it."""
+    """The call with the group changed. Numbers that repeat a shape or a size follow it."""
     new = {path: change(tensor) for path, tensor in group.items()}
     shapes = [(list(group[path].shape), list(new[path].shape)) for path in group]
 

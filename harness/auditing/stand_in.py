@@ -17,7 +17,7 @@ from harness._torch.ops.library import Op
 from harness._torch.pytree import plain_tensors, tree_map
 from harness._torch.tensors import storage_bytes
 from harness.checks.contracts.calls import FrozenCall, by_name
-from harness.checks.contracts.effects import Outcome
+from harness.checks.contracts.effects import KernelRun
 from harness.compare.values import has_arithmetic
 
 _NAMESPACE = "harness_stand_in"
@@ -25,7 +25,7 @@ _NAMESPACE = "harness_stand_in"
 
 def stand_in_for(call: FrozenCall) -> Op:
     """Its results have the sizes of this call's, whatever it is passed."""
-    op, example = call.op, Outcome.of(call)
+    op, example = call.op, KernelRun.of(call)
     mutated = library.schema_of(op).mutated
     # An op tagged `out` or `inplace` returns its own arguments.
     passed = {id(tensor): path for path, tensor in example.tensors.items()}

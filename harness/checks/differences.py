@@ -1,20 +1,18 @@
-"""Turns the differences of all of a cell's calls into findings."""
+"""Compares all of a cell's calls with eager's."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from dataclasses import replace
 
-from harness.api.options import Spec
-from harness.checks.verdict import Evidence, Finding
-from harness.compare.calls import STORAGE_OF, Difference, compare_backward, compare_calls
+from harness.compare.calls import compare_backward, compare_calls, place_of
 from harness.compare.snapshot import Call
 from harness.compare.undefined import Undefined
 from harness.compare.writes import map_writes
-from harness.engine.play import plan
+from harness.engine.cell import Cell
+from harness.engine.play import Observation
 from harness.engine.reference import find_undefined
-from harness.engine.target import Target
-from harness.model.modes import Mode
-from harness.model.report import finding
+from harness.model.findings import Finding
 
 _UNREPEATABLE = (
     "Eager itself gives other values here each time: the case uses randomness or state that "
@@ -22,60 +20,52 @@ _UNREPEATABLE = (
 )
 
 
-def call_label(spec: Spec, mode: Mode, index: int) -> str:
-    """Empty for the first call, which needs no explanation."""
-    size = plan(spec, mode)[index].label
-    return f" on call {index + 1}" + (f" ({size})" if size else "") if index else ""
-
-
 def find_differences(
-    target: Target,
-    spec: Spec,
-    mode: Mode,
-    eager: Sequence[Call],
-    compiled: Sequence[Call],
-    notes: list[str],
+    cell: Cell, eager: Observation, compiled: Observation, notes: list[str]
 ) -> Iterator[Finding]:
-    """Each subject once. `compiled` is shorter after a crash."""
-    reported = set()
-    undefined: list[Undefined] = []
-    for index, actual in enumerate(compiled):
-        found = compare_calls(eager[index], actual, spec.tolerance)
-        in_backward = compare_backward(eager[index], actual, spec.tolerance, found)
+    """Yields what differs, for the first call in which it does. A crash cuts `compiled` short."""
+    reported, tolerance = set(), cell.spec.tolerance
+    probed: list[tuple[Call, Undefined]] = []
+    for index, actual in enumerate(compiled.calls):
+        expected, undefined = eager.calls[index], Undefined()
+        found = compare_calls(expected, actual, tolerance)
+        in_backward = compare_backward(expected, actual, tolerance, found)
         if any(each.kind in ("output", "mutation") for each in found):
             # Only now, so that a passing cell does not pay for the reruns.
-            undefined = undefined or _try_to_find_undefined(target, spec, mode, eager, notes)
-            left = compare_calls(eager[index], actual, spec.tolerance, undefined[index])
+            probed = probed or _try_to_find_undefined(cell, eager, notes)
+            expected, undefined = probed[index]
+            left = compare_calls(expected, actual, tolerance, undefined)
             notes += _excuses(found, left)
             found = left
         found += in_backward
         for each in found:
-            if (each.kind, each.subject) not in reported:
-                unrepeatable = undefined and each.subject in undefined[index].unrepeatable
-                details = [*each.details, *([_UNREPEATABLE] if unrepeatable else [])]
-                text = finding(each.headline + call_label(spec, mode, index), details)
-                evidence = Evidence(index, each.subject, each.partner, each.bounds)
-                path, writes = each.subject.removeprefix(STORAGE_OF), None
-                if each.kind == "mutation":
-                    writes = map_writes(path, eager[index], actual)
-                yield Finding(each.kind, text, evidence=evidence, writes=writes)
-        reported |= {(each.kind, each.subject) for each in found}
+            if (each.kind, place_of(each)) not in reported:
+                is_unrepeatable = each.subject in undefined.unrepeatable
+                is_written = each.kind == "mutation"
+                yield replace(
+                    each,
+                    headline=each.headline + cell.scenario.label(index),
+                    details=[*each.details, *[_UNREPEATABLE] * is_unrepeatable],
+                    call=index,
+                    writes=map_writes(each.subject, expected, actual) if is_written else None,
+                )
+        reported |= {(each.kind, place_of(each)) for each in found}
 
 
 def _try_to_find_undefined(
-    target: Target, spec: Spec, mode: Mode, eager: Sequence[Call], notes: list[str]
-) -> list[Undefined]:
+    cell: Cell, eager: Observation, notes: list[str]
+) -> list[tuple[Call, Undefined]]:
     try:
-        return find_undefined(target, spec, mode, eager)
+        return find_undefined(cell, eager)
     except Exception as error:
         cause = str(error).partition("\n")[0]
         notes.append(f"Could not look for uninitialised memory, so none is excused: {cause}")
-        return [Undefined() for _ in eager]
+        return [(call, Undefined()) for call in eager.calls]
 
 
-def _excuses(found: list[Difference], left: list[Difference]) -> list[str]:
-    subjects = {each.subject for each in found} - {each.subject for each in left}
+def _excuses(found: list[Finding], left: list[Finding]) -> list[str]:
     return [
-        f"`{subject}` holds uninitialised memory; those elements were not compared."
-        for subject in sorted(subjects)
+        f"{'The storage of ' * is_around}`{path}` holds uninitialised memory; those elements were "
+        "not compared."
+        for path, is_around in sorted(set(map(place_of, found)) - set(map(place_of, left)))
     ]

@@ -1,37 +1,96 @@
-"""Judges `no_copies()`: by the addresses that kernels get, and for temporaries by the graph."""
+"""`no_copies`: judged by the addresses that kernels get, and for temporaries by the graph."""
 
 from __future__ import annotations
 
 import ast
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 from harness._torch.ops.kernels import KernelArg, watching
 from harness._torch.ops.library import BUILTIN_NAMESPACES, Op, find_op, find_overloads, schema_of
-from harness.api.inputs import Inputs
-from harness.engine.play import Program, address
+from harness.checks.counting import unmet
+from harness.compare.leaves import address
+from harness.engine.cell import Cell, Compiled, Expectation
+from harness.engine.play import Observer
+from harness.engine.recording import Arguments
 from harness.graphs.canonical import stable_op_name
 from harness.graphs.compilation import Compilation
 from harness.graphs.flow import copies_written_back, memory_owners
 from harness.graphs.parse import Graph, Node, names_in
-from harness.model.report import finding
+from harness.model.errors import points_at_user
+from harness.model.findings import Finding
+from harness.model.modes import Selector
 from harness.model.stages import BACKWARD_STAGES
+
+
+@points_at_user
+def no_copies(*, modes: Selector | None = None) -> Expectation:
+    """Custom ops' kernels work on the caller's own memory, as they do in eager."""
+    return NoCopies(modes)
+
+
+@dataclass(frozen=True, eq=False)
+class NoCopies(Expectation):
+    def observe(self, compiled: Compiled, play_again: Callable[[Observer], object]) -> object:
+        play_again(watcher := _Watcher(_custom_ops(compiled.compilations)))
+        return watcher
+
+    def judge(self, cell: Cell, compiled: Compiled) -> Finding | None:
+        watcher: _Watcher = compiled.observed
+        if not any(watcher.calls):
+            problem = "no custom op was handed a tensor, so there is nothing to check"
+            return unmet("nothing_to_check", "no_copies()", problem)
+        cell.play_eager(observer=(eager := _Watcher(watcher.ops)), records=False)
+        found: dict[tuple[str, str], str] = {}
+        for expected, actual in zip(eager.calls, watcher.calls, strict=True):
+            for place, text in _copied_arguments(expected, actual):
+                found.setdefault(place, text)
+        seen = {(op, argument.partition("[")[0]) for op, argument in found}
+        for top in (graph for each in compiled.compilations for graph in each.final_graphs):
+            for place in (place for graph in top.walk() for place in _copied_in_graph(graph)):
+                if place not in seen:
+                    found.setdefault(place, "is a clone that is written back afterwards")
+        details = [
+            f"{stable_op_name(op).removesuffix('.default')}: `{argument}` {text}"
+            for (op, argument), text in found.items()
+        ]
+        problem = "a kernel works on a copy, not on its caller's memory"
+        return unmet("no_copies", "no_copies()", problem, details) if found else None
 
 
 @dataclass(frozen=True)
 class Delivery:
     """A tensor that a kernel got, and the arguments of the case whose storage it lies in."""
 
-    handed: KernelArg
+    tensor: KernelArg
     owner: str | None
 
     @property
     def place(self) -> tuple[str, str]:
-        return self.handed.op, self.handed.argument
+        return self.tensor.op, self.tensor.argument
 
 
-def custom_ops(compilations: Sequence[Compilation]) -> list[Op]:
+@dataclass
+class _Watcher:
+    """An observer of the tensors that these ops' kernels receive in each call."""
+
+    ops: list[Op]
+    calls: list[list[Delivery]] = field(default_factory=list)
+
+    @contextmanager
+    def __call__(self, arguments: Arguments) -> Iterator[None]:
+        paths: dict[int, list[str]] = {}
+        for path, value in arguments.values().items():
+            paths.setdefault(address(value), []).append(f"`{path}`")
+        owners = {place: " and ".join(sharing[:3]) for place, sharing in paths.items()}
+        with watching(self.ops) as received:
+            yield
+        self.calls.append([Delivery(each, owners.get(each.storage_address)) for each in received])
+
+
+def _custom_ops(compilations: Sequence[Compilation]) -> list[Op]:
     names = {
         node.op
         for compilation in compilations
@@ -44,60 +103,22 @@ def custom_ops(compilations: Sequence[Compilation]) -> list[Op]:
     return list(dict.fromkeys(op for name in sorted(names) for op in find_overloads(name)))
 
 
-def watch_calls(program: Program, calls: Sequence[Inputs], ops: list[Op]) -> list[list[Delivery]]:
-    deliveries = []
-    for index, inputs in enumerate(calls):
-        arguments = program.arguments(inputs, index)
-        paths: dict[int, list[str]] = {}
-        for path, value in arguments.values().items():
-            paths.setdefault(address(value), []).append(f"`{path}`")
-        owners = {place: " and ".join(sharing[:3]) for place, sharing in paths.items()}
-        with watching(ops) as handed:
-            program.invoke(arguments, index)
-        deliveries.append([Delivery(each, owners.get(each.storage_address)) for each in handed])
-    return deliveries
-
-
-def judge_copies(
-    eager: list[list[Delivery]], compiled: list[list[Delivery]], compilations: Sequence[Compilation]
-) -> str | None:
-    if not any(compiled):
-        return "no_copies(): no custom op was handed a tensor, so there is nothing to check"
-    found: dict[tuple[str, str], str] = {}
-    for expected, actual in zip(eager, compiled, strict=True):
-        for place, text in _copied_arguments(expected, actual):
-            found.setdefault(place, text)
-    seen = {(op, argument.partition("[")[0]) for op, argument in found}
-    for graph in (
-        graph for each in compilations for top in each.final_graphs for graph in top.walk()
-    ):
-        for place in _copied_in_graph(graph):
-            if place not in seen:
-                found.setdefault(place, "is a clone that is written back afterwards")
-    if not found:
-        return None
-    return finding(
-        "no_copies(): a kernel works on a copy, not on its caller's memory",
-        [
-            f"{stable_op_name(op).removesuffix('.default')}: `{argument}` {text}"
-            for (op, argument), text in found.items()
-        ],
-    )
-
-
 def _copied_arguments(
     eager: list[Delivery], compiled: list[Delivery]
 ) -> Iterator[tuple[tuple[str, str], str]]:
-    """Calls are matched by count, since the compiler may reorder, merge or replace them."""
+    """The copies among one call's deliveries.
+
+    They are matched by count, since the compiler may reorder, merge or replace calls.
+    """
     elsewhere = Counter(each.place for each in compiled if each.owner is None)
     elsewhere -= Counter(each.place for each in eager if each.owner is None)
     reached = {each.owner for each in compiled}
-    still_called = {each.handed.op for each in compiled}
+    still_called = {each.tensor.op for each in compiled}
     for each in eager:
         # A pass may have put another op in this one's place, which must then get the memory.
-        replaced = each.handed.mutated and each.handed.op not in still_called
+        replaced = each.tensor.mutated and each.tensor.op not in still_called
         if each.owner and (elsewhere[each.place] or (replaced and each.owner not in reached)):
-            size = each.handed.nbytes
+            size = each.tensor.nbytes
             yield each.place, f"is a copy ({size} bytes); in eager it lies in {each.owner}"
 
 

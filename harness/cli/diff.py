@@ -10,10 +10,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from harness.cli.logs import Log, LogError, LoggedGraph, read_log
+from harness.graphs.diff.changes import Edit, GraphChange
 from harness.graphs.diff.edits import changes_between
 from harness.graphs.diff.rows import side_by_side, unified
 from harness.graphs.diff.statements import read_statements
-from harness.model.report import Edit, GraphChange, count
+from harness.model.report import count
 from harness.model.stages import STAGES
 from harness.reporting.group_lines import SIGN_COLOURS, group_lines, place
 from harness.reporting.groups import Member, group_changes, worst_first

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,53 +14,45 @@ from harness.compare.snapshot import AS_PASSED, Call, Plain, View, whole_element
 from harness.compare.tolerance import Tolerance, largest
 from harness.compare.undefined import Undefined
 from harness.compare.values import differing, has_arithmetic, list_elements, rounding_hint, widened
+from harness.model.findings import Finding
 from harness.model.report import count
 
-# Before a path, names the memory around that argument.
-STORAGE_OF = "storage of "
-
-
-@dataclass(frozen=True)
-class Difference:
-    kind: str
-    subject: str
-    headline: str
-    details: list[str] = field(default_factory=list)
-    partner: str = ""  # For aliasing, what the subject shares memory with.
-    bounds: tuple[float, float] = (0, 0)  # The (rtol, atol) that the values exceed.
+# The codes of findings that others tell apart. ROUNDING is VALUES, but small enough to be that.
+VALUES, ROUNDING, OUTSIDE_VIEW = "values", "rounding", "outside_view"
 
 
 def compare_calls(
-    eager: Call,
-    compiled: Call,
-    tolerance: Tolerance,
-    undefined: Undefined | None = None,
-) -> list[Difference]:
-    return _Comparison(eager, compiled, tolerance, undefined or Undefined()).run()
+    eager: Call, compiled: Call, tolerance: Tolerance, undefined: Undefined | None = None
+) -> list[Finding]:
+    return _Comparison(eager, compiled, tolerance, undefined or Undefined(), label).run()
+
+
+def place_of(finding: Finding) -> tuple[str, bool]:
+    """The memory that a finding is about: a value's own, or that around it."""
+    return finding.subject, finding.code == OUTSIDE_VIEW
 
 
 def compare_backward(
-    eager: Call, compiled: Call, tolerance: Tolerance, forward: list[Difference]
-) -> list[Difference]:
-    """The gradients, and what only the backward pass made different."""
+    eager: Call, compiled: Call, tolerance: Tolerance, forward: list[Finding]
+) -> list[Finding]:
+    """Compares the gradients, and finds what only the backward pass made different."""
     if not (eager.backward and compiled.backward):
         return []
-    gradients, old = eager.backward.outputs, {each.subject for each in forward}
+    gradients, old = eager.backward.outputs, set(map(place_of, forward))
     # The largest of all, since a gradient that is zero on paper holds the others' rounding noise.
     left = eager.backward.after
     views = [view for path in gradients if (view := left.view(path)) and has_arithmetic(view.dtype)]
     scale = max((largest(left.values(view)) for view in views), default=0.0)
     tolerance = replace(tolerance, gradient_scales=dict.fromkeys(gradients, scale))
+
+    def later(path: str, call: Call) -> str:
+        return f"`{path}`" if path in gradients else f"After the backward pass, `{path}`"
+
+    found = _Comparison(eager.backward, compiled.backward, tolerance, Undefined(), later).run()
     return [
-        replace(
-            each,
-            kind="gradient",
-            headline=each.headline
-            if each.subject in gradients
-            else f"After the backward pass, {each.headline.removeprefix('argument ')}",
-        )
-        for each in compare_calls(eager.backward, compiled.backward, tolerance)
-        if each.kind != "aliasing" and each.subject not in old
+        replace(each, kind="gradient")
+        for each in found
+        if each.kind != "aliasing" and place_of(each) not in old
     ]
 
 
@@ -69,9 +62,10 @@ class _Comparison:
     compiled: Call
     tolerance: Tolerance
     undefined: Undefined
-    found: list[Difference] = field(default_factory=list)
+    label: Callable[[str, Call], str]
+    found: list[Finding] = field(default_factory=list)
 
-    def run(self) -> list[Difference]:
+    def run(self) -> list[Finding]:
         expected, actual = self.eager.after.leaves, self.compiled.after.leaves
         unlike: list[str] = []  # Below a container that differs, more would be noise.
         for path in {**expected, **actual}:
@@ -80,19 +74,22 @@ class _Comparison:
                 self._tensor(path, one, other)
             elif path.endswith(AS_PASSED):
                 side = "in eager" if path in expected else "when compiled"
-                self._add(path.removesuffix(AS_PASSED), f"is moved to other memory only {side}")
+                self._add(
+                    path.removesuffix(AS_PASSED), "moved", f"is moved to other memory only {side}"
+                )
             elif not self._same(path, one, other) and not path.startswith(tuple(unlike)):
-                self._add(path, f"is {_describe(one)} in eager, {_describe(other)} compiled")
+                text = f"is {_describe(one)} in eager, {_describe(other)} compiled"
+                self._add(path, "other_object", text)
                 unlike += [f"{path}[", f"{path}."]
         self._outside_views()
-        for path, partner, text in aliasing_differences(self.eager, self.compiled):
-            self.found.append(Difference("aliasing", path, text, partner=partner))
-        return self.found
+        return [*self.found, *aliasing_differences(self.eager, self.compiled)]
 
-    def _add(self, path: str, text: str, kind: str = "", **more: Any) -> None:
+    def _add(self, path: str, code: str, text: str, kind: str = "", **more: Any) -> None:
         call = self.eager if path in self.eager.after.leaves else self.compiled
         kind = kind or ("output" if path in call.outputs else "mutation")
-        self.found.append(Difference(kind, path, f"{label(path, call)} {text}", **more))
+        self.found.append(
+            Finding(kind, code, f"{self.label(path, call)} {text}", subject=path, **more)
+        )
 
     def _same(self, path: str, one: View | Plain, other: View | Plain) -> bool:
         for kind, dtype in ((float, torch.float64), (complex, torch.complex128)):
@@ -104,12 +101,15 @@ class _Comparison:
         return type(one) is type(other) and one == other
 
     def _tensor(self, path: str, one: View, other: View) -> None:
-        for text in metadata_differences(one, other):
-            self._add(path, f"has {text}", kind="metadata")
+        for part, was, now in metadata_differences(one, other):
+            text = f"has {part} {was} in eager, {now} compiled"
+            self._add(path, part, text, "metadata", observed=str(now))
         if not one.fits(self.eager.after.storage(one)):
             return  # Its storage was freed on purpose, as FSDP does.
         if not other.fits(self.compiled.after.storage(other)):
-            self._add(path, "reaches past the end of its storage when compiled", kind="metadata")
+            self._add(
+                path, "overrun", "reaches past the end of its storage when compiled", "metadata"
+            )
         elif (one.shape, one.dtype) == (other.shape, other.dtype) and not one.is_empty:
             self._elements(path, one, other)
 
@@ -144,8 +144,9 @@ class _Comparison:
         if number := int(mask.count_nonzero()):
             text = f"differs in {number} of {count(mask.numel(), 'element')}{reason}"
             details = list_elements(path, mask, eager, compiled, before)
-            details += rounding_hint(eager, compiled, rtol, atol)
-            self._add(path, text, details=details, bounds=(rtol, atol))
+            hint = rounding_hint(eager, compiled, rtol, atol)
+            code = ROUNDING if hint else VALUES
+            self._add(path, code, text, details=details + hint, bounds=(rtol, atol))
 
     def _start(self, path: str, view: View) -> View | None:
         """The argument as it was passed, if it can be compared element by element."""
@@ -170,10 +171,10 @@ class _Comparison:
         eager, compiled = self.eager.after.storage(view), self.compiled.after.storage(other)
         if view.offset != other.offset and not view.is_empty:
             text = f"has storage offset {view.offset} in eager, {other.offset} compiled"
-            self._add(path, text, kind="metadata")
+            self._add(path, "offset", text, "metadata")
         if len(eager) != len(compiled):
             text = f"has a storage of {len(eager)} bytes in eager, {len(compiled)} compiled"
-            self._add(path, text, kind="metadata")
+            self._add(path, "storage_size", text, "metadata")
             return
         if equal(eager, compiled):
             return
@@ -199,12 +200,12 @@ class _Comparison:
         )
         elements = count(int(mask.count_nonzero()), "element")
         text = f"its storage differs outside its view, in {elements}"
-        headline = f"{label(path, self.eager)}: {text}"
-        self.found.append(Difference("mutation", STORAGE_OF + path, headline, details))
+        headline = f"{self.label(path, self.eager)}: {text}"
+        self.found.append(Finding("mutation", OUTSIDE_VIEW, headline, details, subject=path))
 
 
 def _unlike_writes(start: torch.Tensor, eager: torch.Tensor, compiled: torch.Tensor) -> str:
-    """Rounding cannot explain a lost, stray or misplaced write, however small. Takes bytes."""
+    """Says how the writes differ, if no element is changed by both. That is never rounding."""
     eager_writes = compiled_writes = False
     for slab in slabs(start[..., 0]):
         one, other = ((each[slab] != start[slab]).any(-1) for each in (eager, compiled))

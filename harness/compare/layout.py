@@ -5,31 +5,32 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from harness.compare.snapshot import Call, Snapshot, View
+from harness.model.findings import Finding
 
 
 def label(path: str, call: Call) -> str:
     return f"`{path}`" if path in call.outputs else f"argument `{path}`"
 
 
-def metadata_differences(eager: View, compiled: View) -> Iterator[str]:
+def metadata_differences(eager: View, compiled: View) -> Iterator[tuple[str, object, object]]:
+    """The name of each part that differs, with both values."""
     if eager.shape != compiled.shape:
-        yield f"shape {list(eager.shape)} in eager, {list(compiled.shape)} compiled"
+        yield "shape", list(eager.shape), list(compiled.shape)
     elif _significant_strides(eager) != _significant_strides(compiled):
-        yield f"strides {list(eager.strides)} in eager, {list(compiled.strides)} compiled"
+        yield "strides", list(eager.strides), list(compiled.strides)
     if eager.dtype != compiled.dtype:
-        yield f"dtype {eager.dtype} in eager, {compiled.dtype} compiled"
+        yield "dtype", eager.dtype, compiled.dtype
     if eager.device != compiled.device:
-        yield f"device {eager.device} in eager, {compiled.device} compiled"
+        yield "device", eager.device, compiled.device
 
 
 def _significant_strides(view: View) -> list[int]:
-    """The stride of a dimension of size 1 reaches no element."""
+    """The strides that reach an element. That of a dimension of size 1 does not."""
     pairs = zip(view.shape, view.strides, strict=True)
     return [] if view.is_empty else [stride for size, stride in pairs if size > 1]
 
 
-def aliasing_differences(eager: Call, compiled: Call) -> Iterator[tuple[str, str, str]]:
-    """Yields a path, the one that it shares memory with on either side, and what differs."""
+def aliasing_differences(eager: Call, compiled: Call) -> Iterator[Finding]:
     theirs = compiled.after.views
     paths = [
         path
@@ -43,10 +44,12 @@ def aliasing_differences(eager: Call, compiled: Call) -> Iterator[tuple[str, str
                 f"{label(path, eager)} {_relation(path, *expected[path])} in eager, "
                 f"but {_relation(path, *actual[path])} compiled"
             )
-            yield path, expected[path][0] if expected[path][0] != path else actual[path][0], text
+            partner = expected[path][0] if expected[path][0] != path else actual[path][0]
+            yield Finding("aliasing", "sharing", text, subject=path, partner=partner)
     for path in sorted(eager.recycled ^ compiled.recycled):
         where = "only in eager" if path in eager.recycled else "compiled, but not in eager"
-        yield path, "", f"`{path}` shares memory with a result of an earlier call {where}"
+        text = f"`{path}` shares memory with a result of an earlier call {where}"
+        yield Finding("aliasing", "recycled", text, subject=path)
 
 
 def _anchors(snapshot: Snapshot, paths: list[str]) -> dict[str, tuple[str, int]]:

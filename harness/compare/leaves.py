@@ -98,6 +98,14 @@ def as_tensor(value: object) -> torch.Tensor | None:
     return None
 
 
+def address(value: object) -> int:
+    """Where the storage behind a tensor starts; 0 if there is none."""
+    if isinstance(value, numpy.ndarray):
+        return value.ctypes.data  # `as_tensor` may make a copy, whose address is soon reused.
+    tensor = as_tensor(value)
+    return 0 if tensor is None else tensor.untyped_storage().data_ptr()
+
+
 def summary(value: object) -> int | float | complex | str:
     """What is compared of a value that is not a plain tensor: a number, or a description."""
     if isinstance(value, numpy.generic | numpy.ndarray):

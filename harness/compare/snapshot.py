@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass, field
 
 import torch
@@ -61,7 +61,7 @@ def whole_elements(storage: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return storage[: len(storage) - len(storage) % dtype.itemsize].view(dtype)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Snapshot:
     """Values by path, at one moment. Each storage is copied once, whole, as bytes."""
 
@@ -115,17 +115,16 @@ class Snapshot:
         return view.bytes_in(self.storage(view))
 
 
-@dataclass
+@dataclass(frozen=True)
 class Call:
     """What one call of a function was given and what it left."""
 
     before: Snapshot
     after: Snapshot  # The outputs and the arguments, together, so that sharing shows.
-    outputs: set[str]
-    in_place: set[str]  # The arguments that lie in storage which the caller provided.
-    recycled: set[str]  # The outputs that lie in memory which an earlier call returned.
-    is_marked_dynamic: bool = False  # Whether an argument has a dimension marked dynamic.
+    outputs: Set[str]
+    in_place: Set[str] = frozenset()  # The arguments that lie in the caller's storage.
+    recycled: Set[str] = frozenset()  # The outputs in memory that an earlier call returned.
     # What the backward pass left. Its outputs are the gradients.
     backward: Call | None = None
-    roots: list[str] = field(default_factory=list)  # The paths that it started from.
+    roots: Sequence[str] = ()  # The paths that it started from.
     remark: str = ""  # Why there was no backward pass, though something requires grad.

@@ -6,7 +6,7 @@ import torch
 
 from harness.compare.memory import equal, slabs
 from harness.compare.snapshot import Call
-from harness.model.report import Writes
+from harness.model.findings import Writes
 
 _BOXES = 64
 

@@ -3,29 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
+from harness._torch.compiler import passes
 from harness._torch.compiler.pass_hooks import Pass
-from harness._torch.compiler.passes import (
-    NO_OP_REMOVAL,
-    REINPLACING,
-    Replay,
-    bisect_lowerings,
-    replaying,
-)
-from harness.api.options import Backend, Spec
+from harness._torch.compiler.passes import Replay, bisect_lowerings, replaying
 from harness.checks.judging import run_cell
 from harness.checks.verdict import CellResult
 from harness.diagnose.excerpts import Excerpts
-from harness.engine.executor import Died, apart, can_fork
-from harness.engine.target import Target
-from harness.graphs.canonical import display_op_name
-from harness.model.modes import Mode
+from harness.engine.cell import Cell
+from harness.engine.executor import Died, safest_executor
+from harness.runners.runner import Runner, Suspect
 
-OP, DYNAMO, FUNCTIONALIZATION, DECOMPOSITION = "op", "dynamo", "functionalization", "decomposition"
-PASS, CODEGEN, BACKEND, UNKNOWN = "pass", "codegen", "backend", "unknown"
+# Each runner adds the stage of its own `Suspect`.
+OP, PASS, CODEGEN, UNKNOWN = "op", "pass", "codegen", "unknown"
 
-_PLAIN_NAMES = {NO_OP_REMOVAL: "no-op removal", REINPLACING: "reinplacing"}
+_PLAIN_NAMES = {passes.NO_OP_REMOVAL: "no-op removal", passes.REINPLACING: "reinplacing"}
 
 
 @dataclass(frozen=True)
@@ -37,84 +30,76 @@ class Located:
     is_torchs: bool = True
 
 
+_UNREPEATABLE = Located(
+    UNKNOWN, "no stage that could be found", ["A second run did not go wrong."], "", False
+)
+
+
 @dataclass
 class Locator:
     """Reruns the cell with less and less of the compiler, until it is right."""
 
-    target: Target
-    spec: Spec
-    mode: Mode
+    cell: Cell
     failed: CellResult
 
     def locate(self) -> Located:
-        backend = self.spec.backend or self.mode.backend
-        if backend == "aot_eager":
-            return self._before_inductor() or self._functionalization()
+        if not self.cell.runner.may_use_inductor:
+            return self._simplest_wrong_runner(self.failed.logged_stages)
         is_wrong, whole = self._replay(None)
         if not is_wrong:
-            return self._codegen() if whole.graphs else _unrepeatable()
+            return self._codegen() if whole.graphs else _UNREPEATABLE
         ladder, after = whole.ladder, whole
         for height in reversed(range(len(ladder))):
             is_wrong, before = self._replay(ladder[:height])
             if not is_wrong:
                 return self._pass(ladder[: height + 1], before, after)
             after = before
-        return self._before_inductor() or self._before_passes(backend, after)
+        with replaying([]):
+            reached = {"post_grad"} if after.graphs else set()
+            return self._simplest_wrong_runner(self.failed.logged_stages | reached)
 
     def wrong_lowering(self) -> str:
         """The op whose generated code is wrong, or nothing. Each step builds kernels: seconds."""
-        if self.spec.backend not in (None, "inductor") or not can_fork():
+        executor = safest_executor()
+        if not (self.cell.runner.generates_code and executor.isolates):
             return ""
-        name = apart(lambda: bisect_lowerings(lambda: not self._is_wrong()))
+        name = executor.run(lambda: bisect_lowerings(lambda: not self._is_wrong(self.cell.runner)))
         return "" if isinstance(name, Died) else self._excerpts.op_of(name)
 
     @property
+    def _kinds(self) -> set[str]:
+        return {each.kind for each in self.failed.findings}
+
+    @property
     def _excerpts(self) -> Excerpts:
-        is_gradient = any(each.kind == "gradient" for each in self.failed.unexcused)
-        return Excerpts(self.failed.compilations, self.failed.argument_order, is_gradient)
+        failed = self.failed
+        return Excerpts(failed.compilations, failed.argument_order, "gradient" in self._kinds)
 
-    def _is_wrong(self, backend: Backend | None = None) -> bool:
-        spec = replace(
-            self.spec, expectations=[], known_bugs=[], backend=backend or self.spec.backend
-        )
+    def _is_wrong(self, runner: Runner) -> bool:
         # An interpreted graph need not keep the strides and aliases that later stages restore.
-        kinds = {"crash", "output", "mutation", *(each.kind for each in self.failed.unexcused)}
-        result = run_cell(self.target, "", spec, self.mode)
-        return any(
-            each.is_verdict and each.kind in kinds - {"expectation"} for each in result.unexcused
-        )
+        kinds = {"crash", "output", "mutation", *self._kinds} - {"expectation"}
+        found = run_cell(self.cell.under(runner)).findings
+        return any(each.is_verdict and each.kind in kinds for each in found)
 
-    def _replay(
-        self, enabled: Collection[Pass] | None, backend: Backend | None = None
-    ) -> tuple[bool, Replay]:
+    def _replay(self, enabled: Collection[Pass] | None) -> tuple[bool, Replay]:
         with replaying(enabled) as replay:
-            return self._is_wrong(backend), replay
+            return self._is_wrong(self.cell.runner), replay
 
-    def _before_inductor(self) -> Located | None:
-        if not self._is_wrong("eager"):
-            return None
-        why = 'It is wrong with backend="eager" too, which runs just what Dynamo traced.'
-        return Located(DYNAMO, "Dynamo", [why, *self._excerpts.of_stage("dynamo")])
-
-    def _functionalization(self) -> Located:
-        why = "The traced graph is right, and the one that AOTAutograd makes of it is not."
+    def _simplest_wrong_runner(self, reached: set[str]) -> Located:
+        """Tries the simpler runners whose stages the failing run has `reached`."""
+        if "crash" in self._kinds:  # It may have come before they were logged.
+            reached = reached | {"dynamo", "aot"}
+        chain = [self.cell.runner]
+        while chain[0].simpler:
+            chain.insert(0, chain[0].simpler)
+        simpler = (each for each in chain[:-1] if set(each.stages) <= reached)
+        wrong = next(filter(self._is_wrong, simpler), chain[-1])
+        reason = f"{wrong.simpler.name if wrong.simpler else 'eager'} gets this right."
+        suspect = wrong.suspect or Suspect(wrong.name, f"the runner {wrong.name}", reason)
+        shown = [line for stage in suspect.graphs for line in self._excerpts.of_stage(stage)]
         return Located(
-            FUNCTIONALIZATION, "functionalization", [why, *self._excerpts.of_stage("aot")]
+            suspect.stage, suspect.place, [suspect.reason, *shown], "", suspect.is_torchs
         )
-
-    def _before_passes(self, backend: Backend, bare: Replay) -> Located:
-        traced = any("aot" in each.logs for each in self.failed.compilations)
-        crashed = any(each.kind == "crash" for each in self.failed.unexcused)
-        if (traced or crashed) and self._is_wrong("aot_eager"):
-            return self._functionalization()
-        is_stock = backend in ("inductor", "aot_eager_decomp_partition")
-        if is_stock or (bare.graphs and self._replay([], "inductor")[0]):
-            why = "aot_eager is right, and the graph that the passes start from is not."
-            lines = [why, *self._excerpts.of_stage("aot")]
-            return Located(DECOMPOSITION, "the decompositions or the partitioner", lines)
-        lines = ["torch's own backends get this right.", *self._excerpts.of_stage("dynamo")]
-        lines += self._excerpts.of_stage("rewritten")
-        return Located(BACKEND, f"your backend, {self.mode.backend}", lines, is_torchs=False)
 
     def _pass(self, ladder: list[Pass], before: Replay, after: Replay) -> Located:
         *earlier, step = ladder
@@ -134,18 +119,8 @@ class Locator:
         return Located(CODEGEN, "code generation", [why, *self._excerpts.of_stage("post_grad")])
 
 
-def lowering_remark(op: str) -> str:
-    return f"torch's bisector points at the lowering of {display_op_name(op)}."
-
-
 def _title(step: Pass) -> str:
     if step.users:
         return f"your {step.phase} pass `{step.users}` ({step.name})"
     plain = _PLAIN_NAMES.get(step.name)
     return f"the {step.phase} pass `{step.name}`" + (f" ({plain})" if plain else "")
-
-
-def _unrepeatable() -> Located:
-    return Located(
-        UNKNOWN, "no stage that could be found", ["A second run did not go wrong."], "", False
-    )

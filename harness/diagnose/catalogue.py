@@ -11,11 +11,10 @@ from pathlib import Path
 from packaging.specifiers import SpecifierSet
 
 from harness._torch.compiler.settings import torch_version
-from harness.checks.verdict import Finding
 from harness.diagnose.features import FEATURES
 from harness.diagnose.tracing import Trace
-from harness.model.modes import BACKENDS, Mode, select
-from harness.model.report import finding
+from harness.model.findings import Finding, paragraph
+from harness.model.modes import Mode, matrix, select
 
 FILE = Path(__file__).with_name("catalogue.json")
 
@@ -27,9 +26,8 @@ class Occurrence:
     kinds: list[str]
 
     def holds_in(self, mode: Mode) -> bool:
-        return torch_version() in SpecifierSet(self.versions) and mode in select(
-            self.modes, BACKENDS
-        )
+        is_of_version = torch_version() in SpecifierSet(self.versions)
+        return is_of_version and mode in select(self.modes, matrix())
 
 
 @dataclass(frozen=True)
@@ -42,13 +40,13 @@ class Entry:
     # The marks. A failure must bear all that are given.
     stages: list[str]  # A pass stands under its own name.
     features: list[str]
-    message: str  # Part of the failure's.
+    code: str  # Of one of its findings.
     traced: str  # Part of Dynamo's graph.
 
     def __str__(self) -> str:
         lines = [self.url] if self.url else []
         headline = f"This looks like a known torch bug, {self.name}: {self.title}"
-        return finding(headline, [*lines, f"workaround: {self.workaround}"])
+        return paragraph(headline, [*lines, f"workaround: {self.workaround}"])
 
 
 @functools.cache
@@ -62,9 +60,8 @@ def entries() -> list[Entry]:
 def look_up(
     mode: Mode, stage: str, findings: Sequence[Finding], log: str, trace: Callable[[], Trace]
 ) -> list[Entry]:
-    """`stage` is empty for a failure that has none, such as a needless copy or a contract's."""
+    """The entries that a failure looks like. A needless copy or a breach has an empty `stage`."""
     kinds = {_family(each.kind) for each in findings}
-    text = "\n".join(each.text for each in findings)
     return [
         entry
         for entry in entries()
@@ -73,12 +70,12 @@ def look_up(
             each.holds_in(mode) and kinds & set(map(_family, each.kinds))
             for each in entry.occurrences
         )
-        and entry.message in text
+        and entry.code in ("", *(each.code for each in findings))
         and entry.traced in log
         and all(FEATURES[name](trace()) for name in entry.features)
     ]
 
 
 def _family(kind: str) -> str:
-    """Whether a wrong value shows in an argument or in a result depends on the program."""
+    """One kind for wrong values, since the program decides whether an argument shows them."""
     return "output" if kind == "mutation" else kind

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 import torch
 
 from harness._torch.ops.library import schema_of
+from harness.compare.leaves import address
 from harness.compare.overlap import has_gaps, overlap, repeats
 from harness.diagnose.tracing import Trace
-from harness.engine.play import address
 
 
 def _is_part(tensor: torch.Tensor) -> bool:

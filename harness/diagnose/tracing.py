@@ -14,12 +14,12 @@ from harness._torch.ops.interception import Args, Kwargs, Recording
 from harness._torch.ops.library import Op, is_custom, schema_of
 from harness._torch.pytree import plain_tensors
 from harness._torch.triton.interpreter import interpreting_triton
-from harness.api.options import Spec
 from harness.checks.contracts.calls import by_name
+from harness.compare.leaves import address
 from harness.compare.overlap import overlap
-from harness.engine.play import address, running_eager
+from harness.engine.cell import Cell
+from harness.engine.recording import Arguments
 from harness.engine.target import Target
-from harness.model.modes import Mode
 
 _Tensors = list[torch.Tensor]
 
@@ -44,21 +44,24 @@ class Step:
 class Trace:
     """One eager call. It holds every tensor, so that no address is used twice."""
 
-    inputs: _Tensors
+    inputs: _Tensors = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     outputs: _Tensors = field(default_factory=list)
 
     @classmethod
-    def of(cls, target: Target, spec: Spec, mode: Mode) -> Trace:
-        with (
-            isolated(),
-            interpreting_triton(spec.device),
-            running_eager(target, spec, mode) as program,
-        ):
-            arguments = program.arguments(spec.inputs[0], 0)
-            trace = cls(_tensors(list(arguments.values().values())))
-            with Recording(trace.record):
-                trace.outputs = _tensors(program.invoke(arguments, 0))
+    def of(cls, cell: Cell) -> Trace:
+        trace = cls()
+
+        def observer(arguments: Arguments) -> Recording:
+            trace.inputs = _tensors(list(arguments.values().values()))
+            return Recording(trace.record)
+
+        def keeping_outputs(function: Target) -> Target:
+            return lambda *args, **kwargs: trace.outputs.extend(_tensors(function(*args, **kwargs)))
+
+        with isolated(), interpreting_triton(cell.spec.device):
+            first = cell.scenario.up_to(0)
+            cell.play_eager(first, keeping_outputs, observer=observer, records=False)
         return trace
 
     def record(self, op: Op, args: Args, kwargs: Kwargs, result: Any) -> None:
@@ -121,11 +124,11 @@ class Trace:
 
     @property
     def calls(self) -> list[Step]:
-        """Of custom ops."""
+        """The steps that call custom ops."""
         return [step for step in self.steps if not step.name]
 
     def views_written_by_ops(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """Each with the input that the program took it from."""
+        """Each view that a custom op writes, with the input that it was taken from."""
         for tensor in self.op_writes:
             holders = self.holders(tensor)
             if not any(each.is_set_to(tensor) and each.dtype == tensor.dtype for each in holders):

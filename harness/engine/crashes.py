@@ -1,18 +1,32 @@
-"""Messages for exceptions: short for the case's own, with a traceback for torch's."""
+"""Findings for exceptions: short for the case's own, with a traceback for torch's."""
 
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 
 from harness._torch.compiler import crashes
+from harness.engine.executor import Died
+from harness.engine.play import PlayError
+from harness.engine.scenario import Scenario
 from harness.model.errors import show_frames
-from harness.model.report import NO_COMPILER, finding
+from harness.model.findings import NO_CXX_COMPILER, Finding
 from harness.system.origins import Origin, frames_of
 
 _MESSAGE_LINES = 20
 _FRAMES = 6
 # Advice that torch appends to every compiler error.
 _BOILERPLATE = ("Set TORCHDYNAMO_VERBOSE=1", "Developer debug context", "For more details about")
+_NO_COMPILER = Finding(
+    "crash",
+    NO_CXX_COMPILER,
+    "No working C++ compiler was found, and Inductor needs one to build CPU kernels.",
+    [
+        "Install g++ or clang++, or set CXX to its path.",
+        'The aot_eager modes run without one: pytest -k aot_eager, or modes="aot_eager".',
+    ],
+    at_fault="setup",
+)
 _HINTS = [
     (
         "no autograd formula was registered",
@@ -27,26 +41,40 @@ _HINTS = [
 ]
 
 
-def eager_crash(error: BaseException, where: str) -> str:
-    first, *rest = _lines(error)
-    return finding(
-        f"The case is at fault, not the compiler: {where} raised {first}",
-        [*rest, *show_frames(frames_of(error, Origin.TORCH)[-_FRAMES:])],
-    )
+def eager_crash(stop: PlayError, scenario: Scenario) -> Finding:
+    size = scenario.calls[stop.call].label
+    context = (f" at {size}" if size else "") + " under inference mode" * scenario.inference
+    where = {
+        "constructor": "building the module",
+        "factory": f"its inputs factory{context}",
+        "forward": f"run in eager{context}, it",
+        "backward": f"run in eager{context}, its backward pass",
+    }[stop.phase]
+    first, *rest = _lines(stop.error)
+    rest += show_frames(frames_of(stop.error, Origin.TORCH)[-_FRAMES:])
+    said = f"{where} raised {first}"
+    headline = f"The case is at fault, not the compiler: {said}"
+    return Finding("crash", "eager_raised", headline, rest, at_fault="case", observed=said)
 
 
-def compiled_crash(error: BaseException, call: str) -> str:
-    if crashes.lacks_compiler(error):
-        return NO_COMPILER
-    error = crashes.unwrapped(error)
+def compiled_crash(stop: PlayError, scenario: Scenario) -> Finding:
+    if crashes.lacks_compiler(stop.error):
+        return _NO_COMPILER
+    error = crashes.unwrapped(stop.error)
+    where = " in its backward pass" * (stop.phase == "backward") + scenario.label(stop.call)
     first, *rest = _lines(error)
     rest += [hint for sign, hint in _HINTS if re.search(sign, str(error))]
-    if crashes.is_graph_break(error):
-        return finding(f"torch.compile cannot trace the case as one graph{call}: {first}", rest)
-    return finding(
-        f"The compiled function raised{call}, though eager runs: {first}",
-        [*rest, "Traceback (innermost frames):", *show_frames(frames_of(error)[-_FRAMES:])],
-    )
+    code, headline = "graph_break", f"torch.compile cannot trace the case as one graph{where}"
+    if not crashes.is_graph_break(error):
+        code, headline = "raised", f"The compiled function raised{where}, though eager runs"
+        rest += ["Traceback (innermost frames):", *show_frames(frames_of(error)[-_FRAMES:])]
+    raised = Finding("crash", code, f"{headline}: {first}", rest, observed=first, call=stop.call)
+    return replace(raised, subject=type(stop.error).__name__)
+
+
+def death(died: Died, scenario: Scenario) -> Finding:
+    headline, last = f"The process that ran this mode {died.how}", len(scenario.calls) - 1
+    return Finding("crash", "died", headline, subject="Error", observed=died.how, call=last)
 
 
 def _lines(error: BaseException) -> list[str]:

@@ -1,4 +1,4 @@
-"""Runs code that may corrupt memory in a copy of this process."""
+"""`Executor`: where a task runs. It owns deaths, time-outs and warm-up."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import signal
 import sys
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -24,7 +24,8 @@ from harness._torch.compiler.settings import CONFIGS, configured
 from harness._torch.isolation import isolated
 
 _T = TypeVar("_T")
-_is_copy = False
+_Item = TypeVar("_Item")
+_TIMEOUT = 600  # Seconds.
 
 
 @dataclass(frozen=True)
@@ -32,15 +33,59 @@ class Died:
     how: str  # "was killed by SIGSEGV"
 
 
-def can_fork() -> bool:
-    """A GPU's context, and autograd's threads for it, do not survive a fork."""
-    return sys.platform == "linux" and not torch.accelerator.is_available()
+class Executor:
+    """Runs tasks in this process, which then shares their fate."""
 
+    isolates = False
 
-def apart(task: Callable[[], _T], patience: int = 600) -> _T | Died:
-    """The task's result, which must pickle. Where `can_fork` is false, it runs in this process."""
-    if not can_fork():
+    def run(self, task: Callable[[], _T], timeout: int = _TIMEOUT) -> _T | Died:
+        """Returns the task's result, which must pickle."""
         return task()
+
+    def map(self, task: Callable[[_Item], _T], items: Sequence[_Item]) -> Sequence[_T | Died]:
+        """Runs the task on all items in one process, or if that dies, on each in its own."""
+        together = self.run(lambda: [task(item) for item in items])
+        if not isinstance(together, Died):
+            return together
+        return [self.run(functools.partial(task, item)) for item in items]
+
+    def warm_up(self, task: Callable[..., object], *args: Hashable) -> None:
+        """Does once, here, what each new process would otherwise spend seconds on."""
+
+
+class ForkExecutor(Executor):
+    """Runs each task in a copy of this process, for code that may corrupt memory."""
+
+    isolates = True
+
+    def __init__(self) -> None:
+        self._warm: set[Hashable] = set()
+        self._pid = os.getpid()
+
+    def run(self, task: Callable[[], _T], timeout: int = _TIMEOUT) -> _T | Died:
+        return _run_in_fork(task, timeout)
+
+    def warm_up(self, task: Callable[..., object], *args: Hashable) -> None:
+        if os.getpid() == self._pid and (task, args) not in self._warm:
+            self._warm.add((task, args))
+            task(*args)
+
+
+@functools.cache
+def safest_executor() -> Executor:
+    # A GPU's context, and autograd's threads for it, do not survive a fork.
+    can_fork = sys.platform == "linux" and not torch.accelerator.is_available()
+    return ForkExecutor() if can_fork else Executor()
+
+
+def start_compiler(with_inductor: bool) -> None:
+    """A task for `warm_up`."""
+    backend = "inductor" if with_inductor else "aot_eager"
+    with isolated(), configured(True, 1, {}, {}), suppress(Exception):
+        torch.compile(lambda x: x + 1, backend=backend, dynamic=True)(torch.ones(2))
+
+
+def _run_in_fork(task: Callable[[], _T], timeout: int) -> _T | Died:
     receiver, sender = multiprocessing.Pipe(duplex=False)
     for stream in (sys.stdout, sys.stderr):
         stream.flush()
@@ -51,8 +96,8 @@ def apart(task: Callable[[], _T], patience: int = 600) -> _T | Died:
         _serve(task, sender)
     sender.close()
     try:
-        if not receiver.poll(patience):
-            return Died(f"did not finish in {patience} seconds")
+        if not receiver.poll(timeout):
+            return Died(f"did not finish in {timeout} seconds")
         with suppress(EOFError, OSError):
             raised, value = loads(receiver.recv_bytes())
             if raised:
@@ -72,9 +117,7 @@ def apart(task: Callable[[], _T], patience: int = 600) -> _T | Died:
 
 
 def _serve(task: Callable[[], object], sender: Connection) -> NoReturn:
-    global _is_copy
     try:
-        _is_copy = True
         faulthandler.disable()
         gc.freeze()  # A collection would touch, and so copy, every page of the heap.
         # OpenMP's and Inductor's pools have lost their threads.
@@ -89,11 +132,3 @@ def _serve(task: Callable[[], object], sender: Connection) -> NoReturn:
         sender.send_bytes(answer)
     finally:
         os._exit(0)
-
-
-@functools.cache
-def warm_up(backend: str) -> None:
-    """The compiler's first use takes seconds, which each copy would otherwise pay again."""
-    if can_fork() and not _is_copy:
-        with isolated(), configured(True, 1, {}, {}), suppress(Exception):
-            torch.compile(lambda x: x + 1, backend=backend, dynamic=True)(torch.ones(2))

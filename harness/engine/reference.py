@@ -2,69 +2,57 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
-from harness._torch.moved import raise_if_moved
 from harness._torch.tensors import FillEmpty, storage_bytes
-from harness.api.options import Spec
 from harness.compare.snapshot import GRADIENT, Call, Snapshot
 from harness.compare.undefined import Masks, Undefined, unstable_bytes
+from harness.engine.cell import Cell
 from harness.engine.crashes import eager_crash
-from harness.engine.play import plan, running_eager
-from harness.engine.target import Target
+from harness.engine.play import Observation, PlayError
 from harness.model.errors import did_you_mean
-from harness.model.modes import Mode
+from harness.model.findings import Finding
 
 # As floats: zero, positive, negative and NaN, so that `relu`, `< 0` or `* 0` of garbage shows too.
 _FINITE, _NAN = (0x00, 0x41, 0xC1), 0xFF
 
 
-class CaseAtFaultError(Exception):
-    """The case cannot be judged. The message is for the user."""
-
-
-def run_eager(target: Target, spec: Spec, mode: Mode) -> list[Call]:
-    calls = []
-    where, program = "building the module", None
+def run_reference(cell: Cell) -> Observation | Finding:
+    """Runs the cell in eager. Returns a finding if the case itself is at fault."""
     try:
-        with running_eager(target, spec, mode) as program:
-            for index, inputs in enumerate(plan(spec, mode)):
-                context = f" at {inputs.label}" if inputs.label else ""
-                context += " under inference mode" if mode.inference else ""
-                where = f"its inputs factory{context}"
-                arguments = program.arguments(inputs, index)
-                where = f"run in eager{context}, it"
-                calls.append(program.observe(arguments, index))
-                del arguments  # Before the next are made.
-    except Exception as error:
-        raise_if_moved(error)
-        if program and program.in_backward:
-            where = f"{where}s backward pass"
-        raise CaseAtFaultError(eager_crash(error, where)) from None
-    paths = {path for call in calls for path in call.after.leaves}
+        eager = cell.play_eager()
+    except PlayError as stop:
+        return eager_crash(stop, cell.scenario)
+    paths = {path for call in eager.calls for path in call.after.leaves}
     paths |= {path + GRADIENT for path in paths}
-    for name in spec.tolerance.unused_names(paths):
-        raise CaseAtFaultError(
-            f"tolerance= names {name!r}, which is no output or argument of the case."
-            + did_you_mean(name, paths)
-        )
-    return calls
+    for name in cell.spec.tolerance.unused_names(paths):
+        headline = f"tolerance= names {name!r}, which is no output or argument of the case."
+        headline += did_you_mean(name, paths)
+        return Finding("crash", "unused_tolerance", headline, at_fault="case", subject=str(name))
+    return eager
 
 
-def find_undefined(
-    target: Target, spec: Spec, mode: Mode, eager: Sequence[Call]
-) -> list[Undefined]:
-    """Reruns eager with other garbage in `torch.empty`'s memory, and sees which bytes follow it."""
-    probes = [_probe(target, spec, mode, eager, byte) for byte in (0, *_FINITE, _NAN)]
+def find_undefined(cell: Cell, eager: Observation) -> list[tuple[Call, Undefined]]:
+    """Reruns eager with other garbage in `torch.empty`'s memory, and sees which bytes follow it.
+
+    Each call comes back as it would be with zeros there, since its own garbage may have been NaN.
+    """
+    probes = [
+        cell.play_eager(wrap=functools.partial(_with_garbage, byte), reference=eager)
+        for byte in (0, *_FINITE, _NAN)
+    ]
     return [
-        _undefined(call.after, *(probe[index].after for probe in probes))
-        for index, call in enumerate(eager)
+        _undefined(call, *(probe.calls[index].after for probe in probes))
+        for index, call in enumerate(eager.calls)
     ]
 
 
-def _undefined(reference: Snapshot, again: Snapshot, *filled: Snapshot) -> Undefined:
+def _undefined(call: Call, again: Snapshot, *filled: Snapshot) -> tuple[Call, Undefined]:
+    reference = Snapshot(call.after.leaves, list(call.after.storages))
     # What varies even with the same garbage must not pass as uninitialised.
     unrepeatable = set(unstable_bytes([again, filled[0]]))
 
@@ -78,27 +66,20 @@ def _undefined(reference: Snapshot, again: Snapshot, *filled: Snapshot) -> Undef
         }
 
     open_to_nan = usable(unstable_bytes(filled))
-    # The reference's own garbage may have been NaN, so it takes the values that zeros give.
     for path, mask in open_to_nan.items():
         clean = filled[0].storage(filled[0].views[path])
         index = reference.views[path].storage
         reference.storages[index] = torch.where(mask, clean, reference.storages[index])
-    return Undefined(usable(unstable_bytes(filled[:-1])), open_to_nan, unrepeatable)
+    undefined = Undefined(usable(unstable_bytes(filled[:-1])), open_to_nan, unrepeatable)
+    return replace(call, after=reference), undefined
 
 
-def _probe(target: Target, spec: Spec, mode: Mode, eager: Sequence[Call], byte: int) -> list[Call]:
+def _with_garbage(byte: int, function: Callable[..., object]) -> Callable[..., object]:
     def fill(tensor: torch.Tensor) -> None:
         storage_bytes(tensor).fill_(byte & 1 if tensor.dtype == torch.bool else byte)
 
-    def with_garbage(function: Target) -> Target:
-        def call(*args: object, **kwargs: object) -> object:
-            with FillEmpty(fill):
-                return function(*args, **kwargs)
+    def call(*args: object, **kwargs: object) -> object:
+        with FillEmpty(fill):
+            return function(*args, **kwargs)
 
-        return call
-
-    with running_eager(target, spec, mode, with_garbage) as program:
-        return [
-            program.observe(program.arguments(inputs, index), index, eager[index])
-            for index, inputs in enumerate(plan(spec, mode))
-        ]
+    return call

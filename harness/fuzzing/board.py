@@ -4,44 +4,67 @@ from __future__ import annotations
 
 import json
 import os
+import time
 from collections import Counter
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from harness.system.files import write_atomically
 
 # Failures that became no finding: keys of the tally, and folders among the findings.
 UNSHRUNK, UNCONFIRMED = "unshrunk", "unconfirmed"
+BUG = "bug:"  # Before its name, the tally's key for a known bug that stood in the way.
+
+
+class Symptom(NamedTuple):
+    """How a program goes wrong. It is equal for failures that may have one cause."""
+
+    what: str
+    error: str = ""  # An exception's class and its own words, less what varies.
+
+    def __str__(self) -> str:
+        return ": ".join(filter(None, self))
+
+    @property
+    def has_own_words(self) -> bool:
+        return ": " in self.error
 
 
 @dataclass(frozen=True)
-class Found:
-    """One cause."""
+class Cause:
+    """What a run reports as one finding."""
 
     name: str
     folder: str
-    symptom: str
-    place: str  # The blamed stage, in words.
-    modes: list[str]
-    where: str  # Those modes, in words.
-    traits: list[str]
-    looks_like: list[str]
+    symptom: Symptom
     statements: int
     seconds: float  # Into the run.
+    place: str = "unknown"  # The blamed stage, in words.
+    modes: Sequence[str] = ()
+    where: str = "see case.py"  # Those modes, in words.
+    traits: Sequence[str] = ()
+    looks_like: Sequence[str] = ()
     remark: str = ""
 
 
 @dataclass(frozen=True)
 class Board:
-    """Each write is whole or absent, so a process may die at any time."""
+    """A run's clock, tally and findings. Each write is whole, so a process may die at any time."""
 
     folder: Path
+    start: float = field(default_factory=time.time)  # By the wall clock, which all workers share.
 
-    def publish(self, found: Found) -> None:
+    def elapsed(self) -> float:
+        return time.time() - self.start
+
+    def publish(self, found: Cause) -> None:
         write_atomically(self.folder / f"{found.name}.found", json.dumps(asdict(found)).encode())
 
-    def findings(self) -> list[Found]:
-        found = (Found(**json.loads(path.read_bytes())) for path in self.folder.glob("*.found"))
+    def findings(self) -> list[Cause]:
+        saved = (json.loads(path.read_bytes()) for path in self.folder.glob("*.found"))
+        found = (Cause(**{**each, "symptom": Symptom(*each["symptom"])}) for each in saved)
         return sorted(found, key=lambda each: each.seconds)
 
     def save_tally(self, tally: Counter[str]) -> None:
@@ -55,8 +78,9 @@ class Board:
 
     def has_failures(self) -> bool:
         tally = self.tally()
-        return bool(self.findings() or tally[UNSHRUNK] or tally[UNCONFIRMED])
+        is_idle = tally["ran"] and tally["ran"] == tally["not judged"]
+        return bool(self.findings() or tally[UNSHRUNK] or tally[UNCONFIRMED] or is_idle)
 
-    def running(self, lane: str) -> Path:
-        """Holds the case that the lane is running, in case that kills it."""
-        return self.folder / f"{lane}.running"
+    def running(self, worker: str) -> Path:
+        """The file for the program that a worker is running, in case that kills it."""
+        return self.folder / f"{worker}.running"

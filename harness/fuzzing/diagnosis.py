@@ -8,15 +8,16 @@ import textwrap
 from dataclasses import dataclass, replace
 
 from harness._torch.compiler.settings import torch_version
-from harness.checks.verdict import Finding
-from harness.diagnose import blame as stages
-from harness.diagnose.explaining import Explainer
-from harness.engine.executor import Died, apart
+from harness.diagnose.blame import UNKNOWN
+from harness.diagnose.explaining import explain
+from harness.engine.crashes import death
+from harness.engine.executor import Died, safest_executor
+from harness.fuzzing.board import Symptom
 from harness.fuzzing.evaluating import OVERLAPPING, traits
 from harness.fuzzing.kernels import helper_source, op_source
-from harness.fuzzing.trials import Trial, symptom, wrong_findings
+from harness.fuzzing.trials import Trial, outcome_or_death, symptom_of
+from harness.model.findings import Blame, Finding, failures_by_kind
 from harness.model.modes import Mode
-from harness.model.report import Blame
 
 # Programs that differ only in other traits are taken to show one cause.
 _TELLING = {
@@ -33,58 +34,54 @@ class Diagnosis:
     message: str
 
     @property
-    def symptom(self) -> str:
-        return symptom(self.finding)
+    def symptom(self) -> Symptom:
+        return symptom_of(self.finding)
 
     @property
     def place(self) -> str:
         return self.blame.culprit or self.blame.stage
 
     def name(self, modes: list[Mode]) -> str:
-        """Equal for programs with one cause, as far as that can be told."""
+        """A name that is equal for programs with one cause, as far as that can be told."""
         if self.blame.looks_like:
             return self.blame.looks_like[0]
         found = traits(self.trial.program)
-        stem = re.sub(r"\W+", "_", f"{self.place} {self.symptom.partition(':')[0]}").lower()
-        key: object = self.symptom, sorted(map(str, modes)), sorted(found & _TELLING)
-        if self.finding.kind == "crash" and ": " in self.symptom.removeprefix("crash: "):
-            key = self.symptom  # The exception's own words tell more.
+        stem = re.sub(r"\W+", "_", f"{self.place} {self.symptom.what}").lower()
+        key: object = str(self.symptom), sorted(map(str, modes)), sorted(found & _TELLING)
+        if self.symptom.has_own_words:
+            key = str(self.symptom)
         elif OVERLAPPING in found:
             stem, key = f"overlapping_arguments_{stem}", ""
         return f"{stem}_{hashlib.sha256(repr(key).encode()).hexdigest()[:4]}"
 
 
-def diagnose(trial: Trial, wanted: str) -> Diagnosis | None:
-    """None unless the real torch.compile shows the symptom."""
+def diagnose(trial: Trial, wanted: Symptom) -> Diagnosis | None:
+    """Finds the stage of the symptom. Returns None unless the real torch.compile shows it."""
     real = replace(trial, is_cheap=False)
 
     def examine() -> tuple[Finding, Blame, str] | None:
         result = real.run_here()
-        shown = [each for each in wrong_findings(result) if symptom(each) == wanted]
+        shown = [each for each in result.miscompiles if symptom_of(each) == wanted]
         if not shown:
             return None
-        result.unexcused = shown
-        spec = real.target.spec(real.program)
-        Explainer(real.program.function, "program", spec, None).explain(real.mode, result, False)
-        failures = [each for each in result.failures if any(each.kind == one.kind for one in shown)]
-        return shown[0], failures[0].blame or Blame(stages.UNKNOWN), "\n".join(map(str, failures))
+        result.failures = failures_by_kind(shown, real.mode)
+        explain(real.cell, result, None)
+        blame = result.failures[0].blame or Blame(UNKNOWN)
+        return shown[0], blame, "\n".join(map(str, result.failures))
 
-    answer = apart(examine)
+    answer = safest_executor().run(examine)
     if isinstance(answer, Died):
-        finding = real.died(answer)
-        return Diagnosis(real, finding, Blame(stages.UNKNOWN), finding.text)
+        finding = death(answer, real.cell.scenario)
+        return Diagnosis(real, finding, Blame(UNKNOWN), str(finding))
     return answer and Diagnosis(real, *answer)
 
 
 def failing_modes(diagnosis: Diagnosis) -> list[Mode]:
     trial = diagnosis.trial
-
-    others = [each for each in trial.target.spec(trial.program).modes if each != trial.mode]
-    trials = [replace(trial, mode=mode) for mode in others]
-    shown = apart(lambda: [each.symptoms_here() for each in trials])
-    if isinstance(shown, Died):
-        shown = [each.symptoms() for each in trials]
-    failing = [mode for mode, each in zip(others, shown, strict=True) if diagnosis.symptom in each]
+    others = [replace(trial, mode=mode) for mode in trial.cell.spec.modes if mode != trial.mode]
+    outcomes = map(outcome_or_death, others, safest_executor().map(Trial.outcome_here, others))
+    pairs = zip(others, outcomes, strict=True)
+    failing = [other.mode for other, outcome in pairs if diagnosis.symptom in outcome.symptoms]
     return sorted([trial.mode, *failing], key=lambda mode: mode.rank)
 
 

@@ -87,7 +87,7 @@ def unsupported(schema: str) -> list[str]:
     """Why no program can be made for this schema. Empty if one can."""
     read = parsed(schema)
     found = kernel_obstacles(schema)
-    found += [f"torch cannot functionalize it: {problem}" for _, problem, _ in obstacles(read)]
+    found += [f"torch cannot functionalize it: {problem}" for *_, problem, _ in obstacles(read)]
     for argument in read.arguments:
         if not has_values(argument.real_type) and unwrap(argument.real_type)[0] != "Optional":
             found.append(f"no value can be made for `{argument.name}` ({argument.real_type})")

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from hypothesis.strategies import SearchStrategy
 
-from harness.api.options import Options, Spec, parse_options
+from harness.api.options import Options, parse_options
+from harness.engine.cell import Spec
 from harness.fuzzing import drawing_programs
 from harness.fuzzing.syntax import Program
 from harness.model.errors import DeclarationError, points_at_user
@@ -55,6 +56,8 @@ def fuzz(
         raise DeclarationError(
             f"programs= takes 1 or more, and seed= a whole number; got {programs!r} and {seed!r}."
         )
-    if spec.inductor_config and all(mode.backend == "aot_eager" for mode in spec.modes):
+    if spec.inductor_config and not any(
+        spec.runners[m.runner].may_use_inductor for m in spec.modes
+    ):
         raise DeclarationError("inductor_config= would have no effect: no mode runs Inductor.")
     return FuzzTarget(drawing_programs.programs(schemas), dict(options), programs, seed)

@@ -1,30 +1,46 @@
-"""Runs a generated program in one mode, apart from this process, and says how it goes wrong."""
+"""Runs a generated program in one mode, in another process, and says how it goes wrong."""
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from harness._torch.compiler.passes import replaying
-from harness.api.check import death
 from harness.checks.judging import run_cell
-from harness.checks.verdict import CellResult, Finding
-from harness.engine.executor import Died, apart, can_fork
+from harness.checks.verdict import CellResult
+from harness.engine.cell import Cell
+from harness.engine.crashes import death
+from harness.engine.executor import Died, safest_executor
+from harness.fuzzing.board import Symptom
 from harness.fuzzing.syntax import Expr, Input, OpCall, Program
 from harness.fuzzing.target import FuzzTarget, fuzz
 from harness.fuzzing.vocabulary import COMPUTED
-from harness.model.modes import EAGER, Mode, matrix
-from harness.model.report import WRONG_KINDS
+from harness.model.findings import Finding
+from harness.model.modes import Mode
+from harness.runners.confirm import NO_GRAPH, SHAPES
+from harness.runners.torch_compile import INDUCTOR
 
-_PATIENCE = 120  # Seconds.
+_TIMEOUT = 120  # Seconds.
 _FAMILIES = {"output": "wrong values", "mutation": "wrong values"}
+# Wherever anything can be tested, this can.
+_PLAIN = Program(
+    (Input("x0", (4,)),),
+    (OpCall("(Tensor(a!) a) -> ()", (Expr("x0"),)),),
+    (Expr("x0", (COMPUTED[0],)),),
+)
 
 
 class UntestableError(Exception):
     """No program can be judged on this machine, or with these options."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    symptoms: list[Symptom]  # Empty if the program is compiled correctly.
+    is_judged: bool = True  # False if its mode did not take effect on this program.
+    generated_code: bool = False
 
 
 @dataclass(frozen=True)
@@ -35,74 +51,77 @@ class Trial:
     # Whether to stop after Inductor's passes and run the graph op by op, which builds no kernel.
     is_cheap: bool = False
 
+    @property
+    def cell(self) -> Cell:
+        return self.target.spec(self.program).cells(self.program.function, "program")[self.mode]
+
+    def cheapened(self) -> Trial:
+        return replace(self, is_cheap=self.cell.runner == INDUCTOR)
+
     def run_here(self) -> CellResult:
         with replaying(None) if self.is_cheap else nullcontext():
-            spec = self.target.spec(self.program)
-            return run_cell(self.program.function, "program", spec, self.mode)
+            return run_cell(self.cell)
 
-    def symptoms_here(self) -> list[str]:
+    def outcome_here(self) -> Outcome:
         result = self.run_here()
-        for failure in result.failures:
-            if not failure.is_verdict or "did not take effect: the graph calls" in failure.message:
-                program = f"\n{self.program!r}" if failure.mode == EAGER else ""
-                raise UntestableError(failure.message + program)
-        return list(dict.fromkeys(map(symptom, wrong_findings(result))))
+        untested = [each for each in result.findings if not each.is_verdict]
+        for each in untested:
+            if each.code not in (NO_GRAPH, SHAPES) or self.program == _PLAIN:
+                program = f"\n{self.program!r}" if each.at_fault == "case" else ""
+                raise UntestableError(f"{each}{program}")
+        if untested:  # It may be this program's doing. If not, the next line raises.
+            replace(self, program=_PLAIN).outcome_here()
+        symptoms = list(dict.fromkeys(map(symptom_of, result.miscompiles)))
+        generated_code = "post_grad" in result.logged_stages and not self.is_cheap
+        return Outcome(symptoms, not untested, generated_code)
 
-    def symptoms(self) -> list[str]:
-        """Empty if the program is compiled correctly."""
-        return run_all([self])[0]
-
-    def died(self, how: Died) -> Finding:
-        return death(how, self.target.spec(self.program), self.mode)
-
-
-def wrong_findings(result: CellResult) -> list[Finding]:
-    found = [each for each in result.unexcused if each.is_verdict and each.kind in WRONG_KINDS]
-    return sorted(found, key=lambda each: WRONG_KINDS.index(each.kind))
+    def symptoms(self) -> list[Symptom]:
+        return run_all([self])[0].symptoms
 
 
-def symptom(finding: Finding) -> str:
-    """Equal for failures that may have one cause."""
+def symptom_of(finding: Finding) -> Symptom:
     if finding.kind != "crash":
-        return _FAMILIES.get(finding.kind, f"wrong {finding.kind}")
-    said = finding.text.partition("\n")[0].split(": ", 1)[-1]
-    return "crash: " + " ".join(re.sub(r"\S*[\d=]\S*|[(\[].*", " ", said).split())[:80]
+        return Symptom(_FAMILIES.get(finding.kind, f"wrong {finding.kind}"))
+    words = re.sub(r"\S*[\d=]\S*|[(\[].*", " ", finding.observed).split()
+    return Symptom("crash", " ".join(words)[:80])
+
+
+def outcome_or_death(trial: Trial, answer: Outcome | Died) -> Outcome:
+    if not isinstance(answer, Died):
+        return answer
+    return Outcome([symptom_of(death(answer, trial.cell.scenario))])
 
 
 def run_all(
     trials: Sequence[Trial], starting: Callable[[int], bool] | None = None
-) -> list[list[str]]:
-    """The symptoms of each, up to the first that goes wrong, which may have harmed its process.
+) -> list[Outcome]:
+    """Runs the trials, up to the first that goes wrong, which may have harmed its process.
 
     `starting` is told of each trial's index, and can end the series by returning False.
     """
 
-    def series() -> list[list[str]] | UntestableError:
-        found: list[list[str]] = []
+    def series() -> list[Outcome] | UntestableError:
+        found: list[Outcome] = []
         for index, trial in enumerate(trials):
-            if any(found) or (starting and not starting(index)):
+            if (found and found[-1].symptoms) or (starting and not starting(index)):
                 break
             try:
-                found.append(trial.symptoms_here())
+                found.append(trial.outcome_here())
             except UntestableError as error:
                 return error
         return found
 
-    answer = apart(series, _PATIENCE)
+    answer = safest_executor().run(series, _TIMEOUT)
     if isinstance(answer, UntestableError):
         raise answer
     if not isinstance(answer, Died):
         return answer
     if len(trials) == 1:
-        return [[symptom(trials[0].died(answer))]]
+        return [outcome_or_death(trials[0], answer)]
     return run_all(trials[:1], starting)  # The caller comes back for the rest.
 
 
-@functools.cache
-def warm_up() -> None:
-    """What the compiler sets up on first use, each copy of this process would set up again."""
-
-    call = OpCall("(Tensor(a!) a) -> ()", (Expr("x0"),))
-    program = Program((Input("x0", (4,)),), (call,), (Expr("x0", (COMPUTED[0],)),))
-    for mode in matrix(["inductor"])[1::5] if can_fork() else []:
-        Trial(fuzz(), program, mode).run_here()
+def compile_a_program() -> None:
+    """A task for the executor's warm-up."""
+    for mode in INDUCTOR.modes[1::5]:
+        Trial(fuzz(), _PLAIN, mode).run_here()

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+import json
 import random
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -16,16 +16,16 @@ from hypothesis.database import ExampleDatabase
 
 from harness.diagnose.catalogue import entries
 from harness.diagnose.reproducer.confirming import reproduce
-from harness.fuzzing import trials
+from harness.engine.executor import safest_executor
 from harness.fuzzing.batches import batch
-from harness.fuzzing.board import UNCONFIRMED, UNSHRUNK, Board, Found
+from harness.fuzzing.board import BUG, UNCONFIRMED, UNSHRUNK, Board, Cause, Symptom
 from harness.fuzzing.diagnosis import Diagnosis, case_text, diagnose, failing_modes
 from harness.fuzzing.evaluating import evaluate, traits
 from harness.fuzzing.shrinking import shrink
 from harness.fuzzing.steering import Steering, plan
 from harness.fuzzing.syntax import Program
 from harness.fuzzing.target import FuzzTarget
-from harness.fuzzing.trials import Trial
+from harness.fuzzing.trials import Trial, compile_a_program, run_all
 from harness.model.modes import Mode, describe
 from harness.system.files import claim, write_atomically
 
@@ -37,23 +37,22 @@ class _OutOfTimeError(Exception):
 
 
 @dataclass
-class Lane:
+class Worker:
     name: str
     targets: Sequence[FuzzTarget]
     board: Board
     out: Path
     seed: int
     finds_known: bool
-    start: float  # By the wall clock, which all lanes share.
-    deadline: float = float("inf")
+    seconds: float = float("inf")
     most_programs: float = float("inf")
     database: ExampleDatabase | None = None
     on_progress: Callable[[], None] = lambda: None
     tally: Counter[str] = field(default_factory=Counter)
 
     def run(self) -> None:
-        if time.time() < self._last_start:
-            trials.warm_up()
+        if not self._is_late:
+            safest_executor().warm_up(compile_a_program)
         for trial in self._carried_over():
             self._screen([trial])
         for number in itertools.count():
@@ -66,13 +65,13 @@ class Lane:
         self.board.running(self.name).unlink(missing_ok=True)
 
     @property
-    def _last_start(self) -> float:
-        """What fails later could not be shrunk in time."""
-        return self.deadline - min((self.deadline - self.start) / 6, 30)
+    def _is_late(self) -> bool:
+        """Whether a program that fails now could no longer be shrunk in time."""
+        return self.board.elapsed() >= self.seconds - min(self.seconds / 6, 30)
 
     @property
     def _is_done(self) -> bool:
-        return time.time() >= self._last_start or self.tally["ran"] >= self.most_programs
+        return self._is_late or self.tally["ran"] >= self.most_programs
 
     def _count(self, *keys: str) -> None:
         self.tally.update(keys)
@@ -94,25 +93,28 @@ class Lane:
 
             def starting(index: int, series: list[Trial] = series) -> bool:
                 self._note_running(series[index])
-                return not index or time.time() < self._last_start
+                return not (index and self._is_late)
 
-            results = trials.run_all(series, starting) if series else []
+            results = run_all(series, starting) if series else []
             for first, detour in steered:
                 if detour and not results:
                     break
                 del planned[0]
-                bugs = [f"bug {name}" for name in steering.bugs_in(first)[:1]]
+                bugs = [BUG + name for name in steering.bugs_in(first)[:1]]
                 fate = ["ran", *["moved"] * bool(bugs)] if detour else ["excluded"]
-                is_real = detour and not detour.is_cheap and detour.mode.backend != "aot_eager"
-                self._count("generated", *fate, *bugs, *["generated code"] * bool(is_real))
+                self._count("generated", *fate, *bugs)
                 if detour:
-                    self._look_into(detour, results.pop(0))
+                    outcome = results.pop(0)
+                    self.tally["generated code"] += outcome.generated_code
+                    self._count(*["not judged"] * (not outcome.is_judged))
+                    self._look_into(detour, outcome.symptoms)
 
     def _note_running(self, trial: Trial) -> None:
-        story = "The process died while it ran this program."
-        write_atomically(self.board.running(self.name), case_text(trial, story).encode())
+        text = case_text(trial, "The process died while it ran this program.")
+        saved = json.dumps([text, len(trial.program.statements)])
+        write_atomically(self.board.running(self.name), saved.encode())
 
-    def _look_into(self, trial: Trial, symptoms: list[str]) -> None:
+    def _look_into(self, trial: Trial, symptoms: list[Symptom]) -> None:
         if not symptoms:
             self._forget(trial)
             return
@@ -146,30 +148,26 @@ class Lane:
         self.tally[UNSHRUNK] -= 1
         self._count()
 
-    def _is_old(self, trial: Trial, symptom: str) -> bool:
+    def _is_old(self, trial: Trial, symptom: Symptom) -> bool:
         """Whether the program has all that an earlier finding needed to go wrong in this way."""
         found = traits(trial.program)
         return any(
             each.symptom == symptom
             and not each.looks_like
             and (
-                symptom.count(": ") > 1
-                or (str(trial.mode) in each.modes and found >= {*each.traits})
+                symptom.has_own_words or (str(trial.mode) in each.modes and found >= {*each.traits})
             )
             for each in self.board.findings()
         )
 
-    def _shrunk(self, trial: Trial, symptom: str) -> Trial:
-        cheap = replace(
-            trial,
-            is_cheap=trial.mode.backend == "inductor" and "backend" not in trial.target.options,
-        )
+    def _shrunk(self, trial: Trial, symptom: Symptom) -> Trial:
+        cheap = trial.cheapened()
         if cheap != trial and symptom in cheap.symptoms():
             trial = cheap
         steering = self._steering
 
         def still_fails(program: Program) -> bool:
-            if time.time() > self.deadline:
+            if self.board.elapsed() > self.seconds:
                 raise _OutOfTimeError
             self.on_progress()
             smaller = replace(trial, program=program)
@@ -188,20 +186,22 @@ class Lane:
         if is_repeat or not claim(self.board.folder, f"finding {name}"):
             self._count("repeats")
             return
-        spec, folder = trial.target.spec(trial.program), self.out / name
-        where = describe(modes, spec.modes)
-        found = Found(
-            *(name, str(folder), diagnosis.symptom, diagnosis.place, list(map(str, modes)), where),
-            *(sorted(traits(trial.program)), list(known), len(trial.program.statements)),
-            seconds=time.time() - self.start,
+        folder, where = self.out / name, describe(modes, trial.cell.spec.modes)
+        found = Cause(
+            *(name, str(folder), diagnosis.symptom, len(trial.program.statements)),
+            seconds=self.board.elapsed(),
+            place=diagnosis.place,
+            modes=list(map(str, modes)),
+            where=where,
+            traits=sorted(traits(trial.program)),
+            looks_like=known,
             remark="The run ended before its reproducer was tried.",
         )
         story = f"It fails in: {where}\n{diagnosis.message}"
         write_atomically(folder / "case.py", case_text(trial, story).encode())
         self._remember(trial)
         self.board.publish(found)
-        function, path = trial.program.function, folder / "repro.py"
-        script = reproduce(function, spec, trial.mode, diagnosis.finding, path)
+        script = reproduce(trial.cell, diagnosis.finding, folder / "repro.py")
         self.board.publish(replace(found, remark="" if script.path else script.remark))
 
     def _remember(self, trial: Trial) -> None:

@@ -1,74 +1,113 @@
-"""Compares a cell's graphs with its golden."""
+"""Holds one cell's graphs against its golden, and decides whether an update may record them."""
 
 from __future__ import annotations
 
+import zlib
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
-from harness.goldens.store import Slot
+from harness.goldens.store import GoldenError, Slot
 from harness.goldens.table import Golden, Version, format_version
+from harness.graphs.diff.changes import GraphChange
+from harness.graphs.diff.edits import changes_between
 from harness.graphs.diff.rows import side_by_side, unified
 from harness.graphs.diff.statements import read_statements
-from harness.model.report import GraphChange, finding
+from harness.model.findings import KINDS_WITH_RIGHT_VALUES, Failure, Finding
+from harness.model.modes import Mode
 from harness.model.stages import PASS_STAGES
 
-
-def describe_missing(slot: Slot, golden: Golden) -> str:
-    state = "is missing" if golden.is_empty else "has no graph for this mode"
-    return f"The golden {slot} {state}. Record it with --update-goldens."
+# The codes of findings.
+CHANGED, MISSING, UNREADABLE, LOST_EDIT = "changed", "missing", "unreadable", "lost_edit"
 
 
-def describe_changes(
-    slot: Slot, golden: Golden, changes: Sequence[GraphChange], version: Version, device: str
-) -> str:
-    findings = [
-        finding(
-            f"The {change.stage} graph differs from the golden {slot}",
-            [
-                *(f"* {edit.text}" for edit in change.edits),
-                "--- golden",
-                "+++ this run",
-                *unified(side_by_side(change.before, change.after)),
-            ],
-        )
-        for change in changes
-    ]
-    if device != "cpu":
-        findings.append(f"This run is on {device}. An update here leaves the CPU's graphs alone.")
-    elif version not in golden.versions:
-        recorded = ", ".join(map(format_version, sorted(golden.versions)))
-        findings.append(
-            f"It was recorded with torch {recorded}; this is {format_version(version)}."
-        )
-    return "\n".join(findings)
+@dataclass(frozen=True)
+class CellGraphs:
+    slot: Slot
+    mode: Mode
+    version: Version
+    device: str
+    graphs: Mapping[str, str]
 
 
-def lost_edit(
-    slot: Slot, expected: Mapping[str, str], graphs: Mapping[str, str], counted: Collection[str]
-) -> str | None:
-    """A pass or a backend that does less than it did is no change to accept unread.
+@dataclass(frozen=True)
+class GoldenVerdict:
+    findings: list[Finding] = field(default_factory=list)
+    changes: list[GraphChange] = field(default_factory=list)
+    update: CellGraphs | None = None  # It has no graphs if they must not be recorded.
 
-    `counted` are the bare names of the ops whose number in the result the case itself states.
+
+def judge_golden(
+    cell: CellGraphs,
+    failures: Sequence[Failure],
+    known: Sequence[Failure],
+    is_update: bool,
+    is_stated: Callable[[str], bool],
+) -> GoldenVerdict:
+    """Judges a cell that has had its other checks.
+
+    `is_stated` tells whether the case itself says how often an op, by its bare name, is left.
     """
+    refused = replace(cell, graphs={}) if is_update else None
+    # The graph of a miscompile is neither worth keeping nor worth a second failure.
+    if any(each.kind not in KINDS_WITH_RIGHT_VALUES for each in [*failures, *known]):
+        return GoldenVerdict(update=refused)
+    try:
+        golden = cell.slot.peek()
+    except GoldenError as error:
+        return GoldenVerdict([Finding("golden", UNREADABLE, str(error))], update=refused)
+    expected = golden.graphs(cell.mode, cell.version, cell.device)
+    if not (expected or cell.graphs):  # Its runner makes none.
+        return GoldenVerdict()
+    if is_update:
+        lost = list(_lost_edits(cell, expected, is_stated))[:1]
+        return GoldenVerdict(lost, update=refused if lost or failures else cell)
+    if not expected:
+        state = "is missing" if golden.is_empty else "has no graph for this mode"
+        headline = f"The golden {cell.slot} {state}. Record it with --update-goldens."
+        return GoldenVerdict([Finding("golden", MISSING, headline)])
+    changes = changes_between(expected, cell.graphs)
+    return GoldenVerdict([_changed(cell, golden, each) for each in changes], changes)
+
+
+def _changed(cell: CellGraphs, golden: Golden, change: GraphChange) -> Finding:
+    details = [f"* {edit.text}" for edit in change.edits]
+    details += ["--- golden", "+++ this run", *unified(side_by_side(change.before, change.after))]
+    if cell.device != "cpu":
+        details += [f"This run is on {cell.device}. An update here leaves the CPU's graphs alone."]
+    elif cell.version not in golden.versions:
+        recorded = ", ".join(map(format_version, sorted(golden.versions)))
+        details += [
+            f"It was recorded with torch {recorded}; this is {format_version(cell.version)}."
+        ]
+    headline = f"The {change.stage} graph differs from the golden {cell.slot}"
+    digest = str(zlib.crc32((change.before + change.after).encode(errors="replace")))
+    return Finding("golden", CHANGED, headline, details, subject=change.stage, observed=digest)
+
+
+def _lost_edits(
+    cell: CellGraphs, expected: Mapping[str, str], is_stated: Callable[[str], bool]
+) -> Iterator[Finding]:
+    """Finds a pass or a backend that does less than it did. That is no change to accept unread."""
     for editor, stages in (("pass", PASS_STAGES), ("backend", ("dynamo", "rewritten"))):
         (before, after), (now_before, now_after) = (
-            [texts.get(stage, "") for stage in stages] for texts in (expected, graphs)
+            [texts.get(stage, "") for stage in stages] for texts in (expected, cell.graphs)
         )
         if not after or after == before:
             continue
         lost = (_ops(after) - _ops(before)) - (_ops(now_after) - _ops(now_before))
         touched = {*(_ops(after) - _ops(before)), *(_ops(before) - _ops(after))}
-        is_stated = any(name.split(".")["." in name] in counted for name in touched)
-        if (lost or now_after in ("", now_before)) and not is_stated:
+        bare_names = [name.split(".")["." in name] for name in touched] or [""]
+        if (lost or now_after in ("", now_before)) and not any(map(is_stated, bare_names)):
             now = f"puts in less of {', '.join(sorted(lost))}" if lost else "changes nothing"
-            return finding(
-                f"In the golden {slot} your {editor} changes the graph, and now it {now}",
-                [
-                    "--update-goldens does not accept that by itself. If it is intended, say so "
-                    "with an expectation such as calls(fused_op, 0), or delete the golden."
-                ],
+            headline = (
+                f"In the golden {cell.slot} your {editor} changes the graph, and now it {now}"
             )
-    return None
+            advice = (
+                "--update-goldens does not accept that by itself. If it is intended, say so "
+                "with an expectation such as calls(fused_op, 0), or delete the golden."
+            )
+            yield Finding("golden", LOST_EDIT, headline, [advice], observed=" ".join(sorted(lost)))
 
 
 def _ops(text: str) -> Counter[str]:

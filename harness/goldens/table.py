@@ -18,6 +18,7 @@ class Golden:
     # The versions that have changed this golden. An update by one leaves the others' graphs alone.
     versions: set[Version] = field(default_factory=set)
     # Each text holds from its version on; an empty one says that the stage logs no graph.
+    # Modes are spelled out, so that a golden can be read without knowing its runners.
     histories: dict[tuple[str, Mode], dict[Version, str]] = field(default_factory=dict)
     # What differs on other devices than the CPU. There, an empty text says that the CPU's serves.
     devices: dict[str, Golden] = field(default_factory=dict)
@@ -28,6 +29,7 @@ class Golden:
 
     def graphs(self, mode: Mode, version: Version, device: str = "cpu") -> dict[str, str]:
         """The expected text by stage; empty if the mode was never recorded."""
+        mode = mode.spelled_out()
         own = self.devices[device].graphs(mode, version) if device in self.devices else {}
         if own:
             merged = self.graphs(mode, version) | own
@@ -42,7 +44,8 @@ class Golden:
     def record(
         self, mode: Mode, version: Version, graphs: Mapping[str, str], device: str = "cpu"
     ) -> bool:
-        """Returns whether anything changed. One device never changes another's sections."""
+        """Records the graphs, for this device alone. Returns whether anything changed."""
+        mode = mode.spelled_out()
         if device != "cpu":
             shared = self.graphs(mode, version)
             own = {
@@ -65,7 +68,8 @@ class Golden:
         return True
 
     def keep_only(self, modes: Collection[Mode], device: str = "cpu") -> set[Mode]:
-        """Returns the modes dropped."""
+        """Drops all other modes, and returns them."""
+        modes = {mode.spelled_out() for mode in modes}
         if device != "cpu":
             return self.devices.get(device, Golden()).keep_only(modes)
         dropped = {mode for _, mode in self.histories if mode not in modes}
@@ -73,7 +77,7 @@ class Golden:
         return dropped
 
     def keep_versions(self, oldest: Version | None, newest: Version | None) -> bool:
-        """Returns whether anything changed. Each version in the range keeps its graphs."""
+        """Drops the versions outside the range. Returns whether anything changed."""
 
         def nearest_kept(version: Version) -> Version:
             version = max(version, oldest or version)

@@ -8,7 +8,7 @@ import textwrap
 from collections.abc import Iterator
 
 from harness.goldens.table import ALWAYS, NO_GRAPH, Golden, Version, format_version
-from harness.model.modes import AXIS_WORDS, BACKENDS, Mode, Words, cover, matrix
+from harness.model.modes import AXIS_WORDS, STANDARD, Mode, Words, cover, matrix
 from harness.model.stages import INDUCTOR_STAGES, STAGES
 
 FORMAT = 1
@@ -61,10 +61,10 @@ def _sections(golden: Golden, device: str, empty: str) -> Iterator[str]:
 
 
 def _expand(stage: str, words: Words) -> set[Mode]:
-    """Words that name no backend stand for the built-in backends that have the stage."""
+    """The modes of a heading. With no runner named, the standard ones that have the stage."""
     named = [word for word in words if word not in AXIS_WORDS]
-    backends = named or (["inductor"] if stage in INDUCTOR_STAGES else BACKENDS)
-    return {mode for mode in matrix(backends) if mode.has(words)}
+    runners = named or (["inductor"] if stage in INDUCTOR_STAGES else STANDARD)
+    return {mode for mode in matrix(runners) if mode.has(words)}
 
 
 def parse_golden(text: str) -> Golden:

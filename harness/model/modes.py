@@ -9,27 +9,39 @@ from typing import NamedTuple
 from harness.model.errors import DeclarationError, did_you_mean
 
 EAGER = "eager"
-BACKENDS = ("aot_eager", "inductor")
+# The runners of a selector or a golden heading that names none. Released goldens rely on it.
+STANDARD = ("aot_eager", "inductor")
 DEVICES = ("cpu", "cuda")
-AXES = (("static", "dynamic"), ("v1", "v2"), ("default", "inference"))
-AXIS_WORDS = tuple(word for axis in AXES for word in axis)
+AXES = {
+    "shapes": ("static", "dynamic"),
+    "functionalization": ("v1", "v2"),
+    "grad": ("default", "inference"),
+}
+AXIS_WORDS = tuple(word for words in AXES.values() for word in words)
 
 Words = tuple[str, ...]
 Selector = str | Sequence[str]
 
 
 class Mode(NamedTuple):
-    backend: str
-    shapes: str
-    functionalization: str
-    grad: str
+    """A runner's name, and a word for each axis that it has. It can be read without the runner."""
+
+    runner: str
+    shapes: str = ""
+    functionalization: str = ""
+    grad: str = ""
 
     def __str__(self) -> str:
-        return "-".join(self)
+        return "-".join(filter(None, self))
 
     @classmethod
     def parse(cls, name: str) -> Mode:
-        return cls(*name.split("-"))
+        runner, *words = name.split("-")
+        return cls(runner, **{axis: w for axis in AXES for w in words if w in AXES[axis]})
+
+    @property
+    def axes(self) -> list[str]:
+        return [axis for axis in AXES if getattr(self, axis)]
 
     @property
     def dynamic(self) -> bool:
@@ -37,7 +49,7 @@ class Mode(NamedTuple):
 
     @property
     def v2(self) -> bool:
-        return self.functionalization == "v2"
+        return self.functionalization != "v1"  # It is torch's default.
 
     @property
     def inference(self) -> bool:
@@ -45,58 +57,64 @@ class Mode(NamedTuple):
 
     @property
     def rank(self) -> tuple[str, list[int]]:
-        """Sorts modes in the order of `matrix`."""
-        return self.backend, [AXIS_WORDS.index(word) for word in self[1:]]
+        """A key that sorts modes in the order of `matrix`."""
+        return self.runner, [AXIS_WORDS.index(word) for word in self[1:] if word]
+
+    def spelled_out(self) -> Mode:
+        """The mode with all axes, in which those that it lacks are as it really runs."""
+        shapes, version = self.shapes or "static", self.functionalization or "v2"
+        return Mode(self.runner, shapes, version, self.grad or "default")
 
     def has(self, words: Iterable[str]) -> bool:
         return all(word in self for word in words)
 
 
-def matrix(backends: Iterable[str] = BACKENDS) -> list[Mode]:
-    return [Mode(*words) for words in itertools.product(backends, *AXES)]
+def matrix(runners: Iterable[str] = STANDARD, axes: Collection[str] = AXES) -> list[Mode]:
+    choices = (words if axis in axes else [""] for axis, words in AXES.items())
+    return [Mode(*words) for words in itertools.product(runners, *choices)]
 
 
-def backends_of(modes: Iterable[Mode]) -> tuple[str, ...]:
-    """The columns of a grid that shows these modes. The default backends come together."""
-    used = {mode.backend for mode in modes}
-    return BACKENDS if used <= set(BACKENDS) else tuple(sorted(used))
+def columns_for(modes: Iterable[Mode]) -> tuple[Mode, ...]:
+    """The columns of a grid that shows these modes. The standard runners come together."""
+    axes = {mode.runner: mode.axes for mode in modes}
+    standard = matrix() if axes.keys() & STANDARD else []
+    others = (matrix([runner], axes[runner]) for runner in sorted(axes.keys() - STANDARD))
+    return tuple(itertools.chain(standard, *others))
 
 
-def parse_selector(selector: object, backends: Sequence[str]) -> list[Words]:
-    """Reads a `modes=` value as alternatives, each a set of words that must all hold."""
+def select(selector: object, default: Sequence[Mode], others: Sequence[Mode] = ()) -> list[Mode]:
+    """The modes that a `modes=` value names. Only the name of their runner reaches `others`."""
+    if selector is None:
+        return list(default)
     texts = [selector] if isinstance(selector, str) else selector
     if not isinstance(texts, list | tuple | set | frozenset) or not texts:
         raise DeclarationError(
             f'modes= takes words such as "inductor-v2", or a list of those; got {selector!r}.'
         )
-    known = [*backends, *AXIS_WORDS]
-    alternatives = []
+    everything = list(dict.fromkeys([*others, *default]))
+    runners = dict.fromkeys(mode.runner for mode in everything)
+    known, chosen = [*runners, *AXIS_WORDS], set()
     for text in texts:
-        words = tuple(str(text).split("-"))
+        words = str(text).split("-")
         for word in words:
             if word not in known:
                 raise DeclarationError(
                     f"Unknown mode word {word!r} in {text!r}.{did_you_mean(word, known)} "
                     f"The words, joined by '-', are {', '.join(known)}."
                 )
-        if not any(mode.has(words) for mode in matrix(backends)):
+        among = everything if runners.keys() & words else default
+        if not (named := {mode for mode in among if mode.has(words)}):
             raise DeclarationError(
                 f"No mode is {text!r}: words joined by '-' must all hold. Use a list for 'or'."
             )
-        alternatives.append(words)
-    return alternatives
-
-
-def select(selector: object, backends: Sequence[str]) -> list[Mode]:
-    """The modes that a `modes=` value names; None names them all."""
-    alternatives = [()] if selector is None else parse_selector(selector, backends)
-    return [mode for mode in matrix(backends) if any(map(mode.has, alternatives))]
+        chosen |= named
+    return [mode for mode in everything if mode in chosen]
 
 
 def cover(modes: Collection[Mode], expand: Callable[[Words], set[Mode]]) -> list[Words]:
     """Few and short word sets that, by `expand`, name exactly `modes`."""
     wanted = set(modes)
-    axes = [sorted({mode.backend for mode in wanted}), *AXES]
+    axes = [sorted({mode.runner for mode in wanted}), *AXES.values()]
     choices = itertools.product(*[[*axis, ""] for axis in axes])
     candidates = [tuple(filter(None, choice)) for choice in choices]
     fitting = {words: named for words in candidates if (named := expand(words)) <= wanted}

@@ -1,154 +1,20 @@
-"""Results as plain data."""
+"""What `check` and `audit` return."""
 
 from __future__ import annotations
 
-import re
-import sys
-import textwrap
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
+from harness.model.findings import Failure, label_prefix
 from harness.model.modes import EAGER, Mode, describe
 
-KINDS = (
-    "contract",
-    "crash",
-    "output",
-    "mutation",
-    "metadata",
-    "aliasing",
-    "gradient",
-    "expectation",
-    "golden",
-)
-# The compiled code did not do what eager does.
-WRONG_KINDS = ("crash", "output", "mutation", "metadata", "aliasing", "gradient")
-# With only these kinds of failure, a cell still computed what eager did.
-KINDS_WITH_RIGHT_VALUES = ("expectation", "golden")
-
-# What became of a cell, with its letter in a grid.
-OUTCOME_LETTERS = {
-    "contract": "T",
-    "crash": "C",
-    "output": "O",
-    "mutation": "M",
-    "metadata": "D",
-    "aliasing": "A",
-    "gradient": "R",
-    "expectation": "E",
-    "golden": "G",
-    "error": "!",
-    "passed": ".",
-    "accepted": "+",
-    "replayed": "r",
-    "known bug": "x",
-    "skipped": "s",
-    "not run": "-",
+# How Triton kernels ran on the CPU, and what the user is told of it.
+INTERPRETED, REPLAYED = "interpreted", "replayed"
+TRITON_NOTES = {
+    INTERPRETED: "Triton kernels ran under Triton's interpreter, on the CPU.",
+    REPLAYED: "This is a replay of the post-grad graph, with Triton's interpreter. Inductor made "
+    "no code.",
 }
-FINE_OUTCOMES = ("passed", "accepted", "replayed", "known bug", "skipped")
-
-INTERPRETED = "Triton kernels ran under Triton's interpreter, on the CPU."
-REPLAYED = (
-    "This is a replay of the post-grad graph, with Triton's interpreter. Inductor made no code."
-)
-
-NO_COMPILER = (
-    "No working C++ compiler was found, and Inductor needs one to build CPU kernels.\n"
-    "  Install g++ or clang++, or set CXX to its path.\n"
-    '  The aot_eager modes run without one: pytest -k aot_eager, or modes="aot_eager".'
-)
-
-
-@dataclass(frozen=True)
-class Blame:
-    """Where a failure comes from. docs/blame.md lists the stages."""
-
-    stage: str
-    culprit: str = ""  # The name of the pass, or the op whose lowering is wrong.
-    looks_like: tuple[str, ...] = ()  # Names in the catalogue of torch's bugs.
-    reproducer: str = ""  # The path of a script that was seen to fail.
-
-
-@dataclass(frozen=True)
-class Failure:
-    """One kind of difference in one mode. In `message`, details are indented under findings."""
-
-    mode: str
-    kind: str
-    message: str
-    blame: Blame | None = None
-
-    @classmethod
-    def from_dict(cls, data: Mapping[str, Any]) -> Failure:
-        """The inverse of `dataclasses.asdict`."""
-        return cls(**{**data, "blame": data["blame"] and Blame(**data["blame"])})
-
-    def __str__(self) -> str:
-        return f"[{self.kind}] {self.message}"
-
-    @property
-    def is_verdict(self) -> bool:
-        """False if the case, its op or the machine is at fault, so that no mode was judged."""
-        return self.mode != EAGER and self.message != NO_COMPILER
-
-    @property
-    def likeness(self) -> tuple[str, str]:
-        """Equal for failures that a reader needs to see only once."""
-        if self.kind == "golden":
-            return self.kind, self.message
-        # Details are left out since a wrong read gives other garbage each time.
-        return self.kind, re.sub(r"(?m)^ .*\n?", "", self.message)
-
-
-COPY, FUSION = "copy", "fusion"
-
-
-@dataclass(frozen=True)
-class Edit:
-    """One way in which a graph changed."""
-
-    cause: str  # Equal in all graphs that make the same edit.
-    exact: str = ""  # With this graph's numbers, where it has any.
-    cost: str = ""  # COPY or FUSION.
-    has_values: bool = False  # Whether other numbers in `exact` may mean another edit.
-    op: str = ""  # That makes the copy, or that was fused.
-    size: str = ""  # Of a copy.
-    bytes: int | None = None  # Of a copy whose sizes are not symbolic.
-
-    @property
-    def text(self) -> str:
-        return self.exact or self.cause
-
-
-@dataclass(frozen=True)
-class GraphChange:
-    stage: str
-    before: str
-    after: str
-    edits: tuple[Edit, ...]
-
-    @classmethod
-    def from_dict(cls, data: Mapping[str, Any]) -> GraphChange:
-        # Many modes share a graph, and a controller keeps them all.
-        texts = (sys.intern(data[key]) for key in ("stage", "before", "after"))
-        stage, before, after = texts
-        return cls(stage, before, after, tuple(Edit(**each) for each in data["edits"]))
-
-
-@dataclass(frozen=True)
-class Writes:
-    """A stretch of an argument's storage, in boxes. Each string has a 0 or a 1 for each box."""
-
-    argument: str
-    dtype: str
-    elements: int  # In the whole storage.
-    start: int
-    per_box: int
-    view: str  # The argument's own elements.
-    eager: str  # Those whose bytes the call changed.
-    compiled: str
-    differ: str
 
 
 @dataclass(repr=False)
@@ -167,7 +33,7 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        """A report in which no mode could run is no pass."""
+        """Whether nothing failed. A report in which no mode could run is no pass."""
         return not self.failures and (not self.not_run or bool(self.graphs))
 
     def __bool__(self) -> bool:
@@ -190,9 +56,9 @@ class Report:
 
     def explanations(self, failures: Iterable[Failure]) -> list[str]:
         """One text for the failures that are alike."""
-        alike: dict[tuple[str, str], list[Failure]] = {}
+        alike: dict[Hashable, list[Failure]] = {}
         for failure in failures:
-            alike.setdefault(failure.likeness, []).append(failure)
+            alike.setdefault(failure.identity, []).append(failure)
         return [self._explain(group) for group in alike.values()]
 
     def _explain(self, group: list[Failure]) -> str:
@@ -223,10 +89,10 @@ class AuditReport(Report):
         return "\n".join([*lines, ran])
 
     def _in_brief(self, failures: list[Failure]) -> Iterator[str]:
-        by_program: dict[str, list[Failure]] = {}
+        by_use: dict[str, list[Failure]] = {}
         for failure in failures:
-            by_program.setdefault(failure.message.partition("\n")[0], []).append(failure)
-        for heading, group in by_program.items():
+            by_use.setdefault(f"{label_prefix(failure.label)}{failure.use}:", []).append(failure)
+        for heading, group in by_use.items():
             known = dict.fromkeys(
                 name for each in group if each.blame for name in each.blame.looks_like
             )
@@ -244,11 +110,6 @@ class AuditReport(Report):
 
 def _parse(names: Iterable[str]) -> set[Mode]:
     return {Mode.parse(name) for name in names}
-
-
-def finding(headline: str, details: Iterable[str] = ()) -> str:
-    """A piece of a failure's message."""
-    return "\n".join([headline, *(textwrap.indent(line, "  ") for line in details)])
 
 
 def count(number: int, noun: str) -> str:

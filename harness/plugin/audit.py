@@ -75,9 +75,9 @@ class AuditSession:
         ops, terminal = self._results.ops, self._config.pluginmanager.get_plugin("terminalreporter")
         ops.update((name, OpResult()) for name in recorder.ops())
         strict = self._config.getoption("--harness-audit-strict")
-        for name, report in recorder.audits(
-            self._config.getini("harness_audit_unsupported"), strict
-        ):
+        blame = not self._config.getoption("--harness-no-blame")
+        unsupported = self._config.getini("harness_audit_unsupported")
+        for name, report in recorder.audits(unsupported, strict, blame):
             calls = recorder.calls[name]
             ops[name] = OpResult.of(report, len(calls.to_audit), len(calls.to_check))
             if terminal:

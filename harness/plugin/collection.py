@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 from harness.api.case import REGISTRY, Case
-from harness.api.check import CaseRun, temporary_folder
+from harness.api.check import temporary_folder
 from harness.engine.target import own_name
 from harness.goldens.paths import SUFFIX, file_stems, golden_folder
 from harness.goldens.store import Slot
@@ -40,8 +40,9 @@ def collect_cases(module: pytest.Module, session: HarnessSession) -> list[pytest
             warnings.warn_explicit(text, UserWarning, case.location.file, case.location.line)
         blame = spec.blame and not module.config.getoption("--harness-no-blame")
         chosen = replace(spec, blame=blame, device=module.config.getoption("--harness-device"))
-        shared = CaseRun(case.target, name, chosen, _reproducer_folder(module))
-        cells[name] += [CellTest(case, shared, mode, slot) for mode in spec.modes]
+        scripts = _reproducer_folder(module)
+        of_spec = chosen.cells(case.target, name).values()
+        cells[name] += [CellTest(case, cell, slot, scripts) for cell in of_spec]
     session.inventory.add_module(module.path, project, cases)
     return [item for of_case in cells.values() for item in make_items(module, of_case)]
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import pytest
 
-from harness.plugin.records import RECORD
+from harness.plugin.stash import RECORD
 
 _GRACE = 5  # Seconds, for pytest-timeout to act first.
 

@@ -1,9 +1,10 @@
-"""`--harness-fuzz`: puts a lane on each worker in place of the tests, and reports on them."""
+"""`--harness-fuzz`: fuzzes on each worker in place of the tests, and reports what is found."""
 
 from __future__ import annotations
 
 import functools
 import hashlib
+import json
 import math
 import secrets
 import shutil
@@ -18,13 +19,13 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from harness.fuzzing.board import Board, Found
+from harness.fuzzing.board import Board, Cause, Symptom
 from harness.reporting.fuzz_summary import progress, summary
 from harness.system.files import write_atomically
 
 if TYPE_CHECKING:
     from harness.fuzzing.target import FuzzTarget
-    from harness.fuzzing.worker import Lane
+    from harness.fuzzing.worker import Worker
 
 _PREFIX = "fuzz::"
 _PROGRESS_EVERY = 15  # Seconds.
@@ -37,12 +38,12 @@ class FuzzSession:
         if not 0 < self._seconds < math.inf:
             raise pytest.UsageError(f"--harness-fuzz takes seconds above 0; got {self._seconds}.")
         self._out = config.invocation_params.dir / config.getoption("--harness-fuzz-out")
-        self._worker = getattr(config, "workerinput", None)
-        self._shared = self._worker["harness_fuzz"] if self._worker else self._begin()
-        self._board = Board(Path(self._shared["board"]))
+        self._workerinput = getattr(config, "workerinput", None)
+        self._shared = self._workerinput["harness_fuzz"] if self._workerinput else self._begin()
+        self._board = Board(Path(self._shared["board"]), self._shared["start"])
         if not self._board.folder.is_dir():
             raise pytest.UsageError("--harness-fuzz needs its workers on the same machine.")
-        self._shown = time.time()
+        self._shown = 0.0
 
     def _begin(self) -> dict[str, Any]:
         try:
@@ -59,12 +60,8 @@ class FuzzSession:
             "start": time.time(),
         }
 
-    @property
-    def _elapsed(self) -> float:
-        return float(time.time() - self._shared["start"])
-
     def pytest_unconfigure(self) -> None:
-        if not self._worker:
+        if not self._workerinput:
             shutil.rmtree(self._board.folder, ignore_errors=True)
 
     def pytest_report_header(self) -> str:
@@ -84,54 +81,49 @@ class FuzzSession:
         targets = [item.target for item in items if isinstance(item, ShortFuzz)]
         targets = targets or [replace(fuzz(), device=self._config.getoption("--harness-device"))]
         names = [
-            f"lane{index}" for index in range(self._worker["workercount"] if self._worker else 1)
+            f"worker{index}"
+            for index in range(self._workerinput["workercount"] if self._workerinput else 1)
         ]
         items[:] = [
             TimedFuzz.from_parent(
                 session,
                 name=name,
                 nodeid=_PREFIX + name,
-                make_lane=functools.partial(self._lane, name, targets),
+                make_worker=functools.partial(self._make_worker, name, targets),
             )
             for name in names
         ]
 
-    def _lane(self, name: str, targets: list[FuzzTarget]) -> Lane:
+    def _make_worker(self, name: str, targets: list[FuzzTarget]) -> Worker:
         import hypothesis
 
-        from harness.fuzzing.worker import Lane
+        from harness.fuzzing.worker import Worker
 
-        seed, start = self._shared["seed"], self._shared["start"]
-        known = self._config.getoption("--harness-fuzz-known")
-        lane = Lane(
-            name, targets, self._board, self._out, seed, known, start, start + self._seconds
-        )
+        seed, known = self._shared["seed"], self._config.getoption("--harness-fuzz-known")
+        worker = Worker(name, targets, self._board, self._out, seed, known, self._seconds)
         # As in Hypothesis, a run with a given seed neither reads nor writes the database.
         if self._config.getoption("--harness-fuzz-seed") is None:
-            lane.database = hypothesis.settings().database
-        if not self._worker:
-            lane.on_progress = self._show_from_a_test
-        return lane
+            worker.database = hypothesis.settings().database
+        if not self._workerinput:
+            worker.on_progress = self._show_progress
+        return worker
 
-    def _show_from_a_test(self) -> None:
-        capture = self._config.pluginmanager.get_plugin("capturemanager")
-        if time.time() - self._shown >= _PROGRESS_EVERY:
+    def _show_progress(self) -> None:
+        plugins = self._config.pluginmanager
+        terminal, capture = map(plugins.get_plugin, ("terminalreporter", "capturemanager"))
+        if terminal and self._board.elapsed() - self._shown >= _PROGRESS_EVERY:
+            self._shown = self._board.elapsed()
             with capture.global_and_fixture_disabled() if capture else nullcontext():
-                self._show()
-
-    def _show(self) -> None:
-        self._shown = time.time()
-        if terminal := self._config.pluginmanager.get_plugin("terminalreporter"):
-            terminal.write_line(progress(self._board, self._elapsed))
-            terminal.flush()
+                terminal.write_line(progress(self._board))
+                terminal.flush()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self) -> Generator[None, object, object]:
         over = threading.Event()
 
         def show() -> None:
-            while not over.wait(_PROGRESS_EVERY):
-                self._show()
+            while not over.wait(1):
+                self._show_progress()
 
         # Only the controller has a thread for it, since a process that runs trials forks.
         if self._config.pluginmanager.has_plugin("dsession"):
@@ -151,29 +143,19 @@ class FuzzSession:
     def pytest_handlecrashitem(self, crashitem: str, sched: Any) -> None:
         running = self._board.running(crashitem.removeprefix(_PREFIX))
         if running.exists():
-            text = running.read_bytes()
+            text, statements = json.loads(running.read_bytes())
             running.unlink()
-            name = f"worker_died_{hashlib.sha256(text).hexdigest()[:4]}"
-            write_atomically(self._out / name / "case.py", text)
-            statements = text.partition(b"def program(")[2].count(b"\n") - 1
-            self._board.publish(
-                Found(
-                    *(name, str(self._out / name), "the worker died", "unknown", [], "see case.py"),
-                    *(
-                        [],
-                        [],
-                        statements,
-                        self._elapsed,
-                        "It is not shrunk, and has no reproducer.",
-                    ),
-                )
-            )
-        if self._elapsed < self._seconds:
+            name = f"worker_died_{hashlib.sha256(text.encode()).hexdigest()[:4]}"
+            write_atomically(self._out / name / "case.py", text.encode())
+            died, now = Symptom("the worker died"), self._board.elapsed()
+            found = Cause(name, str(self._out / name), died, statements, now)
+            self._board.publish(replace(found, remark="It is not shrunk, and has no reproducer."))
+        if self._board.elapsed() < self._seconds:
             sched.mark_test_pending(crashitem)
 
     @property
     def _is_controller_of_a_run(self) -> bool:
-        return not self._worker and not self._config.option.collectonly
+        return not self._workerinput and not self._config.option.collectonly
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
@@ -185,7 +167,7 @@ class FuzzSession:
         if not self._is_controller_of_a_run:
             return
         terminalreporter.section("fuzzing")
-        for line in summary(self._board, self._elapsed, self._out):
+        for line in summary(self._board, self._out):
             terminalreporter.line(line)
         if not self._board.tally()["ran"]:
             terminalreporter.line("No program ran. Starting the compiler takes about 15 seconds.")

@@ -1,9 +1,8 @@
-"""Fuzzing as pytest tests: a short run of one target, and a lane of a timed run."""
+"""Fuzzing as pytest tests: a short run of one target, and a worker's share of a timed run."""
 
 from __future__ import annotations
 
 import tempfile
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -14,14 +13,14 @@ import pytest
 from harness.fuzzing.board import Board
 from harness.fuzzing.target import FuzzTarget
 from harness.fuzzing.trials import UntestableError
-from harness.fuzzing.worker import Lane
+from harness.fuzzing.worker import Worker
 from harness.reporting.fuzz_summary import summary
 
 
 class _FuzzItem(pytest.Item):
-    def run_lane(self, lane: Lane) -> None:
+    def run_worker(self, worker: Worker) -> None:
         try:
-            lane.run()
+            worker.run()
         except UntestableError as error:
             message = f"Fuzzing stopped, since nothing could be judged: {error}"
         else:
@@ -48,23 +47,23 @@ class ShortFuzz(_FuzzItem):
         out = config.invocation_params.dir / config.getoption("--harness-fuzz-out")
         known = config.getoption("--harness-fuzz-known")
         with tempfile.TemporaryDirectory() as folder:
-            board, start = Board(Path(folder)), time.time()
-            lane = Lane("short", [target], board, out, target.seed, known, start)
-            lane.most_programs = target.programs
-            self.run_lane(lane)
-            lines = summary(board, time.time() - start, out)
+            board = Board(Path(folder))
+            worker = Worker("short", [target], board, out, target.seed, known)
+            worker.most_programs = target.programs
+            self.run_worker(worker)
+            lines = summary(board, out)
             if board.has_failures():
                 pytest.fail("\n".join(lines), pytrace=False)
         self.add_report_section("call", "fuzzing", "\n".join(lines))
 
 
 class TimedFuzz(_FuzzItem):
-    def __init__(self, *, make_lane: Callable[[], Lane], **options: Any) -> None:
+    def __init__(self, *, make_worker: Callable[[], Worker], **options: Any) -> None:
         super().__init__(**options)
-        self._make_lane = make_lane
+        self._make_worker = make_worker
 
     def runtest(self) -> None:
-        lane = self._make_lane()
-        self.run_lane(lane)
-        if lane.board.has_failures():
+        worker = self._make_worker()
+        self.run_worker(worker)
+        if worker.board.has_failures():
             pytest.fail("Fuzzing found failures. They are listed below.", pytrace=False)

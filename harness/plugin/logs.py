@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from harness.goldens.paths import file_stems
-from harness.plugin.records import CellRecord
+from harness.reporting.cells import CellRecord
 from harness.system.files import write_atomically
 
 

@@ -10,29 +10,33 @@ from typing import Any
 
 import pytest
 
-from harness.goldens.updating import GoldenNews, is_update, settle_goldens
+from harness.goldens.inventory import Inventory
+from harness.goldens.updating import GoldenNews, settle_goldens
 from harness.model.errors import display_path
 from harness.model.report import REPLAYED, count
 from harness.plugin.faults import Faults
 from harness.plugin.logs import save_log
-from harness.plugin.records import RECORD, CellRecord, Inventory
+from harness.plugin.report import report_paths, write_report
+from harness.plugin.stash import RECORD
+from harness.plugin.update_goldens import is_update, runs_whole
 from harness.reporting.causes import group_cells
-from harness.reporting.data import report_data, report_paths, write_report
+from harness.reporting.cells import CellRecord, CellReport
+from harness.reporting.data import report_data
+from harness.reporting.grid import grid
 from harness.reporting.group_lines import group_lines
 from harness.reporting.groups import Group
-from harness.reporting.terminal import Cell, each_failure_once, grid, what_ran
+from harness.reporting.terminal import each_failure_once, what_ran
 from harness.system.heap import exit_without_collecting
 from torch_op_harness_plugin.discovery import root_of
 
 
 class HarnessSession:
     def __init__(self, config: pytest.Config, imported: set[Path]) -> None:
-        """`imported` goes on growing: it has every module that collection has looked into."""
         self.inventory = Inventory()
         self._config = config
-        self._imported = imported
+        self._imported = imported  # It goes on growing, as collection looks into modules.
         self._is_worker = hasattr(config, "workerinput")
-        self._cells: dict[str, Cell] = {}
+        self._cells: dict[str, CellReport] = {}
         self._news = GoldenNews()
         self._groups: list[Group] = []
         self._reports: list[str] = []
@@ -61,14 +65,14 @@ class HarnessSession:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str] | None:
-        how = getattr(report, "harness_cell", {}).get("how")
-        return ("passed", "r", "REPLAYED") if report.passed and how == REPLAYED else None
+        is_replay = getattr(report, "harness_cell", {}).get("triton") == REPLAYED
+        return ("passed", "r", "REPLAYED") if report.passed and is_replay else None
 
     def add_report(self, report: pytest.TestReport) -> None:
         if self._is_worker:
             return
         if data := getattr(report, "harness_cell", None):
-            self._cells[report.nodeid] = Cell(
+            self._cells[report.nodeid] = CellReport(
                 report.nodeid, CellRecord.from_wire(data, self._config.rootpath)
             )
         if cell := self._cells.get(report.nodeid):
@@ -85,7 +89,7 @@ class HarnessSession:
             return
         records = [cell.record for cell in self._cells.values()]
         passed = exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
-        self._news = settle_goldens(self._config, self.inventory, records, passed)
+        self._settle_goldens(records, may_remove=passed and is_update(self._config))
         self._save_logs([record for record in records if record.log])
         self._groups = group_cells(self._cells.values())
         if self._news.is_interrupted:
@@ -93,6 +97,20 @@ class HarnessSession:
         elif self._news.errors and passed:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         self._write_reports(session)
+
+    def _settle_goldens(self, records: list[CellRecord], may_remove: bool) -> None:
+        self.inventory.projects.add(self._config.rootpath)
+        updates = [record.update for record in records if record.update]
+        self._news = settle_goldens(
+            self.inventory,
+            updates,
+            lambda project: may_remove and runs_whole(self._config, project),
+        )
+        for record in records:
+            if record.update:
+                record.changes = self._news.accepted.get(
+                    (record.update.slot, record.update.mode), []
+                )
 
     def _write_reports(self, session: pytest.Session) -> None:
         for path in report_paths(self._config):

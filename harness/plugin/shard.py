@@ -7,7 +7,7 @@ import re
 
 import pytest
 
-from harness.plugin.records import SHARD_KEY
+from harness.plugin.stash import SHARD_KEY
 
 
 class Sharding:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import re
 import textwrap
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from harness.model.report import AuditReport, Failure, count
+from harness.model.findings import Failure
+from harness.model.report import AuditReport, count
 
 _COLUMNS = ("op", "audited", "checked", "variants", "skipped", "op's faults", "torch's", "")
 
@@ -18,7 +18,7 @@ class OpResult:
     audited: int = 0
     checked: int = 0
     variants: int = 0
-    # Each by its first line, so that workers which met one fault tell it once.
+    # Each by its identity, so that workers which met one fault tell it once.
     faults: dict[str, str] = field(default_factory=dict)
     torch_faults: dict[str, str] = field(default_factory=dict)
     known_bugs: list[str] = field(default_factory=list)
@@ -28,16 +28,19 @@ class OpResult:
 
     @classmethod
     def of(cls, report: AuditReport, audited: int, checked: int) -> OpResult:
-        def by_headline(failures: list[Failure]) -> dict[str, str]:
-            return {_key(text): text for text in report.explanations(failures)}
+        def explained(failures: list[Failure]) -> dict[str, str]:
+            # Which test's call showed a fault makes no difference.
+            alike = [replace(each, label="") for each in failures]
+            keys = dict.fromkeys(repr(each.identity) for each in alike)
+            return dict(zip(keys, report.explanations(alike), strict=True))
 
         blames = [each.blame for each in report.torch_faults if each.blame]
         return cls(
             audited,
             checked,
             len(report.variants),
-            by_headline([each for each in report.failures if each not in report.torch_faults]),
-            by_headline(report.torch_faults),
+            explained([each for each in report.failures if each not in report.torch_faults]),
+            explained(report.torch_faults),
             sorted({name for blame in blames for name in blame.looks_like}),
             report.skipped,
             not report.ok,
@@ -107,22 +110,11 @@ class AuditResults:
         yield "audit by op", "\n".join([*lines, *self._problems()])
 
 
-def _key(text: str) -> str:
-    """The headlines of an explanation, less the test whose call showed it."""
-    lines = [line for line in text.splitlines() if not line.startswith(" ")]
-    return re.sub(r"With the call from .*?: (?=\S+::)", "", "\n".join(lines))
-
-
 def _table(ops: Mapping[str, OpResult]) -> list[str]:
     rows: list[tuple[str, ...]] = [_COLUMNS]
     for name, each in ops.items():
-        verdict = (
-            "FAILED"
-            if each.failed
-            else "ok"
-            if each.was_tested
-            else f"not audited: {each.left_out}"
-        )
+        verdict = "ok" if each.was_tested else f"not audited: {each.left_out}"
+        verdict = "FAILED" if each.failed else verdict
         numbers = (each.audited, each.checked, each.variants, len(each.skipped))
         rows.append(
             (name, *map(str, (*numbers, len(each.faults), len(each.torch_faults))), verdict)

@@ -1,42 +1,21 @@
-"""`--harness-report`: a run as the plain data that docs/upgrading.md describes."""
+"""A run as the plain data that docs/upgrading.md describes."""
 
 from __future__ import annotations
 
-import json
-import tempfile
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
-import pytest
-
-from harness.model.report import GraphChange
+from harness.graphs.diff.changes import GraphChange
+from harness.model.findings import Failure, Finding
+from harness.reporting.cells import CellReport
 from harness.reporting.groups import Group, Member
-from harness.reporting.terminal import Cell
-from harness.system.files import write_atomically
 
 FORMAT = 1
 
 
-def report_paths(config: pytest.Config) -> list[Path]:
-    return [config.invocation_params.dir / name for name in config.getoption("--harness-report")]
-
-
-def check_report_paths(config: pytest.Config) -> None:
-    """Before the run, which may be long."""
-    for path in report_paths(config):
-        if path.suffix.lower() not in (".html", ".htm", ".json") or path.is_dir():
-            raise pytest.UsageError(f"--harness-report takes a .html or .json file; got {path}.")
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=path.parent).close()
-        except OSError as error:
-            raise pytest.UsageError(f"--harness-report cannot write {path}: {error}.") from None
-
-
 def report_data(
-    cells: Iterable[Cell], groups: Sequence[Group], is_update: bool, status: int
+    cells: Iterable[CellReport], groups: Sequence[Group], is_update: bool, status: int
 ) -> dict[str, Any]:
     ordered = sorted(cells, key=lambda cell: (cell.record.case, cell.mode.rank))
     diffs: dict[GraphChange, int] = {}
@@ -73,9 +52,9 @@ def report_data(
                 "outcome": cell.outcome,
                 "reason": cell.text,
                 "rerun": cell.record.rerun,
-                "failures": [asdict(each) for each in cell.record.failures],
+                "failures": list(map(_failure, cell.record.failures)),
                 "diffs": [diffs[change] for change in cell.record.changes],
-                "writes": [asdict(each) for each in cell.record.writes],
+                "writes": _writes(cell.record.findings),
             }
             for cell in ordered
         ],
@@ -91,11 +70,10 @@ def report_data(
     }
 
 
-def write_report(path: Path, data: dict[str, Any]) -> None:
-    if path.suffix.lower() == ".json":
-        text = json.dumps(data, indent=1) + "\n"
-    else:
-        from harness.reporting.page import render
+def _failure(failure: Failure) -> dict[str, Any]:
+    data = asdict(failure)
+    return {key: data[key] for key in ("mode", "kind", "message", "blame")}
 
-        text = render(data)
-    write_atomically(path, text.encode(errors="backslashreplace"))
+
+def _writes(findings: Iterable[Finding]) -> list[dict[str, Any]]:
+    return list(map(asdict, dict.fromkeys(each.writes for each in findings if each.writes)))

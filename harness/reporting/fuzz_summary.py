@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from harness.fuzzing.board import UNCONFIRMED, UNSHRUNK, Board, Found
+from harness.fuzzing.board import BUG, UNCONFIRMED, UNSHRUNK, Board, Cause
 from harness.model.errors import display_path
 from harness.model.report import count
 
 
-def progress(board: Board, seconds: float) -> str:
-    ran = board.tally()["ran"]
+def progress(board: Board) -> str:
+    ran, seconds = board.tally()["ran"], board.elapsed()
     rate = 60 * ran / max(seconds, 1)
     return (
         f"{seconds:.0f} s: {count(ran, 'program')} ({rate:.0f} a minute), "
@@ -18,14 +18,16 @@ def progress(board: Board, seconds: float) -> str:
     )
 
 
-def summary(board: Board, seconds: float, out: Path) -> list[str]:
+def summary(board: Board, out: Path) -> list[str]:
     tally = board.tally()
     lines = [line for found in board.findings() for line in _lines_for(found)]
-    lines.append(progress(board, seconds))
+    lines.append(progress(board))
     lines.append(
         f"{tally['generated code']} of them went through code generation. {tally['failed']} "
         f"failed, of which {tally['repeats']} repeat a finding."
     )
+    if tally["not judged"]:
+        lines.append(f"In {tally['not judged']}, the mode did not take effect on the program.")
     if tally["only screened"]:
         lines.append(f"{tally['only screened']} failed only op by op, and not under torch.compile.")
     for key, what in (
@@ -35,7 +37,7 @@ def summary(board: Board, seconds: float, out: Path) -> list[str]:
         if tally[key]:
             lines.append(f"{count(tally[key], 'failure')} {what}: see {display_path(out / key)}.")
     if steered := tally["excluded"] + tally["moved"]:
-        bugs = [(key[4:], number) for key, number in tally.most_common() if key.startswith("bug ")]
+        bugs = [(key.removeprefix(BUG), n) for key, n in tally.most_common() if key.startswith(BUG)]
         lines.append(
             f"Known bugs stood in the way of {steered} of the {tally['generated']} programs that "
             f"were generated: {tally['excluded']} ({tally['excluded'] / tally['generated']:.0%}) "
@@ -45,7 +47,7 @@ def summary(board: Board, seconds: float, out: Path) -> list[str]:
     return lines
 
 
-def _lines_for(found: Found) -> list[str]:
+def _lines_for(found: Cause) -> list[str]:
     lines = [
         f"{display_path(Path(found.folder))}: {found.symptom}",
         f"  stage: {found.place}; modes: {found.where}; {count(found.statements, 'statement')}; "

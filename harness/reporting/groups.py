@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from harness.model.report import COPY, FUSION, Edit, GraphChange
+from harness.graphs.diff.changes import COPY, FUSION, Edit, GraphChange
 
 # Worst first, with the word that stands before a group's title.
 SEVERITIES = ("wrong", "expectation", "cost", "change", "fixed")

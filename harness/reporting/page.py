@@ -7,15 +7,16 @@ import hashlib
 import itertools
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from importlib import resources
 from typing import Any
 
 import jinja2
 
 from harness.graphs.diff.rows import marked, side_by_side
-from harness.model.modes import AXES, Mode, backends_of, describe, matrix
-from harness.model.report import FINE_OUTCOMES, OUTCOME_LETTERS, count
+from harness.model.modes import Mode, columns_for, describe
+from harness.model.report import count
+from harness.reporting.cells import FINE_OUTCOMES, OUTCOME_LETTERS
 
 _Data = Mapping[str, Any]
 
@@ -44,7 +45,6 @@ def render(data: _Data) -> str:
         outcomes=Counter(cell["outcome"] for cell in data["cells"]),
         letters=OUTCOME_LETTERS,
         fine=FINE_OUTCOMES,
-        axes=AXES,
         style=style,
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
@@ -68,25 +68,31 @@ def _with_cases(group: _Data, number: int, cells: Mapping[Any, _Data]) -> dict[s
         cells[member["case"], member["mode"]]["groups"].append(number)
     cases = {}
     for case, chosen in modes.items():
-        among = [mode for mode in matrix(backends_of(chosen)) if (case, str(mode)) in cells]
+        among = [mode for mode in columns_for(chosen) if (case, str(mode)) in cells]
         cases[case] = describe(chosen, among)
     return {**group, "cases": cases}
 
 
 def _tables(cells: Mapping[Any, _Data]) -> list[dict[str, Any]]:
-    """One for each set of backends, with the failing cases first."""
+    """A grid for each set of runners, with the failing cases first."""
     modes: dict[str, set[Mode]] = {}
     failing = set()
     for (case, mode), cell in cells.items():
         modes.setdefault(case, set()).add(Mode.parse(mode))
         failing |= set() if cell["outcome"] in FINE_OUTCOMES else {case}
-    cases: dict[tuple[str, ...], list[str]] = {}
+    cases: dict[tuple[Mode, ...], list[str]] = {}
     for case in sorted(modes, key=lambda case: (case not in failing, case)):
-        cases.setdefault(backends_of(modes[case]), []).append(case)
+        cases.setdefault(columns_for(modes[case]), []).append(case)
     return [
-        {"backends": backends, "modes": list(map(str, matrix(backends))), "cases": names}
-        for backends, names in cases.items()
+        {"heading": _heading(columns), "modes": list(map(str, columns)), "cases": names}
+        for columns, names in cases.items()
     ]
+
+
+def _heading(columns: Sequence[Mode]) -> list[list[tuple[str, int]]]:
+    """A row for each word of a mode, in which each word has the number of its columns."""
+    rows = ([mode[:length] for mode in columns] for length in range(1, len(columns[0]) + 1))
+    return [[(key[-1], len(list(same))) for key, same in itertools.groupby(row)] for row in rows]
 
 
 def _runs(flags: str) -> Iterator[tuple[int, int]]:

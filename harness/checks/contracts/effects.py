@@ -12,9 +12,11 @@ from harness._torch.ops.library import is_composite, schema_of
 from harness._torch.ops.running import run_kernel
 from harness._torch.pytree import leaves_by_path
 from harness._torch.tensors import is_plain, version
+from harness.checks.contracts import rules
 from harness.checks.contracts.calls import GUARD_BYTE, FrozenCall, Guarded, Tensors, argument_of
-from harness.checks.contracts.rules import Breach, Rule
+from harness.checks.contracts.rules import breach
 from harness.compare.memory import unequal
+from harness.model.findings import Finding
 from harness.model.report import count
 
 _RETURN_A_COPY = (
@@ -23,7 +25,7 @@ _RETURN_A_COPY = (
 
 
 @dataclass
-class Outcome:
+class KernelRun:
     """One run of the real kernel, on guarded copies."""
 
     call: FrozenCall
@@ -33,7 +35,7 @@ class Outcome:
     result: Any
 
     @classmethod
-    def of(cls, call: FrozenCall) -> Outcome:
+    def of(cls, call: FrozenCall) -> KernelRun:
         tensors, blocks = call.guarded_tensors()
         versions = {path: version(tensor) for path, tensor in tensors.items()}
         result = run_kernel(call.op, *call.bind(tensors))
@@ -49,16 +51,10 @@ class Outcome:
         }
 
 
-def breach(
-    call: FrozenCall, rule: Rule, subject: str, headline: str, remedy: str, *details: str
-) -> Breach:
-    return Breach(rule, call.name, subject, headline, remedy, str(call), details)
-
-
-def reshaping(call: FrozenCall, path: str, what: str) -> Breach:
+def reshaping(call: FrozenCall, path: str, what: str) -> Finding:
     return breach(
         call,
-        Rule.RESHAPE,
+        rules.RESHAPE,
         argument_of(path),
         f"changes the shape or the memory of `{path}`: {what}",
         "A schema cannot declare that. Have the caller pass a tensor of the final shape, or "
@@ -66,22 +62,22 @@ def reshaping(call: FrozenCall, path: str, what: str) -> Breach:
     )
 
 
-def write_breaches(outcome: Outcome) -> Iterator[Breach]:
-    call = outcome.call
+def write_breaches(run: KernelRun) -> Iterator[Finding]:
+    call = run.call
     reshaped = set()
     for path, view in call.views.items():
-        tensor = outcome.tensors[path]
-        moved = not view.is_empty and not outcome.blocks[view.storage].holds(tensor.data_ptr())
+        tensor = run.tensors[path]
+        moved = not view.is_empty and not run.blocks[view.storage].holds(tensor.data_ptr())
         if moved or (tensor.shape, tensor.stride()) != (view.shape, view.strides):
             reshaped.add(view.storage)
             now = f"shape {list(tensor.shape)} and strides {list(tensor.stride())}"
             yield reshaping(call, path, "it now lies elsewhere" if moved else f"it now has {now}")
-    for storage in outcome.blocks.keys() - reshaped:
-        yield from _writes_to_storage(outcome, storage)
+    for storage in run.blocks.keys() - reshaped:
+        yield from _writes_to_storage(run, storage)
 
 
-def _writes_to_storage(outcome: Outcome, storage: int) -> Iterator[Breach]:
-    call, guarded = outcome.call, outcome.blocks[storage]
+def _writes_to_storage(run: KernelRun, storage: int) -> Iterator[Finding]:
+    call, guarded = run.call, run.blocks[storage]
     views = {path: view for path, view in call.views.items() if view.storage == storage}
     original = call.memory.storages[storage]
     mutated = [path for path in call.mutated if path in views]
@@ -90,8 +86,8 @@ def _writes_to_storage(outcome: Outcome, storage: int) -> Iterator[Breach]:
         views[path].bytes_in(changed).fill_(False)
     for path in (path for path in views if path not in mutated):
         written = int(views[path].bytes_in(changed).any(-1).count_nonzero())
-        if written or path in outcome.bumped:
-            yield _undeclared_write(outcome, path, written)
+        if written or path in run.bumped:
+            yield _undeclared_write(run, path, written)
     for view in views.values():
         view.bytes_in(changed).fill_(False)
     margins = guarded.block[: guarded.margin], guarded.block[-guarded.margin :]
@@ -104,7 +100,7 @@ def _writes_to_storage(outcome: Outcome, storage: int) -> Iterator[Breach]:
         path = (mutated or list(views))[0]
         yield breach(
             call,
-            Rule.STRAY_WRITE,
+            rules.STRAY_WRITE,
             argument_of(path),
             f"writes outside the view of `{path}`",
             "Follow the argument's sizes and strides, or refuse those that the kernel cannot "
@@ -113,7 +109,7 @@ def _writes_to_storage(outcome: Outcome, storage: int) -> Iterator[Breach]:
         )
 
 
-def _undeclared_write(outcome: Outcome, path: str, written: int) -> Breach:
+def _undeclared_write(run: KernelRun, path: str, written: int) -> Finding:
     name = argument_of(path)
     remedy = f'Declare it, as `Tensor(a!) {name}` or mutates_args=["{name}"], or work on a copy.'
     if not written:
@@ -123,27 +119,27 @@ def _undeclared_write(outcome: Outcome, path: str, written: int) -> Breach:
             "raises, and compiled code may read it in between."
         )
     else:
-        moved = "moved" if path in outcome.bumped else "did not move, so autograd misses it too"
+        moved = "moved" if path in run.bumped else "did not move, so autograd misses it too"
         evidence = (
             f"{count(written, 'element')} changed, and its version counter {moved}. Compiled "
             "code may drop or reorder the write."
         )
     headline = f"writes to `{path}`, which its schema does not declare as mutated"
-    return breach(outcome.call, Rule.WRITE, name, headline, remedy, evidence)
+    return breach(run.call, rules.UNDECLARED_WRITE, name, headline, remedy, evidence)
 
 
-def alias_breaches(outcome: Outcome) -> Iterator[Breach]:
-    call = outcome.call
+def alias_breaches(run: KernelRun) -> Iterator[Finding]:
+    call = run.call
     returns = schema_of(call.op).returns
     # The compiler sees through a composite op, so it knows what such an op returns.
-    if is_composite(call.op) or any(item.aliased for item in returns) or not outcome.returned:
+    if is_composite(call.op) or any(item.aliased for item in returns) or not run.returned:
         return
     owners: dict[int, str] = {}
     # The first result is still held, so fresh memory cannot have its address.
     kept = {tensor.untyped_storage().data_ptr() for tensor in _again(call).values()}
-    for path, tensor in outcome.returned.items():
+    for path, tensor in run.returned.items():
         address = tensor.untyped_storage().data_ptr()
-        if argument := _argument_behind(outcome, tensor):
+        if argument := _argument_behind(run, tensor):
             what = f"which shares memory with its argument `{argument}`"
         elif owners.setdefault(address, path) != path:
             what = f"which shares memory with its `{owners[address]}`"
@@ -153,7 +149,7 @@ def alias_breaches(outcome: Outcome) -> Iterator[Breach]:
             continue
         yield breach(
             call,
-            Rule.ALIAS,
+            rules.UNDECLARED_ALIAS,
             path,
             f"returns `{path}`, {what}; its schema declares no alias",
             _RETURN_A_COPY,
@@ -161,28 +157,24 @@ def alias_breaches(outcome: Outcome) -> Iterator[Breach]:
         )
 
 
-def returns_argument(call: FrozenCall) -> Breach:
+def returns_argument(call: FrozenCall) -> Finding:
     """For `torch.library.custom_op`, which raises where other ops return the alias."""
     headline = (
         "returns an argument, a view of one, or one tensor twice; its schema declares no alias"
     )
-    return breach(call, Rule.ALIAS, "output", headline, _RETURN_A_COPY)
+    return breach(call, rules.UNDECLARED_ALIAS, "output", headline, _RETURN_A_COPY)
 
 
 def _again(call: FrozenCall) -> Tensors:
     try:
-        return Outcome.of(call).returned
+        return KernelRun.of(call).returned
     except Exception:
         return {}  # A kernel with state may not take the same call twice.
 
 
-def _argument_behind(outcome: Outcome, tensor: torch.Tensor) -> str | None:
+def _argument_behind(run: KernelRun, tensor: torch.Tensor) -> str | None:
     address = tensor.data_ptr()
     sharing = [
-        path
-        for path, view in outcome.call.views.items()
-        if outcome.blocks[view.storage].holds(address)
+        path for path, view in run.call.views.items() if run.blocks[view.storage].holds(address)
     ]
-    return min(
-        sharing, key=lambda path: abs(outcome.tensors[path].data_ptr() - address), default=None
-    )
+    return min(sharing, key=lambda path: abs(run.tensors[path].data_ptr() - address), default=None)

@@ -8,13 +8,14 @@ from collections.abc import Iterator
 import torch
 
 from harness._torch.moved import raise_if_moved
-from harness._torch.ops import running as trials
+from harness._torch.ops import running
 from harness._torch.ops.running import Promised, Size, Unknown
 from harness._torch.pytree import leaves_by_path
+from harness.checks.contracts import rules
 from harness.checks.contracts.calls import FrozenCall
-from harness.checks.contracts.effects import breach
-from harness.checks.contracts.rules import Breach, Rule
+from harness.checks.contracts.rules import breach
 from harness.model.errors import first_line, show_frames
+from harness.model.findings import Finding
 from harness.model.report import count
 from harness.system.origins import Origin, frames_of
 
@@ -27,9 +28,9 @@ _REMEDIES = {
 }
 
 
-def fake_breaches(call: FrozenCall, real: object) -> Iterator[Breach]:
+def fake_breaches(call: FrozenCall, real: object) -> Iterator[Finding]:
     try:
-        fake = trials.run_fake(call.op, *call.bind(call.tensors()))
+        fake = running.run_fake(call.op, *call.bind(call.tensors()))
     except Exception as error:
         raise_if_moved(error)
         yield _raised(call, error)
@@ -40,13 +41,13 @@ def fake_breaches(call: FrozenCall, real: object) -> Iterator[Breach]:
             f"returns {count(len(returned), 'value')} ({_names(returned)}), but its fake kernel "
             f"returns {len(promised)} ({_names(promised)})"
         )
-        yield breach(call, Rule.FAKE_LIES, "count", headline, "Return the same values from both.")
+        yield breach(call, rules.FAKE_LIES, "count", headline, "Return the same values from both.")
         return
     for path, value in returned.items():
         for what, in_real, in_fake in _disagreements(promised[path], value):
             yield breach(
                 call,
-                Rule.FAKE_LIES,
+                rules.FAKE_LIES,
                 f"{path} {what}",
                 f"returns `{path}` with {what} {in_real}, but its fake kernel says {in_fake}",
                 _REMEDIES.get(what, f"Give the fake kernel's result the real one's {what}."),
@@ -98,22 +99,22 @@ def _tensor_disagreements(
             yield "strides", list(real.stride()), list(fake.strides)
 
 
-def _raised(call: FrozenCall, error: Exception) -> Breach:
+def _raised(call: FrozenCall, error: Exception) -> Finding:
     said = first_line(error)
     frames = traceback.extract_tb(error.__traceback__)
     where = show_frames(frames_of(error, Origin.TORCH)[-1:])
     if "multiple values for argument 'self'" in said:
         headline = "is passed `self` by name, which torch's fake tensors cannot take"
-        return breach(call, Rule.SCHEMA, "self", headline, "Rename the argument in the schema.")
-    if not trials.has_own_fake(call.op):
-        traced = where and not trials.is_unsupported_by_fakes(error)
+        return breach(call, "self_by_name", "self", headline, "Rename the argument in the schema.")
+    if not running.has_own_fake(call.op):
+        traced = where and not running.is_unsupported_by_fakes(error)
         details = [f"Tracing the real kernel in its place raises {said}", *where] if traced else []
         remedy = f"Register one that returns empty tensors like the real results: {_REGISTER}."
-        return breach(call, Rule.NO_FAKE, "", "has no fake kernel", remedy, *details)
+        return breach(call, rules.NO_FAKE, "", "has no fake kernel", remedy, *details)
     remedy = "Let the fake kernel take every call that the real one takes, and read no data."
     if isinstance(error, TypeError) and "missing" in said:
         remedy = "Give the fake kernel the schema's defaults: torch leaves out what equals them."
     on_purpose = isinstance(error, AssertionError) or frames[-1].name.startswith("_check")
-    rule = Rule.FAKE_REFUSES if on_purpose else Rule.NO_FAKE
+    rule = rules.FAKE_REFUSES if on_purpose else rules.NO_FAKE
     headline = f"has a fake kernel that raises where the real one runs: {said}"
     return breach(call, rule, "", headline, remedy, *where)

@@ -2,28 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from harness._torch.isolation import isolated
-from harness._torch.moved import raise_if_moved
 from harness._torch.ops.interception import Args, Kwargs, intercepting
 from harness._torch.ops.library import Op, is_composite, is_custom
 from harness._torch.triton.interpreter import interpreting_triton
-from harness.api.options import Spec
+from harness.checks.contracts import rules
 from harness.checks.contracts.calls import CannotFreezeError, FrozenCall
-from harness.checks.contracts.examining import RefusedError, distinct, examine
-from harness.checks.contracts.rules import Breach, Rule
-from harness.engine.play import plan, running_eager
-from harness.engine.target import Target
+from harness.checks.contracts.examining import RefusedError, examine
+from harness.checks.contracts.rules import distinct
+from harness.engine.cell import Cell
+from harness.engine.play import PlayError
 from harness.graphs.canonical import display_op_name
+from harness.model.findings import Finding
+from harness.system.heap import collecting_only_new_objects
 
 
 @dataclass
 class Contracts:
-    breaches: list[Breach] = field(default_factory=list)
+    breaches: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
@@ -31,39 +32,29 @@ class _UnsafeError(BaseException):
     """Ends the run before a kernel writes outside its arguments. No `except` of a case stops it."""
 
 
-def check_contracts(target: Target, spec: Spec) -> Contracts:
+def check_contracts(cell: Cell) -> Contracts:
+    """Checks the calls of the whole case, of which the cell is one."""
     # The mode that makes the most calls, outside inference mode if the case runs there.
-    mode = max(spec.modes, key=lambda mode: (mode.dynamic, not mode.inference))
+    mode = max(cell.spec.modes, key=lambda mode: (mode.dynamic, not mode.inference))
     examiner = _Examiner()
     with (
+        collecting_only_new_objects(),
         isolated(),
-        interpreting_triton(spec.device) as triton,
-        _ending_quietly(),
-        running_eager(target, spec, mode) as program,
+        interpreting_triton(cell.spec.device) as triton,
+        suppress(PlayError, _UnsafeError),  # If the case raises, its eager run will say so.
     ):
-        for index, inputs in enumerate(plan(spec, mode)):
-            arguments = program.arguments(inputs, index)
-            with intercepting(is_custom, examiner.around):
-                program.observe(arguments, index)
+        longest = cell.spec.cells(cell.target, cell.name)[mode]
+        longest.play_eager(observer=lambda _: intercepting(is_custom, examiner.around))
     if triton.unsound:  # Garbage values are no evidence of anything but where the kernel writes.
-        examiner.breaches = [each for each in examiner.breaches if each.rule is not Rule.FAKE_LIES]
+        examiner.breaches = [each for each in examiner.breaches if each.code != rules.FAKE_LIES]
     if examiner.error:
         raise examiner.error
     return Contracts(distinct(examiner.breaches), list(dict.fromkeys(examiner.notes)))
 
 
-@contextmanager
-def _ending_quietly() -> Iterator[None]:
-    """If the case raises, its eager run will too, and says so."""
-    try:
-        yield
-    except (Exception, _UnsafeError) as error:
-        raise_if_moved(error)
-
-
 @dataclass
 class _Examiner:
-    breaches: list[Breach] = field(default_factory=list)
+    breaches: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     error: Exception | None = None  # The harness's own, which must not pass for the case's.
     busy: bool = False
@@ -89,5 +80,5 @@ class _Examiner:
             self.error = error
         else:
             self.breaches += found
-            if any(each.writes_out_of_bounds for each in found):
+            if any(each.code in rules.OUT_OF_BOUNDS for each in found):
                 raise _UnsafeError

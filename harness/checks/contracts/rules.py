@@ -1,51 +1,45 @@
-"""A way in which an op breaks its own declaration."""
+"""The rules of an op's contract, as the codes of findings."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from enum import Enum
+from collections.abc import Iterable
 
-from harness.model.report import finding
+from harness.checks.contracts.calls import FrozenCall
+from harness.model.findings import Finding
+
+UNDECLARED_WRITE = "undeclared_write"
+STRAY_WRITE = "stray_write"  # Outside an argument.
+RESHAPE = "reshape"  # Of an argument, or a change of its memory.
+UNDECLARED_ALIAS = "undeclared_alias"
+NO_FAKE = "no_fake"  # Or none that works.
+FAKE_REFUSES = "fake_refuses"  # On purpose.
+FAKE_LIES = "fake_lies"
+LAYOUT = "layout"  # Other values for another layout.
+DEATH = "death"
+
+# Even eager cannot safely make such a call.
+OUT_OF_BOUNDS = {STRAY_WRITE, DEATH}
+# Code that runs the op, or trusts its declaration, may write past a buffer.
+CORRUPTING = {*OUT_OF_BOUNDS, RESHAPE, FAKE_LIES}
 
 
-class Rule(Enum):
-    WRITE = "writes to an argument that is not declared mutable"
-    STRAY_WRITE = "writes outside an argument"
-    RESHAPE = "changes an argument's shape or memory"
-    ALIAS = "returns memory that is not its own"
-    NO_FAKE = "has no fake kernel that works"
-    FAKE_REFUSES = "has a fake kernel that refuses the call on purpose"
-    FAKE_LIES = "has a fake kernel that disagrees with the real one"
-    SCHEMA = "has a schema that torch cannot functionalize"
-    LAYOUT = "gives other values for another layout"
-    DEATH = "kills the process"
+def breach(
+    call: FrozenCall, rule: str, subject: str, what: str, remedy: str, *details: str
+) -> Finding:
+    """A finding against the op. `subject` is an argument or return; `what` follows its name."""
+    headline, lines = f"{call.name} {what}", [*details, f"call: {call}"]
+    return Finding("contract", rule, headline, lines, remedy, "op", subject, op=call.name)
 
 
-@dataclass(frozen=True)
-class Breach:
-    rule: Rule
-    op: str
-    subject: str  # The argument or return at fault, if it is one.
-    headline: str  # Goes on from the op's name.
-    remedy: str
-    call: str
-    details: tuple[str, ...] = ()
+def triton_overrun(kernel: str) -> Finding:
+    headline = f"The Triton kernel {kernel} stores outside the memory of its arguments"
+    remedy = "Mask the store. Compiled code may give it a copy that holds only the view."
+    return Finding("contract", STRAY_WRITE, headline, (), remedy, "op", op=kernel)
 
-    @property
-    def identity(self) -> tuple[Rule, str, str]:
-        """Equal for the same fault in another call."""
-        return self.rule, self.op, self.subject
 
-    @property
-    def writes_out_of_bounds(self) -> bool:
-        """Whether even eager cannot safely make the call."""
-        return self.rule in (Rule.STRAY_WRITE, Rule.DEATH)
-
-    @property
-    def corrupts_memory(self) -> bool:
-        """Whether code that runs the op, or trusts its declaration, may write past a buffer."""
-        return self.writes_out_of_bounds or self.rule in (Rule.RESHAPE, Rule.FAKE_LIES)
-
-    def __str__(self) -> str:
-        lines = [*self.details, f"call: {self.call}", f"remedy: {self.remedy}"]
-        return finding(f"{self.op} {self.headline}", lines)
+def distinct(breaches: Iterable[Finding]) -> list[Finding]:
+    """Each fault once, as the first call shows it."""
+    first: dict[object, Finding] = {}
+    for each in breaches:
+        first.setdefault(each.identity, each)
+    return list(first.values())

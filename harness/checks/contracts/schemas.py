@@ -8,30 +8,32 @@ from collections.abc import Iterator
 from harness._torch.ops.library import Schema, is_composite, schema_of, signature_of
 from harness._torch.ops.running import functionalizes
 from harness.checks.contracts.calls import FrozenCall
-from harness.checks.contracts.effects import breach
-from harness.checks.contracts.rules import Breach, Rule
+from harness.checks.contracts.rules import breach
+from harness.model.findings import Finding
 
 
-def schema_breaches(call: FrozenCall) -> Iterator[Breach]:
+def schema_breaches(call: FrozenCall) -> Iterator[Finding]:
     found = [] if is_composite(call.op) else list(obstacles(schema_of(call.op)))
     # Some are allowed after all: by a tag, or by a functionalization kernel of the op's own.
     if found and not functionalizes(call.op, *call.bind(call.tensors())):
-        for subject, problem, remedy in found:
+        for code, subject, problem, remedy in found:
             headline = f"has a schema that torch cannot functionalize: {problem}"
-            yield breach(call, Rule.SCHEMA, subject, headline, remedy, signature_of(call.op))
+            yield breach(call, code, subject, headline, remedy, signature_of(call.op))
 
 
-def obstacles(schema: Schema) -> Iterator[tuple[str, str, str]]:
-    """(subject, problem, remedy) for each part that auto-functionalization does not take."""
+def obstacles(schema: Schema) -> Iterator[tuple[str, str, str, str]]:
+    """(code, subject, problem, remedy) for each part that auto-functionalization does not take."""
     for argument in schema.arguments:
         if argument.mutated and not re.fullmatch(r"(Optional\[|List\[)*Tensor\]*", argument.type):
             yield (
+                "mutated_non_tensor",
                 argument.name,
                 f"`{argument.name}` is marked as mutated, but is no tensor ({argument.type})",
                 f"Remove the `!` from `{argument.name}`: only tensors can be mutated.",
             )
         elif argument.aliases and not (schema.mutated or any(r.aliased for r in schema.returns)):
             yield (
+                "idle_alias_mark",
                 argument.name,
                 f"`{argument.name}` has an alias mark, but is neither written nor returned",
                 f"Remove the mark from `{argument.name}`, or add `!` to it if the op writes it.",
@@ -40,6 +42,7 @@ def obstacles(schema: Schema) -> Iterator[tuple[str, str, str]]:
         name = f"output[{index}]" if len(schema.returns) > 1 else "output"
         if item.aliased and schema.mutated:
             yield (
+                "returns_mutated_argument",
                 name,
                 f"its return `{name}` aliases an argument",
                 f"Drop that return (`-> ()`); the caller has `{schema.mutated[0]}` already. A "
@@ -47,12 +50,14 @@ def obstacles(schema: Schema) -> Iterator[tuple[str, str, str]]:
             )
         elif item.aliased:
             yield (
+                "returns_view",
                 name,
                 f"its return `{name}` is a view of an argument",
                 "Return a copy and drop the alias mark, or take the view outside the op.",
             )
         elif schema.mutated and item.type != "Tensor":
             yield (
+                "returns_non_tensor",
                 name,
                 f"it mutates, and its return `{name}` is {item.type}, not Tensor",
                 "An op that mutates can return only single tensors: `-> (Tensor, Tensor)`. "

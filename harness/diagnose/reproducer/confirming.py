@@ -9,16 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness._torch.triton.interpreter import interpreting_triton
-from harness.api.options import Spec
-from harness.checks.verdict import Finding
-from harness.diagnose.reproducer.script import EAGER_IS_FINE, Script
+from harness.diagnose.reproducer.script import COMPILED_HAS_RUN, EAGER_IS_FINE, Script
 from harness.diagnose.reproducer.syntax import UnportableError
-from harness.engine.target import Target
+from harness.engine.cell import Cell
 from harness.model.errors import display_path
-from harness.model.modes import Mode
+from harness.model.findings import Finding
 from harness.system.files import write_atomically
 
-_PATIENCE = 600  # Seconds.
+_TIMEOUT = 600  # Seconds.
 # None in sys.modules makes an import fail.
 _WITHOUT_HARNESS = (
     "import runpy, sys; sys.modules['harness'] = None; sys.argv.pop(0); del sys.path[0]; "
@@ -33,16 +31,14 @@ class Reproducer:
     remark: str
 
 
-def reproduce(target: Target, spec: Spec, mode: Mode, finding: Finding, path: Path) -> Reproducer:
+def reproduce(cell: Cell, finding: Finding, path: Path) -> Reproducer:
     problem = ""
     for inputs_as_values in (False, True):
         try:
-            with interpreting_triton(spec.device) as triton:
-                text = Script(target, spec, mode, finding, inputs_as_values).text()
+            with interpreting_triton(cell.spec.device) as triton:
+                text = Script(cell, finding, inputs_as_values).text()
             if triton.launches:
-                return Reproducer(
-                    "", "No reproducer was written: plain torch needs a GPU for Triton."
-                )
+                raise UnportableError("plain torch needs a GPU for Triton")
             write_atomically(path, text.encode())
         except (UnportableError, OSError) as error:
             problem = problem or f"No reproducer was written: {error}."
@@ -68,19 +64,18 @@ def _run(path: Path, finding: Finding) -> tuple[bool, str]:
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=_PATIENCE,
+            timeout=_TIMEOUT,
         )
     except subprocess.TimeoutExpired:
-        return True, f"it did not finish in {_PATIENCE} seconds"
+        return True, f"it did not finish in {_TIMEOUT} seconds"
     last = done.stderr.strip().rpartition("\n")[2]
     if EAGER_IS_FINE not in done.stdout:
         return False, f"its eager half fails ({last})"
     if done.returncode == 0:
         return True, "it passes: the failure needs something else that this process has done"
-    assert finding.evidence
     if finding.kind == "crash":
-        is_alike = finding.evidence.subject in done.stderr
+        is_alike = finding.subject in done.stderr
     else:
-        is_alike = "compiled:" in done.stdout and "AssertionError" in done.stderr
+        is_alike = COMPILED_HAS_RUN in done.stdout and "AssertionError" in done.stderr
     # A wrong write may also kill the process.
     return True, "" if is_alike or done.returncode < 0 else f"it fails in another way ({last})"

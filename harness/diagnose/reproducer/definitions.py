@@ -24,10 +24,18 @@ from harness._torch.ops.library import Op, find_overloads, is_custom, overloads_
 from harness._torch.tensors import is_plain
 from harness.compare.leaves import children
 from harness.compare.snapshot import Snapshot
-from harness.diagnose.reproducer import syntax as sources
 from harness.diagnose.reproducer.literals import literal, storage_literal, view_literal
 from harness.diagnose.reproducer.registration import registration
-from harness.diagnose.reproducer.syntax import UnportableError
+from harness.diagnose.reproducer.syntax import (
+    UnportableError,
+    class_syntax,
+    free_names,
+    function_syntax,
+    is_test_tool,
+    methods_of,
+    package_of,
+    scope_of,
+)
 from harness.engine.generated_code import call_source
 from harness.system.origins import Origin, is_installed, origin_of_file, origin_of_module
 
@@ -69,7 +77,7 @@ class Source:
             if isinstance(value, tuple):
                 return f"({items}{',' * (len(value) == 1)})"
             return f"[{items}]" if isinstance(value, list) else f"set([{items}])"
-        if isinstance(value, dict) and is_installed(sources.package_of(type(value))):
+        if isinstance(value, dict) and is_installed(package_of(type(value))):
             pairs = (f"{self.expression(k)}: {self.expression(v)}" for k, v in value.items())
             return f"{{{', '.join(pairs)}}}"
         return self.name(value, getattr(value, "__name__", type(value).__name__.lower()))
@@ -118,8 +126,8 @@ class Source:
             self._own_code(name, value)
 
     def _import(self, name: str, module: types.ModuleType) -> None:
-        package = sources.package_of(module)
-        if sources.is_test_tool(module):
+        package = package_of(module)
+        if is_test_tool(module):
             raise UnportableError(f"the case itself uses {package}")
         if module.__name__.startswith("torch.ops."):
             self.body.append(f"{name} = {module.__name__}")
@@ -143,9 +151,9 @@ class Source:
         home = sys.modules.get(str(getattr(value, "__module__", "")))
         if home is None or getattr(home, own_name, None) is not value:
             return False
-        if sources.is_test_tool(value):
-            raise UnportableError(f"the case itself uses {sources.package_of(value)}")
-        if not is_installed(sources.package_of(value)):
+        if is_test_tool(value):
+            raise UnportableError(f"the case itself uses {package_of(value)}")
+        if not is_installed(package_of(value)):
             return False
         alias = "" if name == own_name else f" as {name}"
         self.imports.append(f"from {home.__name__} import {own_name}{alias}")
@@ -162,12 +170,12 @@ class Source:
         if inspect.isclass(value):
             module = sys.modules.get(value.__module__)
             scope = dict(vars(module)) if module else {}
-            for method in sources.methods_of(value):
-                scope.update(sources.scope_of(method))
-            self._add_syntax(name, sources.class_syntax(value), scope)
+            for method in methods_of(value):
+                scope.update(scope_of(method))
+            self._add_syntax(name, class_syntax(value), scope)
         elif _is_users_function(inner):
             syntax = _as_definition(inner, self, keep_decorators=inner is not value)
-            self._add_syntax(name, syntax, sources.scope_of(inner))
+            self._add_syntax(name, syntax, scope_of(inner))
         else:
             self._instance(name, value)
 
@@ -177,12 +185,12 @@ class Source:
         syntax.decorator_list = [
             decorator
             for decorator in syntax.decorator_list
-            if not sources.is_test_tool(scope.get(re.split(r"\W", ast.unparse(decorator))[0]))
+            if not is_test_tool(scope.get(re.split(r"\W", ast.unparse(decorator))[0]))
         ]
         for used in re.findall(r"\btorch\.ops\.(\w+\.\w+)", ast.unparse(syntax)):
             for op in find_overloads(used):
                 self.op(op)
-        free = [each for each in sources.free_names(syntax) if each in scope]
+        free = [each for each in free_names(syntax) if each in scope]
         renamed = {each: self.name(scope[each], each) for each in free}
         for node in ast.walk(syntax):
             if isinstance(node, ast.Name):
@@ -242,7 +250,7 @@ def _as_definition(
     function: types.FunctionType, source: Source, keep_decorators: bool
 ) -> ast.FunctionDef:
     """The function as it would be written at the top of a file."""
-    found = sources.function_syntax(function)
+    found = function_syntax(function)
     syntax = ast.parse("def _(): pass").body[0]
     assert isinstance(syntax, ast.FunctionDef)
     syntax.args = found.args

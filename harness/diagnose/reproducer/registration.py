@@ -4,20 +4,28 @@ from __future__ import annotations
 
 import keyword
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from harness._torch.ops.definitions import Definition, definition_of, loaded_libraries
 from harness._torch.ops.library import KERNELS, Op, schema_of, signature_of
 from harness.diagnose.reproducer.syntax import is_test_tool, package_of
 from harness.system.origins import is_installed
 
-if TYPE_CHECKING:
-    from harness.diagnose.reproducer.definitions import Source
+
+class Definitions(Protocol):
+    """What registering an op needs of the script's top."""
+
+    seen: Mapping[Op, Definition]
+    local_modules: set[str]
+
+    def name(self, value: object, wanted: str) -> str: ...
+
+    def expression(self, value: object) -> str: ...
 
 
-def registration(op: Op, source: Source) -> list[str]:
+def registration(op: Op, source: Definitions) -> list[str]:
     found = definition_of(op, source.seen.get(op))
     home = getattr(found.kernel, "__module__", None)
     if home in source.local_modules:
@@ -51,8 +59,8 @@ def registration(op: Op, source: Source) -> list[str]:
     return lines
 
 
-def _function(op: Op, function: Callable[..., Any], role: str, source: Source) -> str:
-    """`op` wraps its functions to fill in the schema's defaults, which a lambda does here."""
+def _function(op: Op, function: Callable[..., Any], role: str, source: Definitions) -> str:
+    """The function's source. `op` fills in the schema's defaults, which a lambda does here."""
     wanted = f"{op.name().partition('::')[2]}_{role}"
     inner = getattr(function, "__wrapped__", None)
     if inner is None or not is_test_tool(sys.modules.get(function.__globals__["__name__"])):
@@ -69,7 +77,7 @@ def _function(op: Op, function: Callable[..., Any], role: str, source: Source) -
     return f"lambda *args, **kwargs: {name}(*args, *{defaults}[len(args):], **{keywords} | kwargs)"
 
 
-def _imports(op: Op, found: Definition, source: Source) -> Iterator[str]:
+def _imports(op: Op, found: Definition, source: Definitions) -> Iterator[str]:
     packages = {package_of(each) for each in (found.kernel, found.fake) if each}
     if found.kernel is None:
         packages |= {name for name in sys.modules if name.startswith(op.namespace.lstrip("_"))}

@@ -6,40 +6,34 @@ import ast
 import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
 
-from harness._torch.compiler.settings import settings_as_code
 from harness._torch.isolation import isolated
 from harness._torch.ops.definitions import Definition, watch_call
 from harness._torch.ops.interception import Args, Kwargs, intercepting
 from harness._torch.ops.library import Op, is_custom
-from harness.api.inputs import Inputs
-from harness.api.options import Spec
-from harness.checks.verdict import Evidence, Finding
-from harness.compare.calls import STORAGE_OF
+from harness.compare.calls import OUTSIDE_VIEW
 from harness.compare.snapshot import GRADIENT, Call, Snapshot
 from harness.compare.values import has_arithmetic
 from harness.diagnose.reproducer.definitions import Source
 from harness.diagnose.reproducer.syntax import UnportableError
 from harness.engine.backward import cotangent_seed
 from harness.engine.captured import captured_variables
-from harness.engine.play import (
-    CALL_SEEDS,
-    INPUT_SEEDS,
-    MODULE_SEED,
-    Arguments,
-    compile_options,
-    plan,
-    running_eager,
-)
-from harness.engine.target import Target, constructor_params, own_name
-from harness.model.modes import Mode
+from harness.engine.cell import Cell
+from harness.engine.play import Observation
+from harness.engine.recording import Arguments
+from harness.engine.scenario import CALL_SEEDS, INPUT_SEEDS, MODULE_SEED, Inputs, Scenario
+from harness.engine.target import constructor_params, own_name
+from harness.model.findings import Finding
+from harness.runners.eager import EAGER_RUNNER
 
-# The script prints this once eager has run, twice, with one result.
-EAGER_IS_FINE = "eager:"
+# The script prints the first once eager has run, twice, with one result.
+EAGER_IS_FINE, COMPILED_HAS_RUN = "eager:", "compiled:"
 
 _OWN_NAMES = (
     *("run", "wrap", "function", "module", "args", "kwargs", "output", "earlier", "found"),
@@ -56,38 +50,49 @@ def cotangent(root, seed):
 
 @dataclass
 class Script:
-    target: Target
-    spec: Spec
-    mode: Mode
+    cell: Cell
     finding: Finding
     # For a factory that cannot be written as source, or that leaves memory uninitialised.
     inputs_as_values: bool = False
     _seen: dict[Op, Definition] = field(default_factory=dict)
 
-    @property
-    def _evidence(self) -> Evidence:
-        assert self.finding.evidence
-        return self.finding.evidence
+    @cached_property
+    def _scenario(self) -> Scenario:
+        return self.cell.scenario.up_to(self.finding.call)
+
+    @cached_property
+    def _arguments(self) -> list[Arguments]:
+        """Each call's arguments, as the factory makes them."""
+        made: list[Arguments] = []
+
+        def observer(arguments: Arguments) -> nullcontext[None]:
+            made.append(arguments)
+            return nullcontext()
+
+        scenario = replace(self._scenario, inference=False)
+        self.cell.play_eager(
+            scenario, lambda _: lambda *_, **__: 0, observer=observer, records=False
+        )
+        return made
 
     def text(self) -> str:
-        eager, order = self._watch_eager()
-        source = Source(_OWN_NAMES, self._seen)
+        observation = self._watch_eager()
+        eager, source = observation.calls[-1], Source(_OWN_NAMES, self._seen)
         with isolated():
-            run = [*self._calls(source), *self._backward(source, eager, order)]
-            run.append(f"return {self._observation(source, eager, order)}")
+            run = [*self._calls(source), *self._backward(source, eager)]
+            run.append(f"return {self._observation(source, eager)}")
         for op in self._seen:
             source.op(op)
-        spec, mode = self.spec, self.mode
-        settings = settings_as_code(mode.v2, spec.inductor_settings(mode), spec.dynamo_config)
-        assignments = [f"{name} = {source.expression(value)}" for name, value in settings.items()]
-        if spec.device != "cpu":
-            assignments.append(f"torch.set_default_device({spec.device!r})")
-        compile_it = source.call("torch.compile", [], compile_options(spec, mode, eager))
+        settings, device = self.cell.settings(observation.inputs), self._scenario.device
+        *assignments, compile_it = self.cell.runner.source(settings, source.expression)
+        *_, as_it_is = EAGER_RUNNER.source(settings, source.expression)
+        if device != "cpu":
+            assignments.append(f"torch.set_default_device({device!r})")
         if source.tensors:
             starts = f"[(memory, memory.clone()) for memory in [{', '.join(source.tensors)}]]"
             source.body.append(f"STARTS = {starts}")
             run = ["for memory, start in STARTS:", "    memory.data.copy_(start)", *run]
-        decorator = "@torch.inference_mode()\n" if mode.inference else ""
+        decorator = "@torch.inference_mode()\n" if self._scenario.inference else ""
         parts = [
             f"# Under torch.compile this does not do what it does in eager ({self.finding.kind}).\n"
             f"# Seen on torch {torch.__version__}. It exits with an error while that is so.\n"
@@ -95,11 +100,11 @@ class Script:
             *source.body,
             "\n".join(assignments),
             f"{decorator}def run(wrap):\n" + "\n".join(f"    {line}" for line in run),
-            self._verdict(eager, compile_it),
+            self._verdict(eager, as_it_is, compile_it),
         ]
         return "\n\n".join(parts) + "\n"
 
-    def _watch_eager(self) -> tuple[Call, list[str]]:
+    def _watch_eager(self) -> Observation:
         busy = False
 
         def around(op: Op, args: Args, kwargs: Kwargs, proceed: Callable[[], Any]) -> Any:
@@ -114,26 +119,20 @@ class Script:
             finally:
                 busy = False
 
-        with isolated(), running_eager(self.target, self.spec, self.mode) as program:
-            for index, inputs in enumerate(self._planned):
-                arguments = program.arguments(inputs, index)
-                with intercepting(is_custom, around):
-                    call = program.observe(arguments, index)
-        return call, program.argument_order
-
-    @property
-    def _planned(self) -> list[Inputs]:
-        return plan(self.spec, self.mode)[: self._evidence.call + 1]
+        with isolated():
+            return self.cell.play_eager(
+                self._scenario, observer=lambda _: intercepting(is_custom, around)
+            )
 
     def _calls(self, source: Source) -> Iterator[str]:
-        target = source.name(self.target, own_name(self.target).replace("function", "fn"))
-        if inspect.isclass(self.target):
+        target = source.name(self.cell.target, own_name(self.cell.target).replace("function", "fn"))
+        if inspect.isclass(self.cell.target):
             yield f"torch.manual_seed({MODULE_SEED})"
-            params = constructor_params(self.target, self.spec.params)
+            params = constructor_params(self.cell.target, self._scenario.params)
             yield f"module = {source.call(target, [], params)}"
             target = "module"
         yield f"function = wrap({target})"
-        for index, inputs in enumerate(self._planned):
+        for index, inputs in enumerate(self._scenario.calls):
             if index and self.finding.kind == "aliasing":
                 yield "earlier = output"
             made, by_keyword = self._inputs(source, inputs, index)
@@ -143,7 +142,7 @@ class Script:
 
     def _inputs(self, source: Source, inputs: Inputs, index: int) -> tuple[list[str], bool]:
         if self.inputs_as_values:
-            arguments = self._arguments(inputs, index)
+            arguments = self._arguments[index]
             if arguments.kwargs:
                 return [f"kwargs = {source.expression(arguments.kwargs)}"], True
             names = [source.name(value, name) for name, value in arguments.named.items()]
@@ -154,35 +153,27 @@ class Script:
         name = "kwargs" if isinstance(made, Mapping) else "args"
         return [f"torch.manual_seed({INPUT_SEEDS + index})", f"{name} = {text}"], name == "kwargs"
 
-    def _arguments(self, inputs: Inputs, index: int) -> Arguments:
-        default = self.mode._replace(grad="default")
-        with running_eager(self.target, self.spec, default) as program:
-            return program.arguments(inputs, index)
-
-    def _backward(self, source: Source, eager: Call, order: list[str]) -> Iterator[str]:
+    def _backward(self, source: Source, eager: Call) -> Iterator[str]:
         if not eager.backward or self.finding.kind not in ("gradient", "crash"):
             return
         source.body.append(_COTANGENT)
-        if (subject := self._evidence.subject) in eager.backward.outputs:
-            leaf = self._path(source, subject.removesuffix(GRADIENT), order)
+        if (subject := self.finding.subject) in eager.backward.outputs:
+            leaf = self._path(source, subject.removesuffix(GRADIENT))
             yield f"{leaf}.grad = torch.zeros_like({leaf})"
-        pairs = (
-            f"({self._path(source, each, order)}, {cotangent_seed(each)})" for each in eager.roots
-        )
+        pairs = (f"({self._path(source, each)}, {cotangent_seed(each)})" for each in eager.roots)
         yield f"roots = [(root, seed) for root, seed in [{', '.join(pairs)}] if root.requires_grad]"
         yield "cotangents = [cotangent(root, seed) for root, seed in roots]"
         yield "torch.autograd.backward([root for root, _ in roots], cotangents)"
 
-    def _observation(self, source: Source, eager: Call, order: list[str]) -> str:
+    def _observation(self, source: Source, eager: Call) -> str:
         """An expression for just what differs."""
-        kind, subject = self.finding.kind, self._evidence.subject
+        kind, path = self.finding.kind, self.finding.subject
         if kind == "crash":
             return "'no error'"
-        path = subject.removeprefix(STORAGE_OF)
-        value, view = self._path(source, path, order), self._left_by(eager).view(path)
+        value, view = self._path(source, path), self._left_by(eager).view(path)
         if kind == "aliasing":
-            partner = self._evidence.partner
-            other = self._path(source, partner, order) if partner else f"earlier{path[6:]}"
+            partner = self.finding.partner
+            other = self._path(source, partner) if partner else f"earlier{path[6:]}"
             address = "{}.untyped_storage().data_ptr()".format
             distance = f"{value}.data_ptr() - {other}.data_ptr()"
             return f"f'shared, {{{distance}}} bytes apart' if {address(value)} == {address(other)} else 'not shared'"  # noqa: E501
@@ -190,7 +181,7 @@ class Script:
             return f"repr({value})"
         if kind == "metadata":
             return f"str(({value}.shape, {value}.stride(), {value}.dtype))"
-        if path != subject:
+        if self.finding.code == OUTSIDE_VIEW:
             value = f"{value}.new_empty(0).set_({value}.untyped_storage())"
         if not has_arithmetic(view.dtype):
             return f"{value}.view(torch.uint8).clone()"
@@ -199,21 +190,20 @@ class Script:
         return f"{value}.float()" if is_fp8 else f"{value}.detach().clone()"
 
     def _left_by(self, eager: Call) -> Snapshot:
-        return (
-            eager.backward.after
-            if eager.backward and self.finding.kind == "gradient"
-            else eager.after
-        )
+        is_later = self.finding.kind == "gradient"
+        return eager.backward.after if eager.backward and is_later else eager.after
 
-    def _path(self, source: Source, path: str, order: list[str]) -> str:
+    def _path(self, source: Source, path: str) -> str:
         """A path, as messages write it, as an expression in the script."""
-        owner = "module" if inspect.isclass(self.target) else ""
+        owner = "module" if inspect.isclass(self.cell.target) else ""
         roots: dict[str, Callable[[], str]] = {
             variable.name: lambda variable=variable: source.name(variable.get(), variable.name)  # type: ignore[misc]
-            for variable in captured_variables(self.target)
+            for variable in captured_variables(self.cell.target)
         }
-        arguments = self._arguments(self._planned[-1], self._evidence.call)
-        known = {name: f"args[{order.index(name)}]" for name in order[: len(arguments.args)]}
+        arguments = self._arguments[-1]
+        known = {
+            name: f"args[{at}]" for at, name in enumerate(arguments.order[: len(arguments.args)])
+        }
         known |= {name: f"kwargs[{name!r}]" for name in arguments.kwargs}
         known |= {"output (the argument)": known.get("output", ""), "output": "output"}
         roots["self"] = lambda: owner or source.expression(arguments.named["self"])
@@ -223,42 +213,33 @@ class Script:
                 return (known.get(root) or roots[root]()) + rest
         raise UnportableError(f"`{path}` cannot be written as an expression")
 
-    def _verdict(self, eager: Call, compile_it: str) -> str:
-        rtol, atol = self._evidence.bounds
-        path = self._evidence.subject.removeprefix(STORAGE_OF)
-        same = "assert one == other"
-        if self.finding.kind in ("output", "mutation", "gradient") and self._left_by(eager).view(
-            path
-        ):
+    def _verdict(self, eager: Call, as_it_is: str, compile_it: str) -> str:
+        rtol, atol = self.finding.bounds
+        same, view = "assert one == other", self._left_by(eager).view(self.finding.subject)
+        if view and self.finding.kind in ("output", "mutation", "gradient"):
             same = (
                 f"torch.testing.assert_close(one, other, {rtol=:.2g}, {atol=:.2g}, equal_nan=True)"
             )
         return "\n".join(
             [
                 f"def same(one, other):\n    {same}\n",
-                "expected = run(lambda function: function)",
-                "same(run(lambda function: function), expected)",
+                f"expected = run({as_it_is})",
+                f"same(run({as_it_is}), expected)",
                 f"print({EAGER_IS_FINE!r}, expected, flush=True)",
                 f"actual = run({compile_it})",
-                "print('compiled:', actual)",
+                f"print({COMPILED_HAS_RUN!r}, actual)",
                 "same(actual, expected)",
             ]
         )
 
 
 def _only_looks_up(text: str) -> bool:
-    """Keys and attribute names are the user's text, and must not become other code."""
-    allowed = (
-        ast.Attribute,
-        ast.Subscript,
-        ast.Constant,
-        ast.Tuple,
-        ast.Load,
-        ast.UnaryOp,
-        ast.USub,
-    )
+    """Whether the text only looks things up. Keys are the user's, and must not become code."""
+    allowed = ast.Attribute | ast.Subscript | ast.Constant | ast.Tuple | ast.Load | ast.UnaryOp
     try:
         nodes = list(ast.walk(ast.parse(text, mode="eval").body))
     except SyntaxError:
         return False
-    return all(isinstance(node, allowed) or getattr(node, "id", "") == "_" for node in nodes)
+    return all(
+        isinstance(node, allowed | ast.USub) or getattr(node, "id", "") == "_" for node in nodes
+    )

@@ -7,10 +7,10 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
+from harness.graphs.diff.changes import Edit
 from harness.graphs.diff.statements import ARITHMETIC, DEF, GETITEM, INPUT, RETURN, Statement
 from harness.graphs.parse import UnreadableGraphError, parse_expression
 from harness.graphs.types import tensor_parts
-from harness.model.report import Edit
 
 _NUMBERS = re.compile(r"[\d\s,.+*/()\[\]se-]+")
 # auto_functionalized_v2 names these after the op's own arguments.

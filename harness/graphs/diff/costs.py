@@ -8,9 +8,9 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from harness.graphs.diff.changes import COPY, FUSION, Edit
 from harness.graphs.diff.statements import Statement
 from harness.graphs.types import tensor_parts
-from harness.model.report import COPY, FUSION, Edit
 
 _COPIES = ("clone", "contiguous", "_to_copy", "device_put", "cat", "stack")
 # Before Inductor's reinplacing, these are only how a functional graph spells a write.

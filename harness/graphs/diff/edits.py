@@ -7,10 +7,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from harness.graphs.diff.alterations import form_edits, subject, type_changes, type_edit
+from harness.graphs.diff.changes import FUSION, Edit, GraphChange
 from harness.graphs.diff.costs import copy_edits, lost_fusions, new_copies
 from harness.graphs.diff.pairing import Pairing, in_common
 from harness.graphs.diff.statements import DEF, GETITEM, INPUT, Statement, read_statements
-from harness.model.report import FUSION, Edit, GraphChange
 from harness.model.stages import STAGES
 
 _MADE_FROM = {

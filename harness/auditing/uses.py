@@ -1,4 +1,4 @@
-"""The programs of an audit, as source, so that a message can show them and a script hold them."""
+"""The uses of an op that an audit compiles. They are source, for messages and scripts."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 
 from harness._torch.ops.library import Op, schema_of
 from harness._torch.pytree import tree_map
-from harness.api.inputs import Inputs
 from harness.auditing.layouts import PIECES, in_buffer, movable, relaid
 from harness.auditing.screening import Screening
 from harness.auditing.shapes import RANKS, SIZES
 from harness.checks.contracts.calls import FrozenCall, TensorRef
 from harness.diagnose.reproducer.literals import literal
 from harness.engine.generated_code import call_source, run_source
+from harness.engine.scenario import Inputs
 from harness.engine.target import Target
 
 PLAIN = "the plain call"
@@ -79,12 +79,12 @@ def variable_names(call: FrozenCall) -> dict[str, str]:
 _RESERVED = re.compile(r"op|self|float|output|result|first|before|after|whole_\d+|CONSTANT_\d+")
 
 
-def programs(screening: Screening) -> Iterator[Use]:
-    """Those made of variants that the op took in eager."""
+def uses_of(screening: Screening) -> Iterator[Use]:
+    """The uses that can be made of the variants which the op took in eager."""
     call = screening.call
     yield Use(PLAIN, [call])
     if call.views:
-        yield from _uses(call, screening.layouts.get("offset", []))
+        yield from _in_other_places(call, screening.layouts.get("offset", []))
     for word, paths in screening.layouts.items():
         if variant := relaid(call, word, paths):
             yield Use("pieces of one buffer" if word == PIECES else f"{word} inputs", [variant])
@@ -94,10 +94,10 @@ def programs(screening: Screening) -> Iterator[Use]:
     if sizes:
         yield Use("other leading sizes", [call, *sizes[:3]])
     for guess in [each for each in valid if each.word == RANKS][:2]:
-        yield Use(guess.title.partition(" for ")[0], [guess.call])
+        yield Use(guess.change, [guess.call])
 
 
-def _uses(call: FrozenCall, take_offsets: list[str]) -> Iterator[Use]:
+def _in_other_places(call: FrozenCall, take_offsets: list[str]) -> Iterator[Use]:
     names = variable_names(call)
     # An op that mutates nothing is tried with its read-only arguments in these places.
     subjects = [path for path in movable(call) if path in call.mutated or not call.mutated]

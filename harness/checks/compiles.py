@@ -1,0 +1,59 @@
+"""`compiles` and `graph_breaks=`: how often, and in how many parts, a case is compiled."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.checks.counting import parse_count, unmet
+from harness.engine.cell import Cell, Compiled, Expectation
+from harness.model.errors import display_path, points_at_user
+from harness.model.findings import Finding
+from harness.model.modes import Selector
+from harness.model.report import count
+
+
+@points_at_user
+def compiles(n: int, *, modes: Selector | None = None) -> Expectation:
+    """Of the cell's calls, at the case's sizes, `n` make torch compile."""
+    return Compiles(modes, parse_count("compiles", n, least=1))
+
+
+@dataclass(frozen=True, eq=False)
+class Compiles(Expectation):
+    n: int
+
+    def judge(self, cell: Cell, compiled: Compiled) -> Finding | None:
+        calls = {each.call for each in compiled.compilations}
+        if len(calls) == self.n:
+            return None
+        details = [
+            f"Again{cell.scenario.label(each.call)}: {_reason(each.recompile_reasons)}"
+            for each in compiled.compilations
+            if each.call > min(calls)
+        ]
+        if not cell.mode.dynamic and len(cell.spec.inputs) > 1:
+            details.append("Static modes use only the first of the case's sizes.")
+        problem = f"the case was compiled {count(len(calls), 'time')}"
+        return unmet("compiles", f"compiles({self.n})", problem, details, len(calls))
+
+
+def _reason(reasons: Sequence[str]) -> str:
+    """torch's reasons in one line. It gives one for each earlier compile, after its id."""
+    lines = (re.sub(r"^\d+/\d+: ", "", each).partition("\n")[0] for each in reasons)
+    return "; ".join(dict.fromkeys(" ".join(line.split()) for line in lines)) or "no reason given"
+
+
+@dataclass(frozen=True, eq=False)
+class GraphBreaks(Expectation):
+    n: int
+
+    def judge(self, cell: Cell, compiled: Compiled) -> Finding | None:
+        breaks = compiled.graph_breaks
+        if len(breaks) == self.n:
+            return None
+        details = [f"{display_path(Path(place))}: {reason}" for place, reason in breaks.items()]
+        problem = f"the graph breaks in {count(len(breaks), 'place')}"
+        return unmet("graph_breaks", f"graph_breaks={self.n}", problem, details, len(breaks))

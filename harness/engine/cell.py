@@ -1,0 +1,156 @@
+"""`Cell`: a case in a mode. With it, the options and expectations that it is made from."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, TypeVar
+
+from harness.compare.tolerance import Tolerance
+from harness.engine.play import Observation, Observer, Wrap, play
+from harness.engine.scenario import Inputs, Params, Scenario
+from harness.engine.target import Target
+from harness.graphs.compilation import Compilation
+from harness.model.findings import Finding
+from harness.model.known_bugs import KnownBug
+from harness.model.modes import Mode, Selector
+from harness.runners.eager import EAGER_RUNNER
+from harness.runners.runner import InputSummary, Runner, Settings
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """What compiling a cell has left for an expectation to judge."""
+
+    compilations: Sequence[Compilation]
+    graph_breaks: Mapping[str, str]  # The reason, by file and line.
+    observed: Any = None  # What that expectation's `observe` returned.
+
+
+@dataclass(frozen=True, eq=False)
+class Expectation(ABC):
+    """What a case is for. Unlike a golden, no flag rewrites it."""
+
+    modes: Selector | None
+
+    def applies_in(self, mode: Mode) -> bool:
+        return True
+
+    def states_count_of(self, op: str) -> bool:
+        """Whether it pins how often a pass or backend leaves the op, given by its bare name."""
+        return False
+
+    def observe(self, compiled: Compiled, play_again: Callable[[Observer], object]) -> object:
+        """Watches further calls of the compiled function, if the graphs are not enough."""
+        return None
+
+    @abstractmethod
+    def judge(self, cell: Cell, compiled: Compiled) -> Finding | None:
+        """Returns what is wrong, if anything."""
+
+
+@dataclass(frozen=True)
+class Spec:
+    """The options of a case, validated, for one set of params."""
+
+    params_id: str
+    params: Params
+    inputs: list[Inputs]
+    modes: list[Mode]
+    runners: Mapping[str, Runner]
+    tolerance: Tolerance
+    inductor_config: Mapping[str, object]
+    dynamo_config: Mapping[str, object]
+    expectations: list[tuple[Expectation, list[Mode]]]
+    known_bugs: list[tuple[KnownBug, list[Mode]]]  # Only those of the running torch.
+    blame: bool
+    allows_graph_breaks: bool
+    device: str  # The one to run on.
+    only_device: str | None
+    cuda_graphs: bool
+
+    def cells(self, target: Target, name: str) -> dict[Mode, Cell]:
+        shared: dict[Hashable, Any] = {}
+        return {m: Cell(target, name, self, m, self.runners[m.runner], shared) for m in self.modes}
+
+    def idle_expectations(self) -> list[str]:
+        return [
+            f"expect[{index}] applies to none of the modes that run, so it is never checked. An "
+            "expectation holds in the inductor modes unless its own modes= names aot_eager."
+            for index, (_, modes) in enumerate(self.expectations)
+            if not set(modes) & set(self.modes)
+        ]
+
+
+@dataclass(frozen=True, eq=False)
+class Cell:
+    target: Target
+    name: str  # What the canonical graphs call the function.
+    spec: Spec
+    mode: Mode
+    runner: Runner
+    shared: dict[Hashable, Any] = field(repr=False)  # By the cells of the case.
+
+    @property
+    def label(self) -> str:
+        return "-".join(filter(None, [self.spec.params_id, str(self.mode)]))
+
+    @property
+    def expectations(self) -> list[Expectation]:
+        return [each for each, modes in self.spec.expectations if self.mode in modes]
+
+    @property
+    def known_bugs(self) -> list[KnownBug]:
+        return [bug for bug, modes in self.spec.known_bugs if self.mode in modes]
+
+    @cached_property
+    def scenario(self) -> Scenario:
+        """The cell's calls. Some bugs show only on a second call, or at a new size."""
+        spec = self.spec
+        sizes = spec.inputs if self.mode.dynamic else spec.inputs[:1]
+        graphs = spec.cuda_graphs and spec.device == "cuda" and self.runner.may_use_inductor
+        # For CUDA graphs, one call warms up, one records, and two replay.
+        calls = [each for each in sizes for _ in range(4)] if graphs else [sizes[0], *sizes]
+        return Scenario(self.target, spec.params, calls, spec.device, self.mode.inference, graphs)
+
+    def settings(self, inputs: InputSummary) -> Settings:
+        spec, scenario = self.spec, self.scenario
+        # It is what mode="reduce-overhead" sets, and also reaches a backend that calls compile_fx.
+        graphs = {"triton.cudagraphs": True} if scenario.cuda_graphs else {}
+        return Settings(
+            self.mode,
+            len(scenario.calls),
+            inputs,
+            {**graphs, **spec.inductor_config},
+            spec.dynamo_config,
+            spec.allows_graph_breaks,
+            scenario.cuda_graphs,
+        )
+
+    def under(self, runner: Runner) -> Cell:
+        """The same calls through another runner, with no expectation and no known bug."""
+        spec = replace(self.spec, expectations=[], known_bugs=[])
+        return replace(self, spec=spec, mode=self.mode._replace(runner=runner.name), runner=runner)
+
+    def once(self, key: Hashable, make: Callable[[], _T]) -> _T:
+        """A result that the first cell of the case to ask for it makes for all."""
+        if key not in self.shared:
+            self.shared[key] = make()
+        result: _T = self.shared[key]
+        return result
+
+    def play_eager(
+        self, scenario: Scenario | None = None, wrap: Wrap = lambda plain: plain, **options: Any
+    ) -> Observation:
+        """Plays the cell's scenario, or a variant of it, in eager. Takes the options of `play`."""
+        settings = self.settings(InputSummary())
+        with EAGER_RUNNER.configured(settings):
+            return play(
+                scenario or self.scenario,
+                lambda function: wrap(EAGER_RUNNER.wrap(function, settings)),
+                **options,
+            )

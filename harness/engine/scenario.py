@@ -1,0 +1,80 @@
+"""`Scenario`: the calls that a case makes, and how their arguments come about."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from harness._torch.devices import running_on
+from harness._torch.isolation import seed
+from harness._torch.tensors import FillEmpty, storage_bytes
+from harness.compare.memory import slabs
+from harness.compare.snapshot import whole_elements
+from harness.compare.values import has_arithmetic
+from harness.engine.target import Target
+
+Params = Mapping[str, object]
+
+# Apart, so that a `randn` in the function does not repeat one of its inputs.
+MODULE_SEED, INPUT_SEEDS, CALL_SEEDS = 0, 1000, 2000
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """One way to call the factory."""
+
+    factory: Callable[..., Any]
+    args: tuple[object, ...]
+    kwargs: Params
+    label: str  # For messages; empty without `sizes`.
+
+    def make(self) -> tuple[tuple[object, ...], dict[str, object]]:
+        """The positional and keyword arguments for one call of the case."""
+        made = self.factory(*self.args, **self.kwargs)
+        if isinstance(made, Mapping):
+            return (), dict(made)
+        return tuple(made) if isinstance(made, tuple | list) else (made,), {}
+
+
+@dataclass(frozen=True)
+class Scenario:
+    target: Target
+    params: Params  # For a module's constructor.
+    calls: Sequence[Inputs]
+    device: str
+    inference: bool
+    cuda_graphs: bool
+
+    def up_to(self, index: int) -> Scenario:
+        return replace(self, calls=self.calls[: index + 1])
+
+    def label(self, index: int) -> str:
+        """How a message names a call. It is empty for the first, which needs no explanation."""
+        size = self.calls[index].label
+        return f" on call {index + 1}" + (f" ({size})" if size else "") if index else ""
+
+
+@contextmanager
+def making_tensors(device: str, random_seed: int) -> Iterator[None]:
+    """The context of a factory or a constructor, in which each run makes the same tensors."""
+    seed(random_seed)
+    with running_on(device), FillEmpty(fill_with_pattern):
+        yield
+
+
+def fill_with_pattern(tensor: torch.Tensor) -> None:
+    """Fills the tensor's storage with varied, finite values.
+
+    Zeros would hide a misplaced read, and NaN a misplaced `add_`.
+    """
+    memory = storage_bytes(tensor)
+    if has_arithmetic(tensor.dtype):
+        memory = whole_elements(memory, tensor.dtype)
+    for (part,) in slabs(memory):
+        places = torch.arange(part.start, min(part.stop, len(memory)), device=memory.device)
+        values = places % 61 + 1
+        memory[part] = (values % 2 if tensor.dtype == torch.bool else values).to(memory.dtype)

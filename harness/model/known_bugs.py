@@ -1,0 +1,22 @@
+"""A failure that a case expects."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from packaging.specifiers import SpecifierSet
+
+from harness.model.findings import Finding
+from harness.model.modes import Selector
+
+
+@dataclass(frozen=True)
+class KnownBug:
+    reason: str
+    kinds: tuple[str, ...]
+    modes: Selector | None
+    versions: SpecifierSet
+    match: str  # The user's own test of the message.
+
+    def covers(self, finding: Finding) -> bool:
+        return finding.kind in self.kinds and self.match in str(finding)

@@ -1,0 +1,8 @@
+"""What the plugin keeps on pytest's items."""
+
+import pytest
+
+from harness.reporting.cells import CellRecord
+
+RECORD = pytest.StashKey[CellRecord]()
+SHARD_KEY = pytest.StashKey[str]()  # Equal for the cells whose goldens lie in one file.

@@ -1,0 +1,128 @@
+"""Runs the function through `torch.compile`, with one of torch's backends or the user's.
+
+torch is imported in the methods, so that xdist's controller can read the table of runners.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from harness.graphs.compilation import Compilation
+from harness.model.findings import Finding
+from harness.model.modes import AXIS_WORDS
+from harness.runners.runner import Function, Runner, Settings, Suspect
+
+
+@dataclass(frozen=True, kw_only=True)
+class TorchCompile(Runner):
+    backend: str | Function
+
+    def options(self, settings: Settings) -> dict[str, Any]:
+        """The arguments of `torch.compile`."""
+        # `dynamic=True` would make every size symbolic, and so drown the one that is marked.
+        is_marked = settings.mode.dynamic and settings.inputs.is_marked_dynamic
+        dynamic = None if is_marked else settings.mode.dynamic
+        fullgraph = not settings.allows_graph_breaks
+        return {"backend": self.backend, "dynamic": dynamic, "fullgraph": fullgraph}
+
+    def configured(self, settings: Settings) -> AbstractContextManager[object]:
+        from harness._torch.compiler.settings import configured
+
+        # An expectation may make the calls a second time.
+        return configured(
+            settings.mode.v2, 2 * settings.calls, settings.inductor_config, settings.dynamo_config
+        )
+
+    def wrap(self, function: Function, settings: Settings) -> Function:
+        import torch
+
+        compiled: Function = torch.compile(function, **self.options(settings))
+        return compiled
+
+    def source(self, settings: Settings, expression: Callable[[object], str]) -> list[str]:
+        from harness._torch.compiler.settings import settings_as_code
+
+        values = settings_as_code(
+            settings.mode.v2, settings.inductor_config, settings.dynamo_config
+        )
+        options = (f"{name}={expression(each)}" for name, each in self.options(settings).items())
+        assignments = [f"{name} = {expression(value)}" for name, value in values.items()]
+        return [*assignments, f"torch.compile({', '.join(options)})"]
+
+    def confirm(self, compilations: Sequence[Compilation], settings: Settings) -> Iterable[Finding]:
+        from harness.runners.confirm import ineffective_settings, missing_graphs
+
+        missing = missing_graphs(compilations, self)
+        return [missing] if missing else ineffective_settings(compilations, settings)
+
+    def notes(self, compilations: Sequence[Compilation], settings: Settings) -> Iterable[str]:
+        from harness.runners.confirm import notes_on_shapes
+
+        return notes_on_shapes(compilations, settings)
+
+
+_DYNAMO = Suspect(
+    "dynamo",
+    "Dynamo",
+    'It is wrong with backend="eager" too, which runs just what Dynamo traced.',
+    ["dynamo"],
+    is_torchs=True,
+)
+_FUNCTIONALIZATION = Suspect(
+    "functionalization",
+    "functionalization",
+    "The traced graph is right, and the one that AOTAutograd makes of it is not.",
+    ["aot"],
+    is_torchs=True,
+)
+_DECOMPOSITION = Suspect(
+    "decomposition",
+    "the decompositions or the partitioner",
+    "aot_eager is right, and the graph that the passes start from is not.",
+    ["aot"],
+    is_torchs=True,
+)
+
+DYNAMO_ALONE = TorchCompile(name="eager", backend="eager", stages=["dynamo"], suspect=_DYNAMO)
+AOT_EAGER = TorchCompile(
+    name="aot_eager",
+    backend="aot_eager",
+    stages=["aot"],
+    simpler=DYNAMO_ALONE,
+    suspect=_FUNCTIONALIZATION,
+    may_use_inductor=False,
+)
+INDUCTOR = TorchCompile(
+    name="inductor",
+    backend="inductor",
+    stages=["aot", "post_grad"],
+    simpler=AOT_EAGER,
+    suspect=_DECOMPOSITION,
+)
+_TORCHS_OWN = {
+    "aot_eager": AOT_EAGER,
+    "inductor": INDUCTOR,
+    "aot_eager_decomp_partition": replace(INDUCTOR, stages=["aot"]),
+}
+
+
+def runner_for(backend: str | Function) -> Runner:
+    """The runner of a case's `backend=`."""
+    named: Any = backend
+    while isinstance(named, functools.partial):
+        named = named.func
+    name = named if isinstance(named, str) else getattr(named, "__name__", type(named).__name__)
+    word = re.sub(r"\W+", "_", name).strip("_") or "backend"
+    word += "_backend" * (word in (*AXIS_WORDS, "all"))
+    if isinstance(backend, str) and backend in _TORCHS_OWN:
+        return replace(_TORCHS_OWN[backend], name=word, backend=backend, may_rewrite=True)
+    reason, graphs = "torch's own backends get this right.", ["dynamo", "rewritten"]
+    suspect = Suspect("backend", f"your backend, {word}", reason, graphs)
+    return TorchCompile(
+        name=word, backend=backend, simpler=INDUCTOR, suspect=suspect, may_rewrite=True
+    )
