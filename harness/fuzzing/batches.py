@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import zlib
-from contextlib import ExitStack
-from unittest import mock
 
 import hypothesis
 from hypothesis.internal.conjecture import providers
 from hypothesis.strategies import SearchStrategy
 
+from harness._torch.patches import Patch
 from harness.fuzzing.syntax import Program
 
 _DRAWN, _KEPT_ONE_IN = 120, 4
@@ -32,12 +31,8 @@ def batch(strategy: SearchStrategy[Program], seed: str) -> list[Program]:
     def collect(program: Program) -> None:
         drawn.append(program)
 
-    with ExitStack() as stack:
-        # Hypothesis mixes in numbers from whichever of the project's modules are loaded by now.
-        if empty := getattr(providers, "Constants", None):
-            stack.enter_context(
-                mock.patch.object(providers, "_get_local_constants", empty, create=True)
-            )
+    # Hypothesis mixes in numbers from whichever of the project's modules are loaded by now.
+    with Patch.CONSTANTS.replace(getattr(providers, "Constants", set)):
         collect()
     # Its first examples are the smallest, and neighbours are often variations of each other.
     return list(dict.fromkeys(drawn[::-1]))[::_KEPT_ONE_IN]

@@ -10,13 +10,14 @@ from typing import Any
 
 import pytest
 
+from harness._torch.patches import Patch
 from harness.plugin.stash import RECORD
 
 _GRACE = 5  # Seconds, for pytest-timeout to act first.
 
 
 def default_timeout(config: pytest.Config) -> list[pytest.MarkDecorator]:
-    """No mark if the user has set a timeout, or switched the plugin off."""
+    """A timeout mark, unless the user has set a timeout or switched the plugin off."""
     if not config.pluginmanager.has_plugin("timeout"):
         return []
     chosen = config.getoption("timeout"), os.environ.get("PYTEST_TIMEOUT"), config.getini("timeout")
@@ -24,7 +25,7 @@ def default_timeout(config: pytest.Config) -> list[pytest.MarkDecorator]:
 
 
 def under_name(name: str, path: str, line: int, task: Callable[[], None]) -> None:
-    """A process that dies prints only its stack, so the cell's name is put there."""
+    """Runs the task in a frame of this name, since a process that dies prints only its stack."""
     __tracebackhide__ = True
     code = (lambda task: task()).__code__.replace(
         co_name=name, co_filename=path, co_firstlineno=line
@@ -40,17 +41,17 @@ class Faults:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_handlecrashitem(self, crashitem: str) -> None:
-        """xdist gives up after four deaths per worker, and one kernel dies in all 16 modes."""
+        """Allows one more restart. xdist stops at four, and one kernel dies in all 16 modes."""
         controller = self._config.pluginmanager.get_plugin("dsession")
         if self._is_cell(crashitem) and self._config.option.maxworkerrestart is None:
-            limit = vars(controller).get("_max_worker_restart")
-            vars(controller)["_max_worker_restart"] = limit and limit + 1
+            limit = vars(controller).get(Patch.RESTARTS.attribute)
+            vars(controller)[Patch.RESTARTS.attribute] = limit and limit + 1
 
     @pytest.hookimpl(wrapper=True, optionalhook=True)
     def pytest_timeout_set_timer(
         self, item: pytest.Item, settings: Any
     ) -> Generator[None, Any, Any]:
-        """Its signal waits for a C++ kernel to return. This watchdog needs nothing from Python."""
+        """Adds a native watchdog, since pytest-timeout's signal waits for a C++ kernel."""
         from pytest_timeout import is_debugging  # type: ignore[import-untyped]
 
         if RECORD in item.stash and not is_debugging():

@@ -5,38 +5,30 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.fx import GraphModule
 
 from harness._torch.compiler.printing import graph_text
+from harness._torch.patches import Patch
 from harness.graphs.compilation import Compilation
 
 
 @contextmanager
 def watching_backend(current: Callable[[], Compilation | None]) -> Iterator[None]:
     """Gives the current compilation its `rewritten` graph, if the backend changes Dynamo's."""
-    import torch._inductor.compile_fx as inductor
-    from torch._dynamo.backends import common
-    from torch._dynamo.output_graph import OutputGraph
-
     # The modules that went on to a compiler, each as it was before that compiler's own passes.
     handed: dict[GraphModule, str] = {}
     outer: list[tuple[Compilation, GraphModule]] = []
-    call_backend = OutputGraph.call_user_compiler
 
-    def noting(compiler: Callable[..., Any]) -> Callable[..., Any]:
-        def noted(module: Any, *args: Any, **kwargs: Any) -> Any:
-            if isinstance(module, GraphModule) and module not in handed:
-                handed[module] = graph_text(module)
-            return compiler(module, *args, **kwargs)
+    def noting(compiler: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(module, GraphModule) and module not in handed:
+            handed[module] = graph_text(module)
+        return compiler(module, *args, **kwargs)
 
-        return noted
-
-    def watched(self: OutputGraph, given: GraphModule, *args: Any, **kwargs: Any) -> Any:
+    def watched(call_backend: Any, self: Any, given: GraphModule, *args: Any, **kwargs: Any) -> Any:
         compilation, before, earlier = current(), graph_text(given), len(handed)
         size, code = _size(given), _code_for(given)
         result = call_backend(self, given, *args, **kwargs)
@@ -60,13 +52,7 @@ def watching_backend(current: Callable[[], Compilation | None]) -> Iterator[None
                 compilation.is_stale = not is_lazy and returned.code == code != _code_for(returned)
         return result
 
-    with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(OutputGraph, "call_user_compiler", watched))
-        for owner, name in (
-            (inductor, "_recursive_pre_grad_passes"),
-            (common, "aot_module_simplified"),
-        ):
-            stack.enter_context(mock.patch.object(owner, name, noting(getattr(owner, name))))
+    with Patch.BACKEND.wrap(watched), Patch.PRE_GRAD.wrap(noting), Patch.AOT.wrap(noting):
         yield
     # Only now, since a backend may compile each piece at its first call.
     for compilation, module in outer:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import logging
 import re
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
 from torch._guards import CompileContext, TracingContext
@@ -19,9 +19,10 @@ from harness._torch.compiler.backends import watching_backend
 from harness._torch.compiler.counters import inductor_counters
 from harness._torch.compiler.pass_hooks import Pass, intercepting_passes
 from harness._torch.compiler.printing import graph_text
-from harness._torch.compiler.replays import without_codegen
+from harness._torch.compiler.replays import intercepting_inductor
 from harness._torch.moved import UnsupportedTorchError
-from harness._torch.triton.graphs import launches_triton_on_cpu, with_kernel_names
+from harness._torch.patches import Patch
+from harness._torch.triton.graphs import with_kernel_names
 from harness.graphs.compilation import Compilation, PassRun
 from harness.graphs.parse import strip_colour
 
@@ -58,7 +59,7 @@ class Capture:
         return "\n".join(self._records)
 
     def current(self) -> Compilation | None:
-        """A backward graph, or a piece, may be compiled long after Dynamo has finished."""
+        """The compilation that is going on. A backward graph or a piece may come long after it."""
         compile_id = CompileContext.current_compile_id()
         if self._is_foreign(compile_id) or not self._by_id:
             return None
@@ -156,12 +157,10 @@ def _made_symbols() -> bool:
 
 
 @contextmanager
-def capturing(allows_breaks: bool = False, has_own_backend: bool = False) -> Iterator[Capture]:
+def capturing(allows_breaks: bool = False, may_rewrite: bool = False) -> Iterator[Capture]:
     # A logger exists once its module is imported. That takes seconds, so collection does not.
-    import torch._dynamo.output_graph
-    import torch._functorch.aot_autograd
-    import torch._inductor.compile_fx
-
+    for module in ("_dynamo.output_graph", "_functorch.aot_autograd", "_inductor.compile_fx"):
+        importlib.import_module(f"torch.{module}")
     capture = Capture(allows_breaks)
     listeners: dict[str, tuple[int, Callable[[str], None]]] = {
         name: (level, functools.partial(capture.add, stage))
@@ -179,17 +178,10 @@ def capturing(allows_breaks: bool = False, has_own_backend: bool = False) -> Ite
         for name, artifact in loggers.items():
             if artifact in listeners:
                 stack.enter_context(_tapped(logging.getLogger(name), *listeners[artifact]))
-        # Inductor can launch no Triton kernel on the CPU.
-        stack.enter_context(without_codegen(launches_triton_on_cpu, capture.add_replay))
-        frames = torch._dynamo.convert_frame
-        for owner, name, around in (
-            (torch._inductor.compile_fx, "_compile_fx_inner", capture.around_inductor),
-            (frames, "get_and_maybe_log_recompilation_reasons", capture.around_recompile),
-        ):
-            wrapped = functools.partial(around, getattr(owner, name))
-            stack.enter_context(mock.patch.object(owner, name, wrapped))
+        stack.enter_context(intercepting_inductor(capture.around_inductor, capture.add_replay))
+        stack.enter_context(Patch.RECOMPILE.wrap(capture.around_recompile))
         stack.enter_context(intercepting_passes(capture.around_pass))
-        if has_own_backend:
+        if may_rewrite:
             stack.enter_context(watching_backend(capture.current))
         yield capture
         capture.count()
@@ -208,5 +200,5 @@ def _tapped(logger: logging.Logger, level: int, listen: Callable[[str], None]) -
     def is_enabled(asked: int) -> bool:
         return asked >= level or user_wants(asked)
 
-    with mock.patch.multiple(logger, isEnabledFor=is_enabled, handle=handle):
+    with Patch.LOG_LEVEL.replace(is_enabled, logger), Patch.LOG_RECORD.replace(handle, logger):
         yield

@@ -6,26 +6,26 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import torch._dynamo.guards
 import torch._dynamo.utils
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from harness._torch.patches import Patch
 
 
 @contextmanager
 def forgetting_compiles() -> Iterator[None]:
     """Resets the compiler on the way out. A name that this torch lacks only costs its memory."""
     tracked: list[list[object]] = []
-    initialize = ShapeEnv.__init__
 
-    def noting(environment: ShapeEnv, **options: Any) -> None:
+    def noting(initialize: Any, environment: ShapeEnv, **options: Any) -> None:
         if isinstance(fakes := options.get("tracked_fakes"), list):
             tracked.append(fakes)
         initialize(environment, **options)
 
     try:
-        with mock.patch.object(ShapeEnv, "__init__", noting):
+        with Patch.SHAPES.wrap(noting):
             yield
     finally:
         torch.compiler.reset()
@@ -39,7 +39,7 @@ def forgetting_compiles() -> Iterator[None]:
 
 
 def _release_guards() -> None:
-    """They wait for the death of an op that they matched, to drop code that is dropped already."""
+    """Frees guards that wait for an op's death, to drop code that is dropped already."""
     for finalizer, info in list(getattr(weakref.finalize, "_registry", {}).items()):
         waiting = getattr(getattr(info.func, "func", None), "__self__", None)
         if isinstance(waiting, torch._dynamo.guards.CheckFunctionManager):

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import torch
-from torch.fx.passes.graph_transform_observer import GraphTransformObserver
 
 from harness._torch.compiler.settings import CONFIGS
+from harness._torch.patches import Patch
 
 _PRE_GRAD = "pre_grad_custom_pass"
 
@@ -31,8 +30,7 @@ AroundPass = Callable[[Pass, torch.fx.Graph, Callable[[], Any]], Any]
 
 @contextmanager
 def intercepting_passes(around: AroundPass) -> Iterator[None]:
-    """`around` is not told of the passes that another pass runs."""
-    import torch._inductor.compile_fx as inductor
+    """Calls `around` for each pass, but not for those that another pass runs."""
     from torch._inductor.fx_passes.pre_grad import pre_grad_passes
 
     busy = False
@@ -47,25 +45,18 @@ def intercepting_passes(around: AroundPass) -> Iterator[None]:
         finally:
             busy = False
 
-    with ExitStack() as stack:
-        for name in ("apply_graph_pass", "apply_gm_pass"):
-            observed = _observed(getattr(GraphTransformObserver, name), outermost)
-            stack.enter_context(mock.patch.object(GraphTransformObserver, name, observed))
-        # Older versions call the user's pre-grad pass past the observer.
-        if _PRE_GRAD not in pre_grad_passes.__code__.co_consts:
-            wrapped = _with_pre_grad_pass(inductor.pre_grad_passes, outermost)  # type: ignore[attr-defined]
-            stack.enter_context(mock.patch.object(inductor, "pre_grad_passes", wrapped))
-        yield
-
-
-def _observed(apply: Callable[..., Any], around: AroundPass) -> Callable[..., Any]:
-    def observed(observer: Any, function: Callable[..., Any]) -> Any:
+    def observed(apply: Callable[..., Any], observer: Any, function: Callable[..., Any]) -> Any:
         if observer.subsystem is None and "custom" not in observer.passname:
             return apply(observer, function)
         step = _identify(observer.subsystem or "pre_grad", observer.passname, function)
-        return around(step, observer.gm.graph, lambda: apply(observer, function))
+        return outermost(step, observer.gm.graph, lambda: apply(observer, function))
 
-    return observed
+    # Older versions call the user's pre-grad pass past the observer.
+    is_old = _PRE_GRAD not in pre_grad_passes.__code__.co_consts
+    late = functools.partial(_with_pre_grad_pass, outermost)
+    pre_grad = Patch.OLD_PRE_GRAD.wrap(late) if is_old else nullcontext()
+    with Patch.GRAPH_PASS.wrap(observed), Patch.MODULE_PASS.wrap(observed), pre_grad:
+        yield
 
 
 def _identify(subsystem: str, name: str, function: Any) -> Pass:
@@ -78,19 +69,16 @@ def _identify(subsystem: str, name: str, function: Any) -> Pass:
     return Pass(phase, name, own_name if "custom" in name else "")
 
 
-def _with_pre_grad_pass(run: Callable[..., Any], around: AroundPass) -> Callable[..., Any]:
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        config = CONFIGS["inductor"]
-        custom = config.pre_grad_custom_pass
-        if not callable(custom):
-            return run(*args, **kwargs)
-        step = _identify("pre_grad", _PRE_GRAD, custom)
+def _with_pre_grad_pass(around: AroundPass, run: Any, *args: Any, **kwargs: Any) -> Any:
+    config = CONFIGS["inductor"]
+    custom = config.pre_grad_custom_pass
+    if not callable(custom):
+        return run(*args, **kwargs)
+    step = _identify("pre_grad", _PRE_GRAD, custom)
 
-        def observed(graph: torch.fx.Graph) -> Any:
-            return around(step, graph, lambda: custom(graph))
+    def observed(graph: torch.fx.Graph) -> Any:
+        return around(step, graph, lambda: custom(graph))
 
-        observed.__name__ = step.users
-        with config.patch(pre_grad_custom_pass=observed):
-            return run(*args, **kwargs)
-
-    return wrapped
+    observed.__name__ = step.users
+    with config.patch(pre_grad_custom_pass=observed):
+        return run(*args, **kwargs)

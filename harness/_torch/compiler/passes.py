@@ -8,13 +8,13 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
-from unittest import mock
 
 import torch
 
 from harness._torch.compiler.pass_hooks import Pass, intercepting_passes
 from harness._torch.compiler.printing import graph_text
 from harness._torch.compiler.replays import without_codegen
+from harness._torch.patches import Patch
 
 NO_OP_REMOVAL, REINPLACING = "remove_noop_ops", "reinplace_inplaceable_ops"
 
@@ -55,7 +55,7 @@ class Replay:
 
 
 def _keep_every_copy(graph: torch.fx.Graph) -> None:
-    """Where reinplacing has left no marks, older versions copy nothing."""
+    """Marks every written tensor to be copied. With no marks, older versions copy nothing."""
     for node in graph.nodes:
         if getattr(node.target, "__name__", "").startswith("auto_functionalized"):
             bases = node.kwargs.get("_all_bases")
@@ -65,15 +65,15 @@ def _keep_every_copy(graph: torch.fx.Graph) -> None:
 
 @contextmanager
 def replaying(enabled: Collection[Pass] | None) -> Iterator[Replay]:
-    """Uses the switches of torch's compiler bisector. None enables every pass.
+    """Runs only the `enabled` passes, or with None all, and generates no code.
 
-    The bisector itself still generates code after skipping a pass, so it cannot tell a pass from
+    torch's bisector still generates code after skipping a pass, so it cannot tell a pass from
     code generation, and it takes the crash that follows a skipped decomposition for the fault.
     """
     replay = Replay(enabled)
     with (
         intercepting_passes(replay.apply),
-        without_codegen(lambda _: True, lambda module: replay.graphs.append(graph_text(module))),
+        without_codegen(lambda module: replay.graphs.append(graph_text(module))),
     ):
         yield replay
 
@@ -84,7 +84,7 @@ def bisect_lowerings(is_right: Callable[[], bool]) -> str:
 
     only_lowerings = {"inductor": [bisector.BisectSubsystem("lowerings")]}
     with (
-        mock.patch.dict(bisector.BACKENDS, only_lowerings, clear=True),
+        Patch.BISECTOR.replace(only_lowerings),
         contextlib.redirect_stdout(io.StringIO()),
     ):
         found = bisector.CompilerBisector.do_bisect(is_right)

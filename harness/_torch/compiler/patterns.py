@@ -6,12 +6,12 @@ import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
-from unittest import mock
 
 import torch
 from torch._inductor import pattern_matcher
 
 from harness._torch.ops.library import Op, is_custom
+from harness._torch.patches import Patch
 from harness.graphs.canonical import display_op_name
 
 _WRAPPERS = ("auto_functionalized", "auto_functionalized_v2")
@@ -26,17 +26,16 @@ def noting_matchers() -> Iterator[list[Any]]:
     Patching `apply` would miss a pass that is the bound method itself, so this waits in a helper.
     """
     matchers: list[Any] = []
-    name = "should_compute_mutation_region_ids"
-    helper = getattr(pattern_matcher, name, None)
+    helper = Patch.MATCHER.original
 
     def noting(*args: Any) -> Any:
         frame = inspect.currentframe()
         caller = frame.f_back.f_locals.get("self") if frame and frame.f_back else None
         if isinstance(caller, pattern_matcher.PatternMatcherPass) and caller not in matchers:
             matchers.append(caller)
-        return helper(*args) if helper else None
+        return helper(*args)
 
-    with mock.patch.object(pattern_matcher, name, noting, create=True):
+    with Patch.MATCHER.replace(noting):
         yield matchers
 
 

@@ -2,48 +2,60 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 from torch.fx import GraphModule
 
+from harness._torch.patches import Patch
+from harness._torch.triton.graphs import launches_triton_on_cpu
+
+Listener = Callable[[GraphModule], None]
+_listeners: list[Listener] = []
+
 
 class _PassesDone(BaseException):
-    """Inductor would wrap an Exception."""
+    """Ends a compile after its passes. Inductor would wrap an Exception."""
 
 
 @contextmanager
-def without_codegen(
-    wanted: Callable[[GraphModule], bool], stopped: Callable[[GraphModule], None]
-) -> Iterator[None]:
-    """`wanted` is asked about each graph, and `stopped` is shown its final form."""
-    import torch._inductor.compile_fx as inductor
+def without_codegen(stopped: Listener) -> Iterator[None]:
+    """Has `intercepting_inductor` replay every graph, and show `stopped` its final form."""
+    _listeners.append(stopped)
+    try:
+        yield
+    finally:
+        _listeners.pop()
+
+
+@contextmanager
+def intercepting_inductor(around: Callable[..., Any], stopped: Listener) -> Iterator[None]:
+    """Calls `around` for each graph. One with Triton kernels on the CPU can only be replayed."""
     from torch._functorch._aot_autograd.utils import make_boxed_func
 
-    run_passes, compile_graph = inductor._recursive_post_grad_passes, inductor._compile_fx_inner
     stops: list[bool] = []
 
-    def stopping(*args: Any, **kwargs: Any) -> None:
+    def stopping(run_passes: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         is_last = stops and stops.pop()  # It calls itself for subgraphs.
         run_passes(*args, **kwargs)
         if is_last:
             raise _PassesDone
 
-    def replaying(module: GraphModule, *args: Any, **kwargs: Any) -> Any:
-        is_wanted = wanted(module)
-        stops[:] = [is_wanted]
+    def replaying(compile_graph: Any, module: GraphModule, *args: Any, **kwargs: Any) -> Any:
+        stops[:] = [bool(_listeners) or launches_triton_on_cpu(module)]
         try:
             return compile_graph(module, *args, **kwargs)
         except _PassesDone:
-            if not is_wanted:
-                raise
             module.recompile()
-            stopped(module)
+            for listener in (stopped, *_listeners):
+                listener(module)
             return make_boxed_func(module.forward)
 
-    with mock.patch.multiple(
-        inductor, _recursive_post_grad_passes=stopping, _compile_fx_inner=replaying
+    compile_graph = functools.partial(replaying, Patch.COMPILE_GRAPH.original)
+    with (
+        Patch.POST_GRAD.wrap(stopping),
+        Patch.COMPILE_GRAPH.replace(functools.partial(around, compile_graph)),
     ):
         yield

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
 import torch._dynamo.config
@@ -13,8 +12,8 @@ import torch._functorch.config
 import torch._inductor.config
 from packaging.version import Version
 
-from harness._torch.compiler.bookkeeping import without_bookkeeping
-from harness._torch.compiler.vector_probe import probing_once
+from harness._torch.compiler.shortcuts import remembered_probe, without_bookkeeping
+from harness._torch.patches import Patch
 
 V2_SETTING = "enable_auto_functionalized_v2"
 
@@ -80,8 +79,8 @@ def configured(
         for config, names in _FORCED_OFF.items():
             for entry in filter(None, map(CONFIGS[config]._config.get, names)):
                 # A patch would lose to TORCHINDUCTOR_FX_GRAPH_CACHE=1 and to a backend's own.
-                stack.enter_context(mock.patch.object(entry, "env_value_force", False))
+                stack.enter_context(Patch.SETTING.replace(False, on=entry))
         stack.enter_context(without_bookkeeping())
-        stack.enter_context(probing_once())
+        stack.enter_context(Patch.PROBE.wrap(remembered_probe))
         torch.compiler.reset()
         yield

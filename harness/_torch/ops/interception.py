@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
 from torch._dynamo.decorators import skip
@@ -13,6 +12,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from harness._torch.ops.library import Op, is_composite
+from harness._torch.patches import Patch
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -22,7 +22,7 @@ Around = Callable[[Op, Args, Kwargs, Callable[[], Any]], Any]
 
 @contextmanager
 def intercepting(wanted: Callable[[str], bool], around: Around) -> Iterator[None]:
-    """`wanted` is asked about each call's namespace.
+    """Calls `around` in the place of each op whose namespace is `wanted`.
 
     A dispatch mode would miss composite ops, freeze version counters and make Dynamo skip the
     caller's frames. A kernel per op would miss the ops that are registered later.
@@ -48,10 +48,7 @@ def intercepting(wanted: Callable[[str], bool], around: Around) -> Iterator[None
             return call_packet(self, *args, **kwargs)
         return report(None, call_packet, self, args, kwargs)
 
-    with (
-        mock.patch.object(OpOverload, "__call__", overload),
-        mock.patch.object(OpOverloadPacket, "__call__", packet),
-    ):
+    with Patch.OVERLOAD.replace(overload), Patch.PACKET.replace(packet):
         yield
 
 
@@ -63,7 +60,7 @@ def unobserved() -> Iterator[None]:
 
 
 def chosen_overload(packet: Any, args: Args, kwargs: Kwargs) -> Op | None:
-    """None if the arguments fit no overload."""
+    """The overload that the arguments fit, if there is one."""
     names = packet.overloads()
     try:
         if len(names) > 1:

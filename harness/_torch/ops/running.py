@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
@@ -18,6 +17,7 @@ from torch.utils._pytree import tree_map, tree_map_only
 
 from harness._torch.ops.interception import Args, Kwargs
 from harness._torch.ops.library import Op, is_composite
+from harness._torch.patches import Patch
 from harness._torch.tensors import kernel_keys
 
 # A size, or a sympy expression if it depends on the data.
@@ -39,7 +39,7 @@ class Unknown:
 
 
 def run_kernel(op: Op, args: Args, kwargs: Kwargs) -> Any:
-    """Goes round the wrappers that would keep the kernel's writes off the version counters."""
+    """Runs the kernel itself, since torch's wrappers keep its writes off the version counters."""
     keys = kernel_keys(op, args, kwargs)
     key = keys.highestPriorityTypeId()
     with torch.no_grad():
@@ -82,7 +82,7 @@ def _size(size: Any) -> Size:
 
 
 def has_own_fake(op: Op) -> bool:
-    """Without one, torch may still trace the real kernel, or know that nothing is returned."""
+    """Whether a fake kernel is registered. Without one, torch may still trace the real kernel."""
     definition = torch._library.custom_ops._maybe_get_opdef(op.name())
     if definition is not None:
         return definition._abstract_fn is not None
@@ -96,7 +96,7 @@ def is_unsupported_by_fakes(error: BaseException) -> bool:
 
 
 def functionalizes(op: Op, args: Args, kwargs: Kwargs) -> bool:
-    """Found by trying, since what torch accepts changes between versions."""
+    """Whether torch functionalizes the call. It is tried, since that changes between versions."""
     try:
         with _quiet(), torch.no_grad():
             dispatch_functionalize(lambda *inner: op(*inner[0], **inner[1]))(args, kwargs)
@@ -116,8 +116,8 @@ def opcheck_complaints(op: Op, args: Args, kwargs: Kwargs, tests: list[str]) -> 
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """torch logs a traceback for the errors that are looked for here."""
+    """Hides the traceback that torch logs for the errors that are looked for here."""
     logger = logging.getLogger("torch._subclasses.fake_tensor")
-    with warnings.catch_warnings(), mock.patch.object(logger, "disabled", True):
+    with warnings.catch_warnings(), Patch.LOG_SWITCH.replace(True, on=logger):
         warnings.simplefilter("ignore")
         yield

@@ -11,10 +11,11 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import numpy
 import torch
+
+from harness._torch.patches import Patch
 
 
 @dataclass
@@ -33,18 +34,19 @@ def _has_triton() -> bool:
 
 @contextmanager
 def interpreting_triton(device: str) -> Iterator[Interpreted]:
-    """TRITON_INTERPRET would have to be set before Triton is imported, and hides kernels from
-    Dynamo. This patches launching instead, and tells torch that Triton can be used.
+    """Sends launches to the interpreter, and tells torch that Triton can be used.
+
+    TRITON_INTERPRET would have to be set before Triton is imported, and hides kernels from Dynamo.
     """
     seen = Interpreted()
     with ExitStack() as stack:
         if device == "cpu" and _has_triton():
-            for owner, name, value in _patches(seen):
-                stack.enter_context(mock.patch.object(owner, name, value, create=True))
+            for patch, value in _patches(seen):
+                stack.enter_context(patch.replace(value))
         yield seen
 
 
-def _patches(seen: Interpreted) -> Iterator[tuple[object, str, object]]:
+def _patches(seen: Interpreted) -> Iterator[tuple[Patch, object]]:
     try:
         triton, compiler, interpreter = (
             importlib.import_module(f"triton{name}")
@@ -52,8 +54,7 @@ def _patches(seen: Interpreted) -> Iterator[tuple[object, str, object]]:
         )
     except ImportError:
         return  # A folder of that name, or a Triton that cannot load. Its kernels will say so.
-    launch, make_value = triton.JITFunction.run, interpreter.TensorHandle.__init__
-    store = interpreter.InterpreterBuilder.create_masked_store
+    launch, make_value, store = (each.original for each in (Patch.LAUNCH, Patch.VALUE, Patch.STORE))
     running = SimpleNamespace(name="", extents=[])
 
     def run(kernel: Any, *args: Any, **kwargs: Any) -> Any:
@@ -85,24 +86,24 @@ def _patches(seen: Interpreted) -> Iterator[tuple[object, str, object]]:
         if str(value.dtype).startswith(("bf16", "fp8")):
             seen.unsound = str(value.dtype)
 
-    yield triton.JITFunction, "run", run
-    yield triton.JITFunction, "__call__", call
-    yield interpreter.TensorHandle, "__init__", noting_dtype
-    yield interpreter.InterpreterBuilder, "create_masked_store", guarded_store
-    # There is nothing to time, so the first config wins.
-    yield triton.runtime.Autotuner, "_bench", lambda *args, **kwargs: [0.0] * 3
-    yield importlib.import_module("torch.utils._triton"), "has_triton", lambda *args, **kwargs: True
+    yield Patch.LAUNCH, run
+    yield Patch.DEVICE_CALL, call
+    yield Patch.VALUE, noting_dtype
+    yield Patch.STORE, guarded_store
+    yield Patch.AUTOTUNE, lambda *args, **kwargs: [0.0] * 3
+    yield Patch.HAS_TRITON, lambda *args, **kwargs: True
     if not torch.cuda.is_available():
         # torch finds the arguments that a kernel writes in its IR, for which any target will do.
         target = compiler.GPUTarget("cuda", 80, 32)
         driver = SimpleNamespace(get_current_target=lambda: target)
-        yield type(triton.runtime.driver), "active", _Fixed(driver)
+        yield Patch.DRIVER, _Fixed(driver)
 
 
 @contextmanager
 def _language_restored(language: Any) -> Iterator[None]:
-    """The interpreter leaves its own functions in `tl`. torch's analysis of a kernel would then
-    fail, and take every argument for written.
+    """Takes the functions that the interpreter leaves in `tl` out again.
+
+    With them, torch's analysis of a kernel would fail, and take every argument for written.
     """
     core = language.core
     owners = [language, core, language.math, core.tensor, core.dtype]
@@ -129,7 +130,7 @@ def _extents(values: tuple[Any, ...]) -> list[tuple[int, int]]:
 
 
 class _Fixed:
-    """Outranks an attribute of the instance, which is what older versions have."""
+    """A class attribute that outranks the instance's, which is what older versions have."""
 
     def __init__(self, value: object) -> None:
         self._value = value

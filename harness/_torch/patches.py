@@ -1,0 +1,109 @@
+"""Every attribute of another package that the harness replaces. Each is put back afterwards.
+
+Without a required one, no cell can be judged. Without another, only what it serves is lost. The
+savings are shares of the benchmark's time, from `./nox -s bench -- savings`.
+"""
+
+from __future__ import annotations
+
+import pkgutil
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from enum import Enum
+from typing import Any
+from unittest import mock
+
+from harness._torch.moved import UnsupportedTorchError
+
+_REQUIRED, _OPTIONAL = True, False
+_DYNAMO, _COMPILE_FX = "torch._dynamo", "torch._inductor.compile_fx:"
+_OBSERVER = "torch.fx.passes.graph_transform_observer:GraphTransformObserver."
+_INTERPRETER, _DUMP = "triton.runtime.interpreter:", "skips a dump of settings"
+
+
+class Patch(Enum):
+    # Seeing graphs and passes.
+    LOG_LEVEL = "logging:Logger.isEnabledFor", _REQUIRED, "turns a graph log on, unseen"
+    LOG_RECORD = "logging:Logger.handle", _REQUIRED, "reads that log"
+    COMPILE_GRAPH = f"{_COMPILE_FX}_compile_fx_inner", _REQUIRED, "sees each graph; replays it"
+    POST_GRAD = f"{_COMPILE_FX}_recursive_post_grad_passes", _REQUIRED, "stops for a replay"
+    PRE_GRAD = f"{_COMPILE_FX}_recursive_pre_grad_passes", _REQUIRED, "sees what Inductor is given"
+    OLD_PRE_GRAD = f"{_COMPILE_FX}pre_grad_passes", _REQUIRED, "sees that pass on older versions"
+    GRAPH_PASS = f"{_OBSERVER}apply_graph_pass", _REQUIRED, "sees or skips a pass"
+    MODULE_PASS = f"{_OBSERVER}apply_gm_pass", _REQUIRED, "sees or skips a pass"
+    BACKEND = f"{_DYNAMO}.output_graph:OutputGraph.call_user_compiler", _REQUIRED, "sees a rewrite"
+    AOT = f"{_DYNAMO}.backends.common:aot_module_simplified", _REQUIRED, "sees what AOT is given"
+    RECOMPILE = (
+        f"{_DYNAMO}.convert_frame:get_and_maybe_log_recompilation_reasons",
+        _REQUIRED,
+        "learns why a case is compiled again",
+    )
+    MATCHER = (
+        "torch._inductor.pattern_matcher:should_compute_mutation_region_ids",
+        _OPTIONAL,
+        "finds the patterns of a pass, to say why they miss",
+    )
+    GRAPH_CODE = "torch.fx:Graph._codegen", _REQUIRED, "prints a joint graph as any other"
+    SETTING = "torch.utils._config_module:_ConfigEntry.env_value_force", _REQUIRED, "stops caching"
+    BISECTOR = "torch._inductor.compiler_bisector:BACKENDS", _REQUIRED, "bisects lowerings alone"
+    # Seeing ops.
+    OVERLOAD = "torch._ops:OpOverload.__call__", _REQUIRED, "sees the calls of custom ops"
+    PACKET = "torch._ops:OpOverloadPacket.__call__", _REQUIRED, "sees the calls of custom ops"
+    LOG_SWITCH = "logging:Logger.disabled", _OPTIONAL, "hides the errors of fake kernels"
+    # Triton on the CPU.
+    LAUNCH = "triton:JITFunction.run", _REQUIRED, "launches under the interpreter"
+    DEVICE_CALL = "triton:JITFunction.__call__", _REQUIRED, "lets a kernel call another"
+    VALUE = f"{_INTERPRETER}TensorHandle.__init__", _REQUIRED, "notes dtypes that it gets wrong"
+    STORE = f"{_INTERPRETER}InterpreterBuilder.create_masked_store", _REQUIRED, "guards stores"
+    AUTOTUNE = "triton.runtime:Autotuner._bench", _OPTIONAL, "takes the first config"
+    HAS_TRITON = "torch.utils._triton:has_triton", _REQUIRED, "lets Dynamo trace kernels"
+    DRIVER = "triton.runtime.driver:DriverConfig.active", _REQUIRED, "gives a target with no GPU"
+    # Memory, fuzzing and workers.
+    SHAPES = "torch.fx.experimental.symbolic_shapes:ShapeEnv.__init__", _OPTIONAL, "frees sizes"
+    CONSTANTS = (
+        "hypothesis.internal.conjecture.providers:_get_local_constants",
+        _OPTIONAL,
+        "draws the same programs whichever modules are loaded",
+    )
+    RESTARTS = "xdist.dsession:DSession._max_worker_restart", _OPTIONAL, "lets every cell die"
+    # Only for speed. The first saves PROBE%, and the others together BOOK%.
+    PROBE = "torch._inductor.cpu_vec_isa:VecISA.check_build", _OPTIONAL, "remembers a passed probe"
+    GUARD_PROFILE = f"{_DYNAMO}.guards:profile_guard_manager", _OPTIONAL, "skips timing the guards"
+    PHILOX = "torch._decomp.decompositions_for_rng:PhiloxState.reset", _OPTIONAL, "skips idle fakes"
+    DYNAMO_DUMP = f"{_DYNAMO}.utils:_get_dynamo_config_for_logging", _OPTIONAL, _DUMP
+    INDUCTOR_DUMP = f"{_DYNAMO}.utils:_scrubbed_inductor_config_for_logging", _OPTIONAL, _DUMP
+    COMPILER_DUMP = f"{_DYNAMO}.utils:_compiler_config_for_logging", _OPTIONAL, _DUMP
+    FUNCTORCH_DUMP = f"{_DYNAMO}.utils:_functorch_config_for_logging", _OPTIONAL, _DUMP
+
+    def __init__(self, target: str, is_required: bool, purpose: str) -> None:
+        self.module, _, path = target.partition(":")
+        self.owner_name, _, self.attribute = path.rpartition(".")
+        self.is_required, self.purpose = is_required, purpose
+
+    @property
+    def owner(self) -> Any:
+        """The module or class that has the attribute; None if it has moved."""
+        try:
+            return pkgutil.resolve_name(f"{self.module}:{self.owner_name}")
+        except (ImportError, AttributeError):
+            return None
+
+    @property
+    def original(self) -> Any:
+        return getattr(self.owner, self.attribute, None)
+
+    def replace(self, value: object, on: object = None) -> AbstractContextManager[object]:
+        """Replaces the attribute of the owner, or only `on` one of its instances."""
+        owner = self.owner if on is None else on
+        # Only older versions of Triton lack DRIVER in the class, and have it in the instance.
+        if owner is not None and (self is Patch.DRIVER or hasattr(owner, self.attribute)):
+            return mock.patch.object(owner, self.attribute, value, create=True)
+        if self.is_required:
+            path = ".".join(filter(None, [self.module, self.owner_name, self.attribute]))
+            raise UnsupportedTorchError(f"{path} (with which the harness {self.purpose})")
+        return nullcontext()
+
+    def wrap(self, around: Callable[..., Any]) -> AbstractContextManager[object]:
+        """Calls `around` in the place of the function, with the function and its arguments."""
+        original = self.original
+        return self.replace(lambda *args, **kwargs: around(original, *args, **kwargs))
