@@ -11,7 +11,7 @@ from harness import case, known_bug
 
 URL = "https://github.com/pytorch/pytorch/issues/194747"
 BUGS = [known_bug(URL, kinds="crash")]
-MARKS = {"stages": ["functionalization"], "features": ["written inputs have two dtypes"]}
+MARKS = {"stages": ["functionalization"], "features": ["written_inputs_have_two_dtypes"]}
 
 
 def inputs():

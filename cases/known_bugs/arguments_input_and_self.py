@@ -8,7 +8,7 @@ import torch
 from harness import case, known_bug, op
 
 BUGS = [known_bug(__doc__.splitlines()[0], kinds="crash", modes="inductor")]
-MARKS = {"stages": ["codegen"], "features": ["arguments are named input and self"]}
+MARKS = {"stages": ["codegen"], "features": ["arguments_are_named_input_and_self"]}
 
 
 @op("(Tensor(a!) input, Tensor self) -> ()")

@@ -12,7 +12,7 @@ BUGS = [
     known_bug(URL, kinds="output", modes="inductor", torch="<2.16"),
     known_bug(URL, kinds="crash", modes="inductor", torch=">=2.16"),
 ]
-MARKS = {"stages": ["codegen"], "features": ["as_strided reads a temporary with gaps"]}
+MARKS = {"stages": ["codegen"], "features": ["as_strided_reads_a_temporary_with_gaps"]}
 
 
 def inputs():

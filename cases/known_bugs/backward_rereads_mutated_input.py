@@ -13,7 +13,7 @@ URL = "https://github.com/pytorch/pytorch/pull/197039"
 BUGS = [known_bug(URL, kinds="gradient", modes="default")]
 MARKS = {
     "stages": ["functionalization"],
-    "features": ["a gradient needs an input that is written later"],
+    "features": ["gradient_needs_an_input_that_is_written_later"],
 }
 
 

@@ -10,7 +10,7 @@ from harness import case, known_bug
 BUGS = [known_bug(__doc__.splitlines()[0], kinds="metadata", modes="inductor")]
 MARKS = {
     "stages": ["decomposition"],
-    "features": ["one tensor that is not contiguous is concatenated"],
+    "features": ["one_tensor_that_is_not_contiguous_is_concatenated"],
 }
 
 

@@ -12,7 +12,7 @@ from harness import case, known_bug
 BUGS = [known_bug(__doc__.splitlines()[0], kinds="aliasing", modes="inductor")]
 MARKS = {
     "stages": ["reinplace_inplaceable_ops"],
-    "features": ["a copy of what an op wrote is returned"],
+    "features": ["copy_of_what_an_op_wrote_is_returned"],
 }
 
 

@@ -13,7 +13,7 @@ URL = "https://github.com/pytorch/pytorch/pull/183334"
 BUGS = [known_bug(URL, kinds="output", modes="inductor", torch=">=2.13")]
 MARKS = {
     "stages": ["decompose_auto_functionalized", "remove_noop_ops"],
-    "features": ["an op writes a clone of an offset input"],
+    "features": ["op_writes_a_clone_of_an_offset_input"],
 }
 
 

@@ -10,7 +10,7 @@ from harness import case, known_bug, no_copies
 
 URL = "https://github.com/pytorch/pytorch/issues/131192"
 BUGS = [known_bug(URL, kinds="expectation", modes="inductor-v1", match="no_copies")]
-MARKS = {"stages": [], "features": ["an op writes a view of an input"], "code": "no_copies"}
+MARKS = {"stages": [], "features": ["op_writes_a_view_of_an_input"], "code": "no_copies"}
 
 
 def inputs():

@@ -12,7 +12,7 @@ from harness import case, known_bug, no_copies
 
 URL = "https://github.com/vllm-project/vllm-omni/pull/6463"
 BUGS = [known_bug(URL, kinds="expectation", modes="inductor", match="no_copies")]
-MARKS = {"stages": [], "features": ["written inputs share a storage"], "code": "no_copies"}
+MARKS = {"stages": [], "features": ["written_inputs_share_a_storage"], "code": "no_copies"}
 
 
 def inputs():

@@ -14,7 +14,7 @@ BUGS = [
 ]
 MARKS = {
     "stages": ["decompose_auto_functionalized"],
-    "features": ["an op writes an input that was filled from an offset one"],
+    "features": ["op_writes_an_input_that_was_filled_from_an_offset_one"],
 }
 
 

@@ -11,7 +11,7 @@ URL = "https://github.com/pytorch/pytorch/issues/198131"
 BUGS = [known_bug(URL, kinds="mutation", modes="inductor", torch="<2.16")]
 MARKS = {
     "stages": ["remove_noop_ops"],
-    "features": ["an input is copied into another and then written"],
+    "features": ["input_is_copied_into_another_and_then_written"],
 }
 
 

@@ -8,7 +8,7 @@ import torch
 from harness import case, known_bug
 
 BUGS = [known_bug(__doc__.splitlines()[0], kinds="mutation", modes="inductor", torch=">=2.13")]
-MARKS = {"stages": ["codegen"], "features": ["a built-in op writes part of a dtype view"]}
+MARKS = {"stages": ["codegen"], "features": ["builtin_op_writes_part_of_a_dtype_view"]}
 
 
 def inputs():

@@ -12,7 +12,7 @@ from harness import case, known_bug
 BUGS = [known_bug(__doc__.splitlines()[0], kinds="mutation", modes="inductor-v2", torch=">=2.13")]
 MARKS = {
     "stages": ["reinplace_inplaceable_ops"],
-    "features": ["an op writes a dtype view of a computed value"],
+    "features": ["op_writes_a_dtype_view_of_a_computed_value"],
 }
 
 

@@ -10,7 +10,7 @@ from harness import case, known_bug
 
 URL = "https://github.com/pytorch/pytorch/issues/198101"
 BUGS = [known_bug(URL, kinds="output", modes="inductor", torch="<2.16")]
-MARKS = {"stages": ["codegen"], "features": ["a dtype view of an input is read before a write"]}
+MARKS = {"stages": ["codegen"], "features": ["dtype_view_of_an_input_is_read_before_a_write"]}
 
 
 def inputs():

@@ -14,8 +14,8 @@ BUGS = [known_bug(URL, kinds=["output", "mutation", "aliasing"], modes="inductor
 MARKS = {
     "stages": ["reinplace_inplaceable_ops", "codegen"],
     "features": [
-        "an op writes through a dtype view",
-        "a result is copied into an input and returned",
+        "op_writes_through_a_dtype_view",
+        "result_is_copied_into_an_input_and_returned",
     ],
 }
 

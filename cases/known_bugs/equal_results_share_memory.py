@@ -8,7 +8,7 @@ import torch
 from harness import case, known_bug
 
 BUGS = [known_bug(__doc__.splitlines()[0], kinds="aliasing", modes="inductor", torch="<2.16")]
-MARKS = {"stages": ["remove_noop_ops"], "features": ["two results are copies of one value"]}
+MARKS = {"stages": ["remove_noop_ops"], "features": ["two_results_are_copies_of_one_value"]}
 
 
 def inputs():

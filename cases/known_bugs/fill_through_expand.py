@@ -9,7 +9,7 @@ from harness import case, known_bug
 
 URL = "https://github.com/pytorch/pytorch/issues/197448"
 BUGS = [known_bug(URL, kinds="mutation")]
-MARKS = {"stages": ["functionalization"], "features": ["a write goes through an expanded view"]}
+MARKS = {"stages": ["functionalization"], "features": ["write_goes_through_an_expanded_view"]}
 
 
 def inputs():

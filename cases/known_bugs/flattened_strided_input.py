@@ -11,7 +11,7 @@ from harness import case, known_bug, op
 BUGS = [known_bug(__doc__.splitlines()[0], kinds="crash", modes="inductor-dynamic-v1")]
 MARKS = {
     "stages": ["decompose_auto_functionalized", "decomposition"],
-    "features": ["an op writes a reshaped input with gaps"],
+    "features": ["op_writes_a_reshaped_input_with_gaps"],
 }
 
 

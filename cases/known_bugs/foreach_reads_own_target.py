@@ -12,7 +12,7 @@ URL = "https://github.com/pytorch/pytorch/issues/198033"
 BUGS = [known_bug(URL, kinds="mutation", modes="inductor", torch="<2.16")]
 MARKS = {
     "stages": ["reinplace_inplaceable_ops"],
-    "features": ["a foreach op reads a value computed from its target"],
+    "features": ["foreach_op_reads_a_value_computed_from_its_target"],
 }
 
 

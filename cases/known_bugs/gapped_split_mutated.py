@@ -14,7 +14,7 @@ BUGS = [
     known_bug(URL, kinds="output", modes="inductor-v1", torch="<2.16"),
     known_bug(URL, kinds="crash", modes="inductor-v1", torch=">=2.16"),
 ]
-MARKS = {"stages": ["codegen"], "features": ["an op writes part of a temporary"]}
+MARKS = {"stages": ["codegen"], "features": ["op_writes_part_of_a_temporary"]}
 
 
 def inputs():

@@ -12,7 +12,7 @@ URL = "https://github.com/pytorch/pytorch/issues/183986"
 BUGS = [known_bug(URL, kinds=["output", "metadata"], modes="inductor", torch="<2.16")]
 MARKS = {
     "stages": ["reinplace_inplaceable_ops"],
-    "features": ["an expanded tensor is updated by index"],
+    "features": ["expanded_tensor_is_updated_by_index"],
 }
 
 

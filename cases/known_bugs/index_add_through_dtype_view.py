@@ -14,7 +14,7 @@ BUGS = [
     known_bug(__doc__.splitlines()[0], kinds="output", modes="inductor-static", torch=">=2.13"),
     known_bug(__doc__.splitlines()[0], kinds="crash", modes="inductor-dynamic", torch=">=2.13"),
 ]
-MARKS = {"stages": ["codegen"], "features": ["a dtype view is updated by index"]}
+MARKS = {"stages": ["codegen"], "features": ["dtype_view_is_updated_by_index"]}
 
 
 @op("(Tensor x) -> Tensor", fake=torch.empty_like)

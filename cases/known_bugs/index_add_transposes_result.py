@@ -10,7 +10,7 @@ from harness import case, known_bug
 BUGS = [known_bug(__doc__.splitlines()[0], kinds="metadata")]
 MARKS = {
     "stages": ["functionalization"],
-    "features": ["a result is updated by index through a transposed view"],
+    "features": ["result_is_updated_by_index_through_a_transposed_view"],
 }
 
 

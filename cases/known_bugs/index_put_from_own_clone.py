@@ -13,7 +13,7 @@ BUGS = [
 ]
 MARKS = {
     "stages": ["reinplace_inplaceable_ops"],
-    "features": ["a tensor is updated by index from a copy of it"],
+    "features": ["tensor_is_updated_by_index_from_a_copy_of_it"],
 }
 
 

@@ -14,7 +14,7 @@ BUGS = [
 ]
 MARKS = {
     "stages": ["reinplace_inplaceable_ops"],
-    "features": ["the input of an index op is overwritten later"],
+    "features": ["input_of_an_index_op_is_overwritten_later"],
 }
 
 

@@ -14,7 +14,7 @@ BUGS = [
 ]
 MARKS = {
     "stages": ["codegen", "decomposition", "dynamo", "functionalization"],
-    "features": ["an argument is named by a Python keyword"],
+    "features": ["argument_is_named_by_a_python_keyword"],
 }
 
 

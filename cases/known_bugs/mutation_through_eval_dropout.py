@@ -11,7 +11,7 @@ from harness import case, known_bug
 
 URL = "https://github.com/pytorch/pytorch/issues/195422"
 BUGS = [known_bug(URL, kinds="mutation", torch="<2.16")]
-MARKS = {"stages": ["functionalization"], "features": ["an input is written"], "traced": "dropout"}
+MARKS = {"stages": ["functionalization"], "features": ["input_is_written"], "traced": "dropout"}
 
 
 def inputs():

@@ -8,7 +8,7 @@ import torch
 from harness import case, known_bug, op
 
 BUGS = [known_bug(__doc__.splitlines()[0], kinds="crash", modes="inductor-v2")]
-MARKS = {"stages": ["codegen"], "features": ["an op with a result is given nothing to write"]}
+MARKS = {"stages": ["codegen"], "features": ["op_with_a_result_is_given_nothing_to_write"]}
 
 
 @op("(Tensor x, Tensor(a!)[] copies) -> Tensor", fake=lambda x, copies: torch.empty_like(x))

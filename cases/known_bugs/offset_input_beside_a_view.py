@@ -13,7 +13,7 @@ BUGS = [
         __doc__.splitlines()[0], kinds="mutation", modes="inductor-dynamic-v1", torch=">=2.13"
     ),
 ]
-MARKS = {"stages": ["codegen"], "features": ["an op writes an offset input and a view"]}
+MARKS = {"stages": ["codegen"], "features": ["op_writes_an_offset_input_and_a_view"]}
 
 
 @op("(Tensor(a!)[] xs) -> ()")

@@ -16,7 +16,7 @@ BUGS = [
 ]
 MARKS = {
     "stages": ["reinplace_inplaceable_ops"],
-    "features": ["a result is copied into an input and returned"],
+    "features": ["result_is_copied_into_an_input_and_returned"],
 }
 
 

@@ -14,7 +14,7 @@ BUGS = [
 ]
 MARKS = {
     "stages": ["functionalization"],
-    "features": ["an op writes overlapping arguments of two dtypes"],
+    "features": ["op_writes_overlapping_arguments_of_two_dtypes"],
 }
 
 

@@ -17,7 +17,7 @@ BUGS = [
         URL, kinds=["output", "mutation"], modes="inductor-dynamic-v1-default", torch=">=2.11"
     ),
 ]
-MARKS = {"stages": ["functionalization", "codegen"], "features": ["written inputs overlap"]}
+MARKS = {"stages": ["functionalization", "codegen"], "features": ["written_inputs_overlap"]}
 
 
 def inputs():

@@ -10,7 +10,7 @@ from simple_ops import add_100_and_triple
 from harness import case, known_bug
 
 BUGS = [known_bug(__doc__.splitlines()[0], kinds="mutation", modes="v1")]
-MARKS = {"stages": ["functionalization"], "features": ["an op writes overlapping arguments"]}
+MARKS = {"stages": ["functionalization"], "features": ["op_writes_overlapping_arguments"]}
 
 
 def inputs():

@@ -12,7 +12,7 @@ from harness import case, known_bug
 
 URL = "https://github.com/pytorch/pytorch/issues/198068"
 BUGS = [known_bug(URL, kinds="mutation", modes="inductor-dynamic")]
-MARKS = {"stages": ["codegen"], "features": ["an op writes at an offset computed from sizes"]}
+MARKS = {"stages": ["codegen"], "features": ["op_writes_at_an_offset_computed_from_sizes"]}
 
 
 def inputs():

@@ -8,7 +8,7 @@ import torch
 from harness import case, known_bug
 
 BUGS = [known_bug(__doc__.splitlines()[0], kinds="aliasing", modes="inductor", torch=">=2.16")]
-MARKS = {"stages": ["constant_fold_uniform_value"], "features": ["an input plus zero is returned"]}
+MARKS = {"stages": ["constant_fold_uniform_value"], "features": ["input_plus_zero_is_returned"]}
 
 
 def inputs():

@@ -14,7 +14,7 @@ BUGS = [
 ]
 MARKS = {
     "stages": ["constant_fold_uniform_value"],
-    "features": ["an input plus zero is kept while the input is written"],
+    "features": ["input_plus_zero_is_kept_while_the_input_is_written"],
 }
 
 

@@ -11,7 +11,7 @@ from harness import case, known_bug, op
 BUGS = [known_bug(__doc__.splitlines()[0], kinds="mutation", modes=["aot_eager", "v1"])]
 MARKS = {
     "stages": ["functionalization"],
-    "features": ["an op reads what it writes through another argument"],
+    "features": ["op_reads_what_it_writes_through_another_argument"],
 }
 
 

@@ -10,7 +10,7 @@ from harness import case, known_bug
 BUGS = [known_bug(__doc__.splitlines()[0], kinds="mutation", modes="inductor")]
 MARKS = {
     "stages": ["codegen"],
-    "features": ["part of an input is overwritten from a moved copy of it"],
+    "features": ["part_of_an_input_is_overwritten_from_a_moved_copy_of_it"],
 }
 
 

@@ -11,7 +11,7 @@ from harness import case, known_bug
 
 URL = "https://github.com/pytorch/pytorch/issues/131192"
 BUGS = [known_bug(URL, kinds="mutation", modes="inductor-dynamic-v1")]
-MARKS = {"stages": ["codegen"], "features": ["an op writes a later part of an input"]}
+MARKS = {"stages": ["codegen"], "features": ["op_writes_a_later_part_of_an_input"]}
 
 
 def inputs():

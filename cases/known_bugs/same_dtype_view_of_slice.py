@@ -11,7 +11,7 @@ from harness import case, known_bug
 BUGS = [known_bug(__doc__.splitlines()[0], kinds="output", modes="inductor", torch="<2.16")]
 MARKS = {
     "stages": ["codegen"],
-    "features": ["an op writes part of a temporary through view(dtype)"],
+    "features": ["op_writes_part_of_a_temporary_through_view_dtype"],
 }
 
 

@@ -12,7 +12,7 @@ URL = "https://github.com/pytorch/pytorch/issues/198094"
 BUGS = [known_bug(URL, kinds=["output", "aliasing"], modes="inductor", torch="<2.16")]
 MARKS = {
     "stages": ["reinplace_inplaceable_ops"],
-    "features": ["a scatter's input is overwritten later"],
+    "features": ["scatter_input_is_overwritten_later"],
 }
 
 

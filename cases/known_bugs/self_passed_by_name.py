@@ -15,7 +15,7 @@ BUGS = [
 ]
 MARKS = {
     "stages": ["", "codegen", "dynamo"],
-    "features": ["an argument named self can only be passed by name"],
+    "features": ["argument_named_self_can_only_be_passed_by_name"],
 }
 
 

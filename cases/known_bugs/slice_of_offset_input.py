@@ -15,7 +15,7 @@ BUGS = [
 ]
 MARKS = {
     "stages": ["functionalization", "codegen"],
-    "features": ["an op writes a view of an offset input"],
+    "features": ["op_writes_a_view_of_an_offset_input"],
 }
 
 

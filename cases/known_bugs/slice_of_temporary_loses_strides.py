@@ -10,7 +10,7 @@ from harness import case, known_bug
 BUGS = [known_bug(__doc__.splitlines()[0], kinds="metadata", modes="inductor")]
 MARKS = {
     "stages": ["codegen"],
-    "features": ["part of a temporary that is not contiguous is returned"],
+    "features": ["part_of_a_temporary_that_is_not_contiguous_is_returned"],
 }
 
 

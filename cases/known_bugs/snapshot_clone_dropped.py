@@ -12,7 +12,7 @@ URL = "https://github.com/pytorch/pytorch/issues/198031"
 BUGS = [known_bug(URL, kinds="mutation", modes="inductor", torch="<2.16")]
 MARKS = {
     "stages": ["reinplace_inplaceable_ops"],
-    "features": ["an op reads a clone of what it writes"],
+    "features": ["op_reads_a_clone_of_what_it_writes"],
 }
 
 

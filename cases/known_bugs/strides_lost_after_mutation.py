@@ -12,7 +12,7 @@ URL = "https://github.com/pytorch/pytorch/issues/133512"
 BUGS = [known_bug(URL, kinds="output")]
 MARKS = {
     "stages": ["functionalization"],
-    "features": ["as_strided reads a written input with gaps"],
+    "features": ["as_strided_reads_a_written_input_with_gaps"],
 }
 
 

@@ -10,7 +10,7 @@ from harness import case, known_bug
 BUGS = [known_bug(__doc__.splitlines()[0], kinds="metadata", modes="inductor", torch=">=2.16")]
 MARKS = {
     "stages": ["constant_fold_uniform_value"],
-    "features": ["a slice with gaps, times one, is returned"],
+    "features": ["slice_with_gaps_times_one_is_returned"],
 }
 
 

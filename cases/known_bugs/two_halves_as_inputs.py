@@ -14,7 +14,7 @@ BUGS = [
     known_bug(URL, kinds="mutation", modes="inductor-static", torch="<2.13"),
     known_bug(URL, kinds="mutation", modes="inductor-dynamic", torch=">=2.13"),
 ]
-MARKS = {"stages": ["codegen"], "features": ["written inputs share a storage"]}
+MARKS = {"stages": ["codegen"], "features": ["written_inputs_share_a_storage"]}
 
 
 def inputs():

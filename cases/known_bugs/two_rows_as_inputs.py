@@ -15,7 +15,7 @@ BUGS = [
 ]
 MARKS = {
     "stages": ["codegen"],
-    "features": ["written inputs share a storage", "an op reads what an earlier one wrote"],
+    "features": ["written_inputs_share_a_storage", "op_reads_what_an_earlier_one_wrote"],
 }
 
 

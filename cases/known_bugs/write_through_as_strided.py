@@ -8,7 +8,7 @@ import torch
 from harness import case, known_bug
 
 BUGS = [known_bug(__doc__.splitlines()[0], kinds="crash")]
-MARKS = {"stages": ["functionalization"], "features": ["a write goes through as_strided of a view"]}
+MARKS = {"stages": ["functionalization"], "features": ["write_goes_through_as_strided_of_a_view"]}
 
 
 def inputs():

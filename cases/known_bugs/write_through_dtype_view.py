@@ -11,7 +11,7 @@ from harness import case, known_bug
 BUGS = [known_bug(__doc__.splitlines()[0], kinds="mutation", modes="inductor", torch="<2.11")]
 MARKS = {
     "stages": ["decompose_auto_functionalized", "codegen", "reinplace_inplaceable_ops"],
-    "features": ["an op writes through a dtype view"],
+    "features": ["op_writes_through_a_dtype_view"],
 }
 
 

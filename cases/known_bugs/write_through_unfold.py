@@ -9,7 +9,7 @@ import torch
 from harness import case, known_bug
 
 BUGS = [known_bug(__doc__.splitlines()[0], kinds="crash")]
-MARKS = {"stages": ["functionalization"], "features": ["a write goes through overlapping windows"]}
+MARKS = {"stages": ["functionalization"], "features": ["write_goes_through_overlapping_windows"]}
 
 
 def inputs():

@@ -19,7 +19,7 @@ BUGS = [
 ]
 MARKS = {
     "stages": ["reinplace_inplaceable_ops"],
-    "features": ["an op writes a copy of an input that is written too"],
+    "features": ["op_writes_a_copy_of_an_input_that_is_written_too"],
 }
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 
 from harness._torch.isolation import isolated
 from harness._torch.ops.interception import Args, Kwargs, Recording
-from harness._torch.ops.library import Op, is_custom, schema_of
+from harness._torch.ops.library import Argument, Op, is_custom, schema_of
 from harness._torch.pytree import plain_tensors
 from harness._torch.triton.interpreter import interpreting_triton
 from harness.checks.contracts.calls import by_name
@@ -22,6 +22,7 @@ from harness.engine.recording import Arguments
 from harness.engine.target import Target
 
 _Tensors = list[torch.Tensor]
+_Pair = tuple[torch.Tensor, torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Step:
 
     @property
     def is_view(self) -> bool:
-        return bool(self.results) and address(self.results[0]) in map(address, self.read)
+        return bool(self.results) and shares(self.results[0], *self.read)
 
 
 @dataclass
@@ -73,8 +74,12 @@ class Trace:
         is_idle = bool(name) and not written and _is_copy(read, results)
         self.steps.append(Step(name, written, read, results, op, named, is_idle))
 
+    def is_input(self, tensor: torch.Tensor) -> bool:
+        return any(each.is_set_to(tensor) for each in self.inputs)
+
     def holders(self, tensor: torch.Tensor) -> _Tensors:
-        return [each for each in self.inputs if address(each) == address(tensor)]
+        """The inputs in whose storage the tensor lies."""
+        return [each for each in self.inputs if shares(each, tensor)]
 
     def writes(self, start: int = 0) -> _Tensors:
         return [tensor for step in self.steps[start:] for tensor in step.written]
@@ -82,9 +87,21 @@ class Trace:
     def is_written(self, tensor: torch.Tensor, start: int = 0) -> bool:
         return any(overlap(tensor, each) for each in self.writes(start))
 
+    def is_overwritten_input(self, tensor: torch.Tensor, start: int = 0) -> bool:
+        return bool(self.holders(tensor)) and self.is_written(tensor, start)
+
+    def starting(self, prefix: str) -> list[Step]:
+        return [step for step in self.steps if step.name.startswith(prefix)]
+
+    def copies_into(self) -> list[tuple[int, torch.Tensor, torch.Tensor]]:
+        """The step, source and target of each `copy_`."""
+        return [
+            (at, *pair) for at, step in self.named("copy_") for pair in read_and_written([step])
+        ]
+
     @property
     def op_writes(self) -> _Tensors:
-        return [tensor for step in self.steps if not step.name for tensor in step.written]
+        return [tensor for step in self.calls for tensor in step.written]
 
     def named(self, *endings: str) -> Iterator[tuple[int, Step]]:
         return (
@@ -93,17 +110,18 @@ class Trace:
             if step.name.endswith(endings) and step.read + step.written
         )
 
-    def idle_copies(self) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
-        """The step, the copy, and each tensor that a compiler could put in its place."""
+    def idle_copies(self, *names: str) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
+        """The step, the copy, and each tensor that could take its place. `names` limits the ops."""
         sources: dict[int, _Tensors] = {}
         for index, step in enumerate(self.steps):
             if step.is_idle_copy:
                 found = [step.read[0], *sources.get(address(step.read[0]), [])]
                 sources[address(step.results[0])] = found
-                yield from ((index, step.results[0], source) for source in found)
+                if not names or step.name in names:
+                    yield from ((index, step.results[0], source) for source in found)
 
     def original(self, copy: torch.Tensor) -> _Tensors:
-        return [source for _, made, source in self.idle_copies() if address(made) == address(copy)]
+        return [source for _, made, source in self.idle_copies() if shares(made, copy)]
 
     def derives_from(self, tensor: torch.Tensor, source: torch.Tensor) -> bool:
         reached = {address(source)}
@@ -120,26 +138,56 @@ class Trace:
         ]
 
     def is_returned(self, tensor: torch.Tensor) -> bool:
-        return address(tensor) in map(address, self.outputs)
+        return shares(tensor, *self.outputs)
 
     @property
     def calls(self) -> list[Step]:
         """The steps that call custom ops."""
         return [step for step in self.steps if not step.name]
 
-    def views_written_by_ops(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    @property
+    def signatures(self) -> list[list[Argument]]:
+        return [schema_of(step.op).arguments for step in self.calls]
+
+    def written_together(self) -> list[_Pair]:
+        return [pair for step in self.calls for pair in itertools.permutations(step.written, 2)]
+
+    def inputs_copied_for_ops(self) -> _Tensors:
+        return [each for t in self.op_writes for each in self.original(t) if self.holders(each)]
+
+    def computed_op_writes(self) -> Iterator[torch.Tensor]:
+        """The temporaries that custom ops write. After a write, an input's value is one too."""
+        for index, step in enumerate(self.steps):
+            earlier = [tensor for each in self.steps[:index] for tensor in each.written]
+            written = [] if step.name else step.written
+            yield from (t for t in written if not self.holders(t) or shares(t, *earlier))
+
+    def views_written_by_ops(self) -> Iterator[_Pair]:
         """Each view that a custom op writes, with the input that it was taken from."""
         for tensor in self.op_writes:
             holders = self.holders(tensor)
             if not any(each.is_set_to(tensor) and each.dtype == tensor.dtype for each in holders):
                 yield from ((tensor, each) for each in holders if overlap(each, tensor))
 
-    def written_siblings(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    def written_siblings(self) -> Iterator[_Pair]:
         """Pairs of inputs in one storage, of which at least one is written."""
         for one, other in itertools.combinations(self.inputs, 2):
-            shared = address(one) == address(other) and one is not other
+            shared = shares(one, other) and one is not other
             if shared and (self.is_written(one) or self.is_written(other)):
                 yield one, other
+
+
+def shares(tensor: torch.Tensor, *others: torch.Tensor) -> bool:
+    """Whether the tensor lies in the storage of one of the others."""
+    return address(tensor) in map(address, others)
+
+
+def is_part(tensor: torch.Tensor) -> bool:
+    return tensor.nbytes < tensor.untyped_storage().nbytes()
+
+
+def read_and_written(steps: Iterable[Step]) -> list[_Pair]:
+    return [pair for step in steps for pair in itertools.product(step.read, step.written)]
 
 
 def _tensors(value: object) -> _Tensors:
@@ -147,7 +195,7 @@ def _tensors(value: object) -> _Tensors:
 
 
 def _is_copy(read: _Tensors, results: _Tensors) -> bool:
-    if len(read) != 1 or len(results) != 1 or address(read[0]) == address(results[0]):
+    if len(read) != 1 or len(results) != 1 or shares(read[0], results[0]):
         return False
     return read[0].dtype == results[0].dtype and torch.equal(
         read[0].flatten(), results[0].flatten()
