@@ -4,63 +4,39 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from harness.api.case import case
-    from harness.api.check import check
-    from harness.api.known_bug import known_bug
-    from harness.api.op import op
-    from harness.auditing.auditing import audit
-    from harness.checks.calls import calls
-    from harness.checks.compiles import compiles
-    from harness.checks.no_copies import no_copies
-    from harness.checks.passes import counter, matches
-    from harness.checks.pieces import pieces
-    from harness.fuzzing.target import fuzz
-    from harness.model.errors import DeclarationError
-    from harness.model.findings import Blame, Failure
-    from harness.model.report import AuditReport, Report
-
-__all__ = [
-    "AuditReport",
-    "Blame",
-    "DeclarationError",
-    "Failure",
-    "Report",
-    "audit",
-    "calls",
-    "case",
-    "check",
-    "compiles",
-    "counter",
-    "fuzz",
-    "known_bug",
-    "matches",
-    "no_copies",
-    "op",
-    "pieces",
-]
+    from harness.api.case import case as case
+    from harness.api.check import check as check
+    from harness.api.known_bug import known_bug as known_bug
+    from harness.api.op import op as op
+    from harness.auditing.auditing import audit as audit
+    from harness.checks.calls import calls as calls
+    from harness.checks.calls import pieces as pieces
+    from harness.checks.compiles import compiles as compiles
+    from harness.checks.no_copies import no_copies as no_copies
+    from harness.checks.passes import counter as counter
+    from harness.checks.passes import matches as matches
+    from harness.fuzzing.target import fuzz as fuzz
+    from harness.model.errors import DeclarationError as DeclarationError
+    from harness.model.findings import Blame as Blame
+    from harness.model.findings import Failure as Failure
+    from harness.model.report import AuditReport as AuditReport
+    from harness.model.report import Report as Report
 
 # Names load on first use, so that importing this package does not import torch.
 _HOMES = {
-    "AuditReport": "model.report",
-    "Blame": "model.findings",
+    **{name: f"api.{name}" for name in ("case", "check", "known_bug", "op")},
+    **{name: f"checks.{name}" for name in ("compiles", "no_copies")},
+    **dict.fromkeys(["calls", "pieces"], "checks.calls"),
+    **dict.fromkeys(["counter", "matches"], "checks.passes"),
+    **dict.fromkeys(["Blame", "Failure"], "model.findings"),
+    **dict.fromkeys(["AuditReport", "Report"], "model.report"),
     "DeclarationError": "model.errors",
-    "Failure": "model.findings",
-    "Report": "model.report",
     "audit": "auditing.auditing",
-    "calls": "checks.calls",
-    "case": "api.case",
-    "check": "api.check",
-    "compiles": "checks.compiles",
-    "counter": "checks.passes",
     "fuzz": "fuzzing.target",
-    "known_bug": "api.known_bug",
-    "matches": "checks.passes",
-    "no_copies": "checks.no_copies",
-    "op": "api.op",
-    "pieces": "checks.pieces",
 }
 
 if not TYPE_CHECKING:  # A visible __getattr__ would hide users' typos from their type checker.
+    __all__ = sorted(_HOMES)
 
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
@@ -74,4 +50,4 @@ if not TYPE_CHECKING:  # A visible __getattr__ would hide users' typos from thei
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*globals(), *_HOMES})

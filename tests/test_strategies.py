@@ -14,7 +14,7 @@ from harness.checks.contracts.of_case import check_contracts
 from harness.diagnose.features import FEATURES
 from harness.diagnose.tracing import Trace
 from harness.engine.generated_code import run_source
-from harness.fuzzing.batches import batch
+from harness.fuzzing.drawing_programs import batch
 from harness.fuzzing.evaluating import evaluate
 from harness.fuzzing.shrinking import shrink
 from harness.fuzzing.signatures import LITERALS, Signature, parsed, unwrap

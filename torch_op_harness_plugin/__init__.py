@@ -20,74 +20,37 @@ if TYPE_CHECKING:
 
 _UPDATE_FLAG = "--update-goldens"
 _REGISTRY = "__harness_cases__"
+# With the name of the value that each takes, if any.
+_FLAGS = {
+    "device {cpu,cuda}": "the device that cases and fuzzing run on (default: cpu)",
+    "logs DIR": "save each cell's raw graph_code, aot_graphs and post_grad_graphs logs under DIR",
+    "report FILE": "write the run as one .html page, or as .json; may be repeated",
+    "shard K/N": "run the Kth of N parts of the tests; no two parts update the same golden",
+    "repro DIR": "write the reproducers of failures under DIR (default: in pytest's cache folder)",
+    "no-blame": "report failures at once, without their stage or a reproducer",
+    "audit NAMESPACE": "audit the ops in NAMESPACE, from the tests' calls; may be repeated",
+    "audit-strict": "let the uses that torch miscompiles for any op fail an audit too",
+    "fuzz SECONDS": "fuzz schemas and programs for this long, in place of running the tests",
+    "fuzz-out DIR": "write each finding's case.py and repro.py under DIR (default: fuzz-findings)",
+    "fuzz-known": "do not steer round the bugs in the catalogue",
+    "fuzz-seed N": "generate the programs of that run again",
+}
+_PARSING: dict[str, dict[str, Any]] = {
+    "device": {"choices": ["cpu", "cuda"], "default": "cpu"},
+    "report": {"action": "append", "default": []},
+    "audit": {"action": "append"},
+    "fuzz": {"type": float},
+    "fuzz-out": {"default": "fuzz-findings"},
+    "fuzz-seed": {"type": int},
+}
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("torch-op-harness")
-    group.addoption(
-        "--harness-device",
-        choices=["cpu", "cuda"],
-        default="cpu",
-        help="the device that cases and fuzzing run on (default: cpu)",
-    )
-    group.addoption(
-        "--harness-logs",
-        metavar="DIR",
-        help="save each cell's raw graph_code, aot_graphs and post_grad_graphs logs under DIR",
-    )
-    group.addoption(
-        "--harness-report",
-        metavar="FILE",
-        action="append",
-        default=[],
-        help="write the run as one .html page, or as .json; may be repeated",
-    )
-    group.addoption(
-        "--harness-shard",
-        metavar="K/N",
-        help="run the Kth of N parts of the tests; no two parts update the same golden",
-    )
-    group.addoption(
-        "--harness-repro",
-        metavar="DIR",
-        help="write the reproducers of failures under DIR (default: in pytest's cache folder)",
-    )
-    group.addoption(
-        "--harness-no-blame",
-        action="store_true",
-        help="report failures at once, without their stage or a reproducer",
-    )
-    group.addoption(
-        "--harness-audit",
-        metavar="NAMESPACE",
-        action="append",
-        help="audit the ops in NAMESPACE, from the calls that the tests make; may be repeated",
-    )
-    group.addoption(
-        "--harness-audit-strict",
-        action="store_true",
-        help="let the uses that torch miscompiles for any op fail an audit too",
-    )
-    group.addoption(
-        "--harness-fuzz",
-        metavar="SECONDS",
-        type=float,
-        help="fuzz schemas and programs for this long, in place of running the tests",
-    )
-    group.addoption(
-        "--harness-fuzz-out",
-        metavar="DIR",
-        default="fuzz-findings",
-        help="write each finding's case.py and repro.py under DIR (default: fuzz-findings)",
-    )
-    group.addoption(
-        "--harness-fuzz-known",
-        action="store_true",
-        help="do not steer round the bugs in the catalogue",
-    )
-    group.addoption(
-        "--harness-fuzz-seed", metavar="N", type=int, help="generate the programs of that run again"
-    )
+    for usage, text in _FLAGS.items():
+        name, _, value = usage.partition(" ")
+        parsing = {"metavar": value} if value else {"action": "store_true"}
+        group.addoption(f"--harness-{name}", help=text, **parsing | _PARSING.get(name, {}))
     parser.addini(
         "harness_gpu_mib_per_worker",
         "the free GPU memory that -n auto needs for each worker",

@@ -25,17 +25,29 @@ class UnsupportedTorchError(RuntimeError):
         )
 
 
-def raise_if_moved(error: BaseException) -> None:
-    """Looks behind the compiler's wrappers too, since the harness's hooks run inside it."""
-    seen: list[BaseException] = []
+def causes(error: BaseException) -> list[BaseException]:
+    """The error and those that it wraps or follows, outermost first."""
+    found: list[BaseException] = []
     cause: BaseException | None = error
-    while cause and cause not in seen:
-        seen.append(cause)
-        if isinstance(cause, UnsupportedTorchError):
-            raise cause from None
-        if lacks := _lacking(cause):
-            raise UnsupportedTorchError(lacks) from None
+    while cause and cause not in found:
+        found.append(cause)
         cause = getattr(cause, "inner_exception", None) or cause.__cause__ or cause.__context__
+    return found
+
+
+def unsupported(error: BaseException) -> UnsupportedTorchError | None:
+    """Finds a moved name behind the compiler's wrappers too, where the harness's hooks run."""
+    for cause in causes(error):
+        if isinstance(cause, UnsupportedTorchError):
+            return cause
+        if lacks := _lacking(cause):
+            return UnsupportedTorchError(lacks)
+    return None
+
+
+def raise_if_moved(error: BaseException) -> None:
+    if moved := unsupported(error):
+        raise moved from None
 
 
 def _lacking(error: BaseException) -> str:
@@ -49,4 +61,4 @@ def _lacking(error: BaseException) -> str:
     # The user's own code runs under these frames too, but then it has the last one.
     if not frames or _PRIVATE not in Path(frames[-1].filename).parents or "torch" not in str(error):
         return ""
-    return f"{error} (needed in harness/_torch/{Path(frames[-1].filename).name})"
+    return f"{error} (needed in harness/_torch/{Path(frames[-1].filename).relative_to(_PRIVATE)})"

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from harness._torch.moved import UnsupportedTorchError, raise_if_moved
+from harness._torch.moved import unsupported
 from harness.api.options import Options, check_target, parse_options, require_device
 from harness.checks.contracts.of_case import check_contracts
 from harness.checks.judging import run_cell_safely
@@ -64,12 +64,10 @@ def judge_cell(cell: Cell, reproducer_folder: Callable[[], Path] | None) -> Cell
         contracts = cell.once(check_contracts, lambda: check_contracts(cell))
         result = run_cell_safely(cell, contracts.breaches)
     except Exception as error:
-        try:
-            raise_if_moved(error)
-        except UnsupportedTorchError as moved:
-            finding = Finding("crash", "unsupported_torch", str(moved), at_fault="harness")
-            return CellResult([Failure.of([finding])])
-        raise
+        if not (moved := unsupported(error)):
+            raise
+        finding = Finding("crash", "unsupported_torch", str(moved), at_fault="harness")
+        return CellResult([Failure.of([finding])])
     result.notes += contracts.notes
     if cell.spec.blame and result.failures:
         explain(cell, result, reproducer_folder, op_is_broken=bool(contracts.breaches))

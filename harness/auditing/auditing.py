@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from harness._torch.isolation import isolated
 from harness._torch.ops.interception import chosen_overload
 from harness._torch.ops.library import Op, find_overloads, is_custom, overloads_of, schema_of
-from harness._torch.triton.interpreter import interpreting_triton
+from harness._torch.triton_interpreter import interpreting_triton
 from harness.api.check import temporary_folder
 from harness.api.options import Options, parse_options, require_device
 from harness.auditing.compiling import UseRun

@@ -1,10 +1,13 @@
-"""`calls`: how often a graph calls an op."""
+"""`calls` and `pieces`: what a graph calls, and how a backend has split it."""
 
 from __future__ import annotations
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from harness.checks.callee import Callee, parse_callee
+from harness._torch.compiler.printing import kernel_name
+from harness._torch.ops.library import find_overloads, is_custom, name_of
 from harness.checks.counting import (
     NO_PASS,
     Count,
@@ -15,12 +18,58 @@ from harness.checks.counting import (
     what_passes_did,
 )
 from harness.engine.cell import Cell, Expectation
+from harness.graphs.canonical import NAMESPACE_SUFFIX, display_op_name, stable_op_name
 from harness.graphs.parse import Node
 from harness.model.errors import DeclarationError, did_you_mean, points_at_user
 from harness.model.findings import Finding
 from harness.model.modes import Mode, Selector
 from harness.model.report import count
 from harness.model.stages import BACKWARD_STAGES, PASS_STAGES, STAGES
+
+
+@dataclass(frozen=True)
+class Callee:
+    name: str  # An op's `namespace.name[.overload]`, or a function's own name.
+    by_name: bool = False  # An op's name also stands for its namesakes from other files.
+
+    @property
+    def is_op(self) -> bool:
+        return "." in self.name
+
+    @property
+    def bare_name(self) -> str:
+        return self.name.split(".")[1] if self.is_op else self.name
+
+    def __str__(self) -> str:
+        return display_op_name(self.name)
+
+    @property
+    def is_missing(self) -> bool:
+        renamed = self.name.replace(".", f"{NAMESPACE_SUFFIX}2.", 1)
+        return self.is_op and not (find_overloads(self.name) or find_overloads(renamed))
+
+    def is_called_by(self, node: Node) -> bool:
+        if self.is_op:
+            op = stable_op_name(node.op) if self.by_name else node.op
+            return f"{op}.".startswith(f"{self.name}.")
+        # A function also stands for the method and the built-in op of its name.
+        is_users = node.submodule or (node.op and is_custom(node.op.partition(".")[0]))
+        return not is_users and node.function == self.name
+
+
+def parse_callee(taker: str, value: object) -> Callee:
+    if isinstance(value, str) and re.fullmatch(r"\w+::\w+(\.\w+)?", value):
+        return Callee(value.replace("::", "."), by_name=True)
+    if name := name_of(value) or kernel_name(value):
+        return Callee(name)
+    home = getattr(getattr(value, "__objclass__", value), "__module__", None)
+    name = getattr(value, "__name__", "")
+    is_function = callable(value) and not isinstance(value, type) and name.isidentifier()
+    if is_function and str(home).partition(".")[0] in ("torch", "_operator"):
+        return Callee(name)
+    raise DeclarationError(
+        f'{taker} takes an op, "namespace::name" or a function of torch; got {value!r}.'
+    )
 
 
 @points_at_user
@@ -88,3 +137,39 @@ def _why_no_graph(stage: str | None) -> str:
         return NO_PASS
     cause = ", or no result requires grad" if stage in BACKWARD_STAGES else ""
     return f"there is no {stage} graph: this mode's backend makes none{cause}"
+
+
+@points_at_user
+def pieces(
+    n: int, *, outside: Sequence[object] | None = None, modes: Selector | None = None
+) -> Expectation:
+    """The backend splits off `n` submodules, and leaves just the ops in `outside` around them."""
+    if not isinstance(outside, list | tuple | set | None):
+        raise DeclarationError(f"outside= takes a list of ops or functions; got {outside!r}.")
+    callees = None if outside is None else [parse_callee("outside=", each) for each in outside]
+    return Pieces(modes, parse_count("pieces", n), callees)
+
+
+@dataclass(frozen=True, eq=False)
+class Pieces(Count):
+    outside: Sequence[Callee] | None
+
+    def states_count_of(self, op: str) -> bool:
+        return True
+
+    def judge_parts(self, cell: Cell, parts: Parts) -> Finding | None:
+        title, wanted = f"pieces({self.n})", self.outside
+        for callee in (each for each in wanted or () if each.is_missing):
+            return unmet("no_such_op", title, f"there is no such op as {callee}")
+        outer = [graph for each in parts for graph in each.counted_graphs("rewritten")]
+        nodes = [node for graph in outer for node in graph.nodes]
+        found = sum(bool(node.submodule) for node in nodes)
+        outside = [node for node in nodes if node.function and not node.submodule]
+        problems = [] if found == self.n else [f"the backend made {count(found, 'piece')}"]
+        if wanted is not None:
+            if extra := [node for node in outside if not any(c.is_called_by(node) for c in wanted)]:
+                problems.append(f"it left {tally(extra)} outside")
+            if lost := [callee for callee in wanted if not any(map(callee.is_called_by, outside))]:
+                problems.append(f"it did not leave {', '.join(map(str, lost))} outside")
+        details = [f"Outside the pieces: {tally(outside)}"]
+        return unmet("pieces", title, "; ".join(problems), details, found) if problems else None

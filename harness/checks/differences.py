@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from harness.compare.calls import compare_backward, compare_calls, place_of
-from harness.compare.snapshot import Call
-from harness.compare.undefined import Undefined
+from harness.compare.snapshot import Call, Undefined
 from harness.compare.writes import map_writes
 from harness.engine.cell import Cell
 from harness.engine.play import Observation

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 
 from harness._torch.compiler.capture import Capture, capturing
 from harness._torch.isolation import dispatch_state_restored, isolated
-from harness._torch.triton.interpreter import interpreting_triton
+from harness._torch.triton_interpreter import interpreting_triton
 from harness.checks.contracts import rules
 from harness.checks.differences import find_differences
 from harness.checks.verdict import CellResult

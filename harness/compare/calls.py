@@ -10,9 +10,8 @@ import torch
 
 from harness.compare.layout import aliasing_differences, label, metadata_differences
 from harness.compare.memory import equal, slabs, unequal
-from harness.compare.snapshot import AS_PASSED, Call, Plain, View, whole_elements
+from harness.compare.snapshot import AS_PASSED, Call, Plain, Undefined, View, whole_elements
 from harness.compare.tolerance import Tolerance, largest
-from harness.compare.undefined import Undefined
 from harness.compare.values import differing, has_arithmetic, list_elements, rounding_hint, widened
 from harness.model.findings import Finding
 from harness.model.report import count

@@ -9,7 +9,7 @@ import torch
 
 from harness._torch.tensors import storage_bytes
 from harness.compare.leaves import as_tensor, summary
-from harness.compare.memory import kept
+from harness.compare.memory import kept, slabs
 
 Plain = int | float | complex | str
 
@@ -128,3 +128,31 @@ class Call:
     backward: Call | None = None
     roots: Sequence[str] = ()  # The paths that it started from.
     remark: str = ""  # Why there was no backward pass, though something requires grad.
+
+
+Masks = dict[str, torch.Tensor]  # By path, a flag for each byte of the tensor's whole storage.
+
+
+@dataclass
+class Undefined:
+    """The bytes of a call's results that eager itself does not pin down."""
+
+    uninitialised: Masks = field(default_factory=dict)
+    # These change only if uninitialised memory holds NaN, as masked-out attention rows do.
+    open_to_nan: Masks = field(default_factory=dict)
+    unrepeatable: set[str] = field(default_factory=set)
+
+
+def unstable_bytes(runs: Sequence[Snapshot]) -> Masks:
+    masks = {}
+    for path, view in runs[0].views.items():
+        memory = runs[0].storage(view)
+        mask = torch.zeros_like(memory, dtype=torch.bool)
+        for run in runs[1:]:
+            other = run.view(path)
+            if other and len(run.storage(other)) == len(memory):
+                for slab in slabs(memory):
+                    mask[slab] |= run.storage(other)[slab] != memory[slab]
+        if mask.any():
+            masks[path] = mask
+    return masks

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 
 from harness._torch.compiler import passes
 from harness._torch.compiler.pass_hooks import Pass
@@ -19,19 +19,14 @@ from harness.runners.runner import Runner, Suspect
 OP, PASS, CODEGEN, UNKNOWN = "op", "pass", "codegen", "unknown"
 
 _PLAIN_NAMES = {passes.NO_OP_REMOVAL: "no-op removal", passes.REINPLACING: "reinplacing"}
-
-
-@dataclass(frozen=True)
-class Located:
-    stage: str
-    place: str  # In words.
-    details: list[str] = field(default_factory=list)
-    culprit: str = ""
-    is_torchs: bool = True
-
-
-_UNREPEATABLE = Located(
-    UNKNOWN, "no stage that could be found", ["A second run did not go wrong."], "", False
+_FLAKY = Suspect(
+    UNKNOWN, "no stage that could be found", ["A second run did not go wrong."], (), False
+)
+_CODEGEN = Suspect(
+    CODEGEN,
+    "code generation",
+    ["Run op by op, Inductor's final graph is right. The code made from it is not."],
+    ["post_grad"],
 )
 
 
@@ -42,12 +37,12 @@ class Locator:
     cell: Cell
     failed: CellResult
 
-    def locate(self) -> Located:
+    def locate(self) -> Suspect:
         if not self.cell.runner.may_use_inductor:
             return self._simplest_wrong_runner(self.failed.logged_stages)
         is_wrong, whole = self._replay(None)
         if not is_wrong:
-            return self._codegen() if whole.graphs else _UNREPEATABLE
+            return self._with_graphs(_CODEGEN) if whole.graphs else _FLAKY
         ladder, after = whole.ladder, whole
         for height in reversed(range(len(ladder))):
             is_wrong, before = self._replay(ladder[:height])
@@ -85,7 +80,7 @@ class Locator:
         with replaying(enabled) as replay:
             return self._is_wrong(self.cell.runner), replay
 
-    def _simplest_wrong_runner(self, reached: set[str]) -> Located:
+    def _simplest_wrong_runner(self, reached: set[str]) -> Suspect:
         """Tries the simpler runners whose stages the failing run has `reached`."""
         if "crash" in self._kinds:  # It may have come before they were logged.
             reached = reached | {"dynamo", "aot"}
@@ -95,13 +90,14 @@ class Locator:
         simpler = (each for each in chain[:-1] if set(each.stages) <= reached)
         wrong = next(filter(self._is_wrong, simpler), chain[-1])
         reason = f"{wrong.simpler.name if wrong.simpler else 'eager'} gets this right."
-        suspect = wrong.suspect or Suspect(wrong.name, f"the runner {wrong.name}", reason)
-        shown = [line for stage in suspect.graphs for line in self._excerpts.of_stage(stage)]
-        return Located(
-            suspect.stage, suspect.place, [suspect.reason, *shown], "", suspect.is_torchs
-        )
+        itself = Suspect(wrong.name, f"the runner {wrong.name}", [reason], is_torchs=False)
+        return self._with_graphs(wrong.suspect or itself)
 
-    def _pass(self, ladder: list[Pass], before: Replay, after: Replay) -> Located:
+    def _with_graphs(self, suspect: Suspect) -> Suspect:
+        shown = [line for stage in suspect.graphs for line in self._excerpts.of_stage(stage)]
+        return replace(suspect, details=[*suspect.details, *shown])
+
+    def _pass(self, ladder: list[Pass], before: Replay, after: Replay) -> Suspect:
         *earlier, step = ladder
         lines = ["Run op by op, the graph is right before this pass and wrong after it."]
         # A pass may go wrong only on what an earlier one, by itself harmless, has left.
@@ -112,11 +108,7 @@ class Locator:
                     lines.append(f"It is also right without {_title(other)}.")
                     before = before if other.users else without
         lines += self._excerpts.of_change(before.graphs, after.graphs)
-        return Located(PASS, _title(step), lines, step.users or step.name, not step.users)
-
-    def _codegen(self) -> Located:
-        why = "Run op by op, Inductor's final graph is right. The code made from it is not."
-        return Located(CODEGEN, "code generation", [why, *self._excerpts.of_stage("post_grad")])
+        return Suspect(PASS, _title(step), lines, (), not step.users, step.users or step.name)
 
 
 def _title(step: Pass) -> str:

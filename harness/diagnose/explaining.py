@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from harness.checks.verdict import CellResult
-from harness.diagnose.blame import CODEGEN, OP, UNKNOWN, Located, Locator
+from harness.diagnose.blame import CODEGEN, OP, UNKNOWN, Locator
 from harness.diagnose.catalogue import Entry, look_up
 from harness.diagnose.reproducer.confirming import Reproducer, reproduce
 from harness.diagnose.tracing import Trace
@@ -17,12 +17,11 @@ from harness.goldens.paths import file_stems
 from harness.graphs.canonical import display_op_name
 from harness.model.errors import first_line
 from harness.model.findings import Blame, Finding, paragraph
+from harness.runners.runner import Suspect
 from harness.runners.torch_compile import AOT_EAGER, INDUCTOR
 
 _Folder = Callable[[], Path] | None  # For reproducers; None for none.
-_BROKEN_OP = Located(
-    OP, "your op", ["Mend its broken contract first: that may explain this."], "", False
-)
+_OP = Suspect(OP, "your op", ["Mend its broken contract first: that may explain this."], (), False)
 
 
 def explain(cell: Cell, result: CellResult, folder: _Folder, op_is_broken: bool = False) -> None:
@@ -30,30 +29,30 @@ def explain(cell: Cell, result: CellResult, folder: _Folder, op_is_broken: bool 
     others = [each for each in result.findings if each.is_verdict and not each.is_miscompile]
     try:
         if result.miscompiles:
-            located = _BROKEN_OP if op_is_broken else Locator(cell, result).locate()
-            _explain_miscompile(cell, result, located, folder)
+            suspect = _OP if op_is_broken else Locator(cell, result).locate()
+            _explain_miscompile(cell, result, suspect, folder)
         if others and (known := _look_up(cell, result, "", others)):
             _append(result, others, known, None)
     except Exception as error:  # The failure itself must still be reported.
         result.notes.append(f"The failure could not be traced further: {first_line(error)}")
 
 
-def _explain_miscompile(cell: Cell, result: CellResult, located: Located, folder: _Folder) -> None:
-    wrong, culprit, details = result.miscompiles, located.culprit, list(located.details)
-    known = _look_up(cell, result, culprit or located.stage, wrong) if located.is_torchs else []
+def _explain_miscompile(cell: Cell, result: CellResult, suspect: Suspect, folder: _Folder) -> None:
+    wrong, culprit, details = result.miscompiles, suspect.culprit, list(suspect.details)
+    known = _look_up(cell, result, culprit or suspect.stage, wrong) if suspect.is_torchs else []
     reproducer = Reproducer("", "")
-    if folder and located.stage != UNKNOWN:
-        if located.stage == CODEGEN:
+    if folder and suspect.stage != UNKNOWN:
+        if suspect.stage == CODEGEN:
             lowering = cell.once(CODEGEN, Locator(cell, result).wrong_lowering)
             if lowering and lowering in result.log:
                 culprit, shown = lowering, display_op_name(lowering)
                 details.insert(1, f"torch's bisector points at the lowering of {shown}.")
         (stem,) = file_stems([f"{cell.name}-{cell.label}"])
-        cause = located.stage, located.culprit, wrong[0].kind == "crash"
+        cause = suspect.stage, suspect.culprit, wrong[0].kind == "crash"
         reproducer = cell.once(cause, lambda: reproduce(cell, wrong[0], folder() / f"{stem}.py"))
         details.append(reproducer.remark)
-    blame = Blame(located.stage, culprit, tuple(each.name for each in known), reproducer.path)
-    text = paragraph(f"It first goes wrong in {located.place}", details)
+    blame = Blame(suspect.stage, culprit, tuple(each.name for each in known), reproducer.path)
+    text = paragraph(f"It first goes wrong in {suspect.place}", details)
     _append(result, wrong, [text, *known], blame)
 
 

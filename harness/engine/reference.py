@@ -9,8 +9,7 @@ from dataclasses import replace
 import torch
 
 from harness._torch.tensors import FillEmpty, storage_bytes
-from harness.compare.snapshot import GRADIENT, Call, Snapshot
-from harness.compare.undefined import Masks, Undefined, unstable_bytes
+from harness.compare.snapshot import GRADIENT, Call, Masks, Snapshot, Undefined, unstable_bytes
 from harness.engine.cell import Cell
 from harness.engine.crashes import eager_crash
 from harness.engine.play import Observation, PlayError

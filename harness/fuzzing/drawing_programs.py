@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from hypothesis import assume
+import hypothesis
 from hypothesis import strategies as st
+from hypothesis.internal.conjecture import providers
 
 from harness._torch.ops.library import Argument
+from harness._torch.patches import Patch
 from harness.fuzzing import drawing_schemas, vocabulary
 from harness.fuzzing.drawing_schemas import sometimes
 from harness.fuzzing.evaluating import Evaluation, InvalidError
@@ -35,6 +38,7 @@ _SHAPES = [(4,), (3, 4), (4,), (3, 4), (3, 3), (6,), (4, 2), (2, 3, 4), (1, 4), 
 _SHAPE_WEIGHTS = [*_SHAPES[:8] * 3, *_SHAPES[8:]]
 _LAYOUTS = (*["plain"] * 9, "offset", "transposed", "strided", "transposed")
 _ATTEMPTS = 4
+_DRAWN, _KEPT_ONE_IN = 120, 4  # For a batch.
 
 
 @points_at_user
@@ -79,8 +83,8 @@ def _programs(
     for kind in kinds:
         builder.add(kind)
     program = builder.finish()
-    assume(program.statements and (program.schemas or not needs_op))
-    assume(builder.evaluation.has_overlap or not overlapping)
+    hypothesis.assume(program.statements and (program.schemas or not needs_op))
+    hypothesis.assume(builder.evaluation.has_overlap or not overlapping)
     return program
 
 
@@ -216,3 +220,28 @@ class _Builder:
         # A piece that nothing uses still places the next one.
         used = (each for each in self.inputs if self._pooled or program.mentions(each.name))
         return program.but(arguments=tuple(used))
+
+
+def batch(strategy: st.SearchStrategy[Program], seed: str) -> list[Program]:
+    """Draws programs from the strategy, the same ones for the same seed."""
+    drawn: list[Program] = []
+
+    @hypothesis.seed(zlib.crc32(seed.encode()))
+    @hypothesis.settings(
+        max_examples=_DRAWN,
+        database=None,
+        deadline=None,
+        derandomize=False,
+        phases=[hypothesis.Phase.generate],
+        suppress_health_check=list(hypothesis.HealthCheck),
+        verbosity=hypothesis.Verbosity.quiet,
+    )
+    @hypothesis.given(strategy)
+    def collect(program: Program) -> None:
+        drawn.append(program)
+
+    # Hypothesis mixes in numbers from whichever of the project's modules are loaded by now.
+    with Patch.CONSTANTS.replace(getattr(providers, "Constants", set)):
+        collect()
+    # Its first examples are the smallest, and neighbours are often variations of each other.
+    return list(dict.fromkeys(drawn[::-1]))[::_KEPT_ONE_IN]

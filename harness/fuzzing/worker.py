@@ -17,9 +17,9 @@ from hypothesis.database import ExampleDatabase
 from harness.diagnose.catalogue import entries
 from harness.diagnose.reproducer.confirming import reproduce
 from harness.engine.executor import safest_executor
-from harness.fuzzing.batches import batch
 from harness.fuzzing.board import BUG, UNCONFIRMED, UNSHRUNK, Board, Cause, Symptom
 from harness.fuzzing.diagnosis import Diagnosis, case_text, diagnose, failing_modes
+from harness.fuzzing.drawing_programs import batch
 from harness.fuzzing.evaluating import evaluate, traits
 from harness.fuzzing.shrinking import shrink
 from harness.fuzzing.steering import Steering, plan

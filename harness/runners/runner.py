@@ -39,13 +39,14 @@ class Settings:
 
 @dataclass(frozen=True)
 class Suspect:
-    """The stage that blame names, if a runner is wrong and all simpler ones are right."""
+    """Where a cell first goes wrong. A runner's is named if all simpler ones are right."""
 
     stage: str
     place: str  # In words.
-    reason: str
+    details: Sequence[str]
     graphs: Sequence[str] = ()  # The stages to show.
-    is_torchs: bool = False
+    is_torchs: bool = True
+    culprit: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)

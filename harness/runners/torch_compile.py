@@ -66,35 +66,22 @@ class TorchCompile(Runner):
         return notes_on_shapes(compilations, settings)
 
 
-_DYNAMO = Suspect(
-    "dynamo",
-    "Dynamo",
-    'It is wrong with backend="eager" too, which runs just what Dynamo traced.',
-    ["dynamo"],
-    is_torchs=True,
-)
-_FUNCTIONALIZATION = Suspect(
-    "functionalization",
-    "functionalization",
-    "The traced graph is right, and the one that AOTAutograd makes of it is not.",
-    ["aot"],
-    is_torchs=True,
-)
-_DECOMPOSITION = Suspect(
-    "decomposition",
-    "the decompositions or the partitioner",
-    "aot_eager is right, and the graph that the passes start from is not.",
-    ["aot"],
-    is_torchs=True,
-)
+_TRACED = 'It is wrong with backend="eager" too, which runs just what Dynamo traced.'
+_FUNCTIONAL = "The traced graph is right, and the one that AOTAutograd makes of it is not."
+_DECOMPOSED = "aot_eager is right, and the graph that the passes start from is not."
 
-DYNAMO_ALONE = TorchCompile(name="eager", backend="eager", stages=["dynamo"], suspect=_DYNAMO)
+DYNAMO_ALONE = TorchCompile(
+    name="eager",
+    backend="eager",
+    stages=["dynamo"],
+    suspect=Suspect("dynamo", "Dynamo", [_TRACED], ["dynamo"]),
+)
 AOT_EAGER = TorchCompile(
     name="aot_eager",
     backend="aot_eager",
     stages=["aot"],
     simpler=DYNAMO_ALONE,
-    suspect=_FUNCTIONALIZATION,
+    suspect=Suspect("functionalization", "functionalization", [_FUNCTIONAL], ["aot"]),
     may_use_inductor=False,
 )
 INDUCTOR = TorchCompile(
@@ -102,7 +89,9 @@ INDUCTOR = TorchCompile(
     backend="inductor",
     stages=["aot", "post_grad"],
     simpler=AOT_EAGER,
-    suspect=_DECOMPOSITION,
+    suspect=Suspect(
+        "decomposition", "the decompositions or the partitioner", [_DECOMPOSED], ["aot"]
+    ),
 )
 _TORCHS_OWN = {
     "aot_eager": AOT_EAGER,
@@ -122,7 +111,7 @@ def runner_for(backend: str | Function) -> Runner:
     if isinstance(backend, str) and backend in _TORCHS_OWN:
         return replace(_TORCHS_OWN[backend], name=word, backend=backend, may_rewrite=True)
     reason, graphs = "torch's own backends get this right.", ["dynamo", "rewritten"]
-    suspect = Suspect("backend", f"your backend, {word}", reason, graphs)
+    suspect = Suspect("backend", f"your backend, {word}", [reason], graphs, is_torchs=False)
     return TorchCompile(
         name=word, backend=backend, simpler=INDUCTOR, suspect=suspect, may_rewrite=True
     )

@@ -18,11 +18,10 @@ from torch._logging._internal import log_registry
 from harness._torch.compiler.backends import watching_backend
 from harness._torch.compiler.counters import inductor_counters
 from harness._torch.compiler.pass_hooks import Pass, intercepting_passes
-from harness._torch.compiler.printing import graph_text
+from harness._torch.compiler.printing import graph_text, with_kernel_names
 from harness._torch.compiler.replays import intercepting_inductor
 from harness._torch.moved import UnsupportedTorchError
 from harness._torch.patches import Patch
-from harness._torch.triton.graphs import with_kernel_names
 from harness.graphs.compilation import Compilation, PassRun
 from harness.graphs.parse import strip_colour
 

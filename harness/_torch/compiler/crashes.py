@@ -2,20 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from torch._dynamo.exc import Unsupported
 from torch._inductor.exc import InvalidCxxCompiler
 
-
-def causes(error: BaseException) -> Iterator[BaseException]:
-    """The error and those that it wraps, outermost first."""
-    seen: list[BaseException] = []
-    current: BaseException | None = error
-    while current is not None and not any(current is earlier for earlier in seen):
-        seen.append(current)
-        yield current
-        current = getattr(current, "inner_exception", None) or current.__cause__
+from harness._torch.moved import causes
 
 
 def unwrapped(error: BaseException) -> BaseException:

@@ -1,13 +1,21 @@
-"""Prints a live graph as torch's logs do."""
+"""Prints a live graph as torch's logs do, but with Triton kernels by name and not by number."""
 
 from __future__ import annotations
+
+import re
+from typing import Any
 
 import torch
 from torch.fx.graph import CodeGen
 
 from harness._torch.patches import Patch
-from harness._torch.triton.graphs import with_kernel_names
 from harness.graphs.parse import strip_colour
+
+_NUMBERS = re.compile(r"kernel_idx = (\d+), constant_args_idx = (\d+)(.*)")
+_CLONED = re.compile(r"tensors_to_clone = \[(.*?)\]")
+# Only a launch's first, functional form says what it writes. torch may use a number again, so this
+# is keyed by the identity of the launch's constants, which it keeps alive.
+_WRITTEN: dict[int, tuple[object, str]] = {}
 
 
 def graph_text(module: torch.fx.GraphModule) -> str:
@@ -15,3 +23,35 @@ def graph_text(module: torch.fx.GraphModule) -> str:
     with Patch.GRAPH_CODE.replace(CodeGen(), on=module.graph):
         text = module.print_readable(False, include_stride=True, include_device=True)
     return with_kernel_names(strip_colour(text))
+
+
+def with_kernel_names(text: str) -> str:
+    def named(match: re.Match[str]) -> str:
+        from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table as table
+
+        given, rest = table.get_constant_args(int(match[2])), match[3]
+        if cloned := _CLONED.search(rest):
+            names = ", ".join(sorted(cloned[1].split(", ")))
+            _WRITTEN.setdefault(id(given), (given, f", writes = [{names}]"))
+            rest = rest.replace(cloned[0], f"tensors_to_clone = [{names}]")
+        name = kernel_name(table.get_kernel(int(match[1])))
+        constants = {key: _plain(each) for key, each in given.items()}
+        listed = f", constants = {constants!r}" if constants else ""
+        _, written = _WRITTEN.get(id(given), (None, ""))
+        return f"kernel = {name!r}{written}{listed}{rest}"
+
+    return _NUMBERS.sub(named, text)
+
+
+def _plain(value: Any) -> object:
+    value = getattr(value, "value", value)  # A constexpr.
+    return kernel_name(value) or (value if isinstance(value, int | float | None) else str(value))
+
+
+def kernel_name(kernel: object) -> str:
+    """Empty for anything but a Triton kernel."""
+    if not type(kernel).__module__.startswith("triton.runtime"):
+        return ""
+    while hasattr(kernel, "fn"):  # Past autotune, heuristics and jit.
+        kernel = kernel.fn
+    return str(getattr(kernel, "__name__", ""))

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch.fx import GraphModule
 
 from harness._torch.patches import Patch
-from harness._torch.triton.graphs import launches_triton_on_cpu
 
 Listener = Callable[[GraphModule], None]
 _listeners: list[Listener] = []
@@ -44,7 +44,7 @@ def intercepting_inductor(around: Callable[..., Any], stopped: Listener) -> Iter
             raise _PassesDone
 
     def replaying(compile_graph: Any, module: GraphModule, *args: Any, **kwargs: Any) -> Any:
-        stops[:] = [bool(_listeners) or launches_triton_on_cpu(module)]
+        stops[:] = [bool(_listeners) or _launches_triton_on_cpu(module)]
         try:
             return compile_graph(module, *args, **kwargs)
         except _PassesDone:
@@ -59,3 +59,14 @@ def intercepting_inductor(around: Callable[..., Any], stopped: Listener) -> Iter
         Patch.COMPILE_GRAPH.replace(functools.partial(around, compile_graph)),
     ):
         yield
+
+
+def _launches_triton_on_cpu(module: GraphModule) -> bool:
+    graphs = (each.graph for each in module.modules() if isinstance(each, GraphModule))
+    return any(
+        isinstance(value := operand.meta.get("val"), torch.Tensor) and value.is_cpu
+        for graph in graphs
+        for node in graph.nodes
+        if getattr(node.target, "__name__", "").startswith("triton_kernel_wrapper")
+        for operand in node.all_input_nodes
+    )

@@ -1,1 +1,0 @@
-"""Triton kernels on the CPU, and in graphs."""
