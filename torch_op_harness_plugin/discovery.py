@@ -1,7 +1,5 @@
 """Tells case files and goldens from a project's other files, without importing any."""
 
-from __future__ import annotations
-
 import ast
 import importlib.util
 import re

@@ -1,7 +1,5 @@
 """The device that a case runs on."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 

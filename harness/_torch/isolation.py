@@ -1,7 +1,5 @@
 """Leaves the process as a cell found it, whatever the cell did."""
 
-from __future__ import annotations
-
 import copy
 import functools
 import importlib

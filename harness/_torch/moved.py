@@ -1,7 +1,5 @@
 """Tells a private name that torch has moved from any other error."""
 
-from __future__ import annotations
-
 import sys
 import traceback
 from pathlib import Path

@@ -4,8 +4,6 @@ Without a required one, no cell can be judged. Without another, only what it ser
 savings are shares of the benchmark's time, from `./nox -s bench -- savings`.
 """
 
-from __future__ import annotations
-
 import pkgutil
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext

@@ -1,7 +1,5 @@
 """Walks the lists and tuples in an op's arguments and results."""
 
-from __future__ import annotations
-
 import torch
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map
 

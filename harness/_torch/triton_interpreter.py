@@ -1,7 +1,5 @@
 """Runs Triton kernels on CPU tensors, under Triton's interpreter, for the length of a cell."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 import importlib.util

@@ -1,7 +1,5 @@
 """The `inputs` factory, and the `sizes` and `params` that are passed to it."""
 
-from __future__ import annotations
-
 import inspect
 import itertools
 import re

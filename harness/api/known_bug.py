@@ -1,7 +1,5 @@
 """`known_bug`: a failure that is expected, and must stay exactly as declared."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet

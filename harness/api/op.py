@@ -1,7 +1,5 @@
 """`op`: a Python function as a custom op."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import itertools

@@ -1,7 +1,5 @@
 """The options of `case` and `check`, validated."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypedDict

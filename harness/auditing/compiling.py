@@ -1,7 +1,5 @@
 """The compiled half of an audit: one use in its modes, and whose fault a failure is."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path

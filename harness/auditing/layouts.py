@@ -1,7 +1,5 @@
 """The same call, with its arguments laid out in other ways."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 
 import torch

@@ -1,7 +1,5 @@
 """Keeps a bounded number of distinct calls that a project's tests make, and audits them."""
 
-from __future__ import annotations
-
 import fnmatch
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence

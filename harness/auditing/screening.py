@@ -1,7 +1,5 @@
 """The eager half of an audit: each variant of the call against the op's contract."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 

@@ -1,7 +1,5 @@
 """Guesses at the same call with another leading size, or another rank."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 

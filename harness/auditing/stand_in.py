@@ -3,8 +3,6 @@
 What goes wrong for it too would go wrong for any op, and so is torch's fault.
 """
 
-from __future__ import annotations
-
 import itertools
 import zlib
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """The uses of an op that an audit compiles. They are source, for messages and scripts."""
 
-from __future__ import annotations
-
 import keyword
 import re
 from collections.abc import Iterator, Sequence

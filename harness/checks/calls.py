@@ -1,7 +1,5 @@
 """`calls` and `pieces`: what a graph calls, and how a backend has split it."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass

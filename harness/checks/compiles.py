@@ -1,7 +1,5 @@
 """`compiles` and `graph_breaks=`: how often, and in how many parts, a case is compiled."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """What the expectations that count have in common."""
 
-from __future__ import annotations
-
 import collections
 import itertools
 from abc import abstractmethod

@@ -1,7 +1,5 @@
 """Compares all of a cell's calls with eager's."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 

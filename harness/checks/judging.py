@@ -1,7 +1,5 @@
 """Runs one cell, and holds it against eager, its mode and its expectations."""
 
-from __future__ import annotations
-
 import functools
 import gc
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """`no_copies`: judged by the addresses that kernels get, and for temporaries by the graph."""
 
-from __future__ import annotations
-
 import ast
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """`matches` and `counter`: what Inductor's passes, and the user's, have done."""
 
-from __future__ import annotations
-
 import collections
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """`harness diff`: pairs the graphs of two saved logs, and prints what differs by cause."""
 
-from __future__ import annotations
-
 import functools
 import os
 import shutil

@@ -1,7 +1,5 @@
 """Reads a saved log into canonical graphs."""
 
-from __future__ import annotations
-
 import ast
 import functools
 import io

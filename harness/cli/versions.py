@@ -1,7 +1,5 @@
 """`harness drop-versions`."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path

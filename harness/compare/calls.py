@@ -1,7 +1,5 @@
 """Everything that differs between an eager call and a compiled one."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any

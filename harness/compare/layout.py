@@ -1,7 +1,5 @@
 """Compares where tensors lie: their metadata, and which of them share memory."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from harness.compare.snapshot import Call, Snapshot, View

@@ -1,7 +1,5 @@
 """Finds the tensors and plain values inside any nesting of containers and objects."""
 
-from __future__ import annotations
-
 import argparse
 import dataclasses
 import enum

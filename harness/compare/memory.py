@@ -4,8 +4,6 @@ A cell keeps each storage as it was before and after each call, on both sides. L
 temporary files, and are in memory one slab at a time.
 """
 
-from __future__ import annotations
-
 import itertools
 import mmap
 import tempfile

@@ -1,7 +1,5 @@
 """Questions about where a tensor's elements lie."""
 
-from __future__ import annotations
-
 import torch
 
 

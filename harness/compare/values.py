@@ -1,7 +1,5 @@
 """Compares elements, and says which differ."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import torch

@@ -1,7 +1,5 @@
 """Where in an argument's storage each side wrote, coarsely enough to be drawn."""
 
-from __future__ import annotations
-
 import torch
 
 from harness.compare.memory import equal, slabs

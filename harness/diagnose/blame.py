@@ -1,7 +1,5 @@
 """Finds the stage of the compiler at which a failing cell goes wrong."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 

@@ -1,7 +1,5 @@
 """torch's known bugs. catalogue.json is generated from cases/known_bugs by tools/catalogue.py."""
 
-from __future__ import annotations
-
 import functools
 import json
 from collections.abc import Callable, Sequence

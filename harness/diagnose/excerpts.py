@@ -1,7 +1,5 @@
 """The few lines of a graph that bear on a failure."""
 
-from __future__ import annotations
-
 import difflib
 import itertools
 import re

@@ -1,7 +1,5 @@
 """Adds to a failing cell's message its stage, what it looks like, and a reproducer."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace

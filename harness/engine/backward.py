@@ -1,7 +1,5 @@
 """The backward pass of one call."""
 
-from __future__ import annotations
-
 import re
 import zlib
 from collections.abc import Iterable, Mapping

@@ -1,7 +1,5 @@
 """State that a function reaches without being passed it: its module, closure and globals."""
 
-from __future__ import annotations
-
 import dis
 import functools
 import inspect

@@ -1,7 +1,5 @@
 """Findings for exceptions: short for the case's own, with a traceback for torch's."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import replace
 

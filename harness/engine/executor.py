@@ -1,7 +1,5 @@
 """`Executor`: where a task runs. It owns deaths, time-outs and warm-up."""
 
-from __future__ import annotations
-
 import faulthandler
 import functools
 import gc

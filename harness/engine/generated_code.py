@@ -1,7 +1,5 @@
 """Writes calls as source, and runs source so that tracebacks and Dynamo can read it."""
 
-from __future__ import annotations
-
 import hashlib
 import keyword
 import linecache

@@ -1,7 +1,5 @@
 """`play`: the one loop that makes a scenario's calls."""
 
-from __future__ import annotations
-
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext

@@ -1,7 +1,5 @@
 """Records what one call is given, and what it and its backward pass leave."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace

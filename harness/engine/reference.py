@@ -1,7 +1,5 @@
 """The eager runs of a case: the reference, and what it leaves undefined."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from dataclasses import replace

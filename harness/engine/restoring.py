@@ -1,7 +1,5 @@
 """Undoes what a run does to state that outlives it."""
 
-from __future__ import annotations
-
 import copy
 from collections import deque
 from collections.abc import Callable, Iterator

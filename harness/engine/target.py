@@ -1,7 +1,5 @@
 """The thing under test: a function, a module, or a module class."""
 
-from __future__ import annotations
-
 import copy
 import inspect
 from collections.abc import Callable, Mapping

@@ -1,7 +1,5 @@
 """What the processes of one fuzzing run share, as files. Nothing here imports torch."""
 
-from __future__ import annotations
-
 import json
 import os
 import time

@@ -1,7 +1,5 @@
 """From a shrunk program to its cause, its case file and its reproducer."""
 
-from __future__ import annotations
-
 import hashlib
 import re
 import textwrap

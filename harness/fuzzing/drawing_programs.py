@@ -1,7 +1,5 @@
 """The Hypothesis strategy for programs. It runs each piece in eager as it draws it."""
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Sequence
 from contextlib import suppress

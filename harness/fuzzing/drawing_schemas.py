@@ -1,7 +1,5 @@
 """The Hypothesis strategy for schemas."""
 
-from __future__ import annotations
-
 import string
 
 from hypothesis import strategies as st

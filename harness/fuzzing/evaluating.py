@@ -1,7 +1,5 @@
 """Runs a program in eager, a statement at a time, and refuses what eager does not define."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import warnings

@@ -1,7 +1,5 @@
 """For any schema, a kernel and a fake kernel that honour it, as source and as an op."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import inspect

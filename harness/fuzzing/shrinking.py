@@ -3,8 +3,6 @@
 Hypothesis's shrinker takes hundreds of trials, and here each is a compile.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace

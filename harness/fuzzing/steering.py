@@ -1,7 +1,5 @@
 """Keeps trials away from bugs that are known, or that this run has found already."""
 
-from __future__ import annotations
-
 import functools
 import random
 from collections.abc import Collection

@@ -4,8 +4,6 @@ No form names a shape, so a program still means something when its inputs shrink
 on whole numbers.
 """
 
-from __future__ import annotations
-
 from harness._torch.ops.library import FOREACH
 from harness.fuzzing.syntax import Form
 

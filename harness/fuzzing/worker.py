@@ -1,7 +1,5 @@
 """One process's share of a fuzzing run: generate, screen, and look into what goes wrong."""
 
-from __future__ import annotations
-
 import hashlib
 import itertools
 import json

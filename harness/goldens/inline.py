@@ -3,8 +3,6 @@
 expecttest's own rewriting truncates the file in place, takes only ASCII and converts newlines.
 """
 
-from __future__ import annotations
-
 import ast
 import codecs
 import functools

@@ -1,7 +1,5 @@
 """The goldens that collection has found to be declared, whether or not their cases then ran."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Holds one cell's graphs against its golden, and decides whether an update may record them."""
 
-from __future__ import annotations
-
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence

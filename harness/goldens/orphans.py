@@ -1,7 +1,5 @@
 """Finds golden files whose case is gone: from what is declared, never from what ran."""
 
-from __future__ import annotations
-
 import ast
 import json
 from collections.abc import Collection, Iterator, Mapping

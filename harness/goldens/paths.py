@@ -1,7 +1,5 @@
 """Which golden file belongs to which case."""
 
-from __future__ import annotations
-
 import hashlib
 import re
 from collections import Counter

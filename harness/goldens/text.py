@@ -1,7 +1,5 @@
 """The golden format. docs/goldens.md describes it; every released format must stay readable."""
 
-from __future__ import annotations
-
 import functools
 import re
 import textwrap

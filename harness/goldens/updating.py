@@ -1,7 +1,5 @@
 """What a run does to goldens. Only the controller writes, once the run is over."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field

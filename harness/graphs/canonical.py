@@ -1,7 +1,5 @@
 """Prints a graph so that it changes only when the computation does. See docs/goldens.md."""
 
-from __future__ import annotations
-
 import ast
 import keyword
 import re

@@ -1,7 +1,5 @@
 """Which values of a graph are the same memory."""
 
-from __future__ import annotations
-
 import ast
 
 from harness.graphs.parse import Graph, Node

@@ -1,7 +1,5 @@
 """Gives a graph's inputs the user's names, in a fixed order."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 

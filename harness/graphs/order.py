@@ -1,7 +1,5 @@
 """Fixes the order of the statements whose order means nothing, and varies between versions."""
 
-from __future__ import annotations
-
 import ast
 
 from harness.graphs.flow import argument_name, builtin_name, is_view, memory_owners

@@ -1,7 +1,5 @@
 """Finds the graphs in a log that someone saved, among prefixes and other output."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Iterable, Iterator

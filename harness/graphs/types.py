@@ -1,7 +1,5 @@
 """The type annotations of a logged graph, such as `f32[s77, 3][3, 1]cpu` and `Sym(2*s77)`."""
 
-from __future__ import annotations
-
 import ast
 import functools
 import re

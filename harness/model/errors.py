@@ -1,7 +1,5 @@
 """Mistakes in what a user declared, and the line that made them."""
 
-from __future__ import annotations
-
 import difflib
 import functools
 import inspect

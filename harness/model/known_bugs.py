@@ -1,7 +1,5 @@
 """A failure that a case expects."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from packaging.specifiers import SpecifierSet

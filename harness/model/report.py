@@ -1,7 +1,5 @@
 """What `check` and `audit` return."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 

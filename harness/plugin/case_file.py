@@ -1,7 +1,5 @@
 """Imports the files under `cases/`, whatever they are called."""
 
-from __future__ import annotations
-
 import hashlib
 import importlib
 import importlib.util

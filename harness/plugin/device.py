@@ -1,7 +1,5 @@
 """`--harness-device`: which GPU each worker gets, and what happens when one is poisoned."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Generator
 from typing import Any

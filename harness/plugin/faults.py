@@ -1,7 +1,5 @@
 """A kernel that kills its process, or never returns, fails its own cell."""
 
-from __future__ import annotations
-
 import faulthandler
 import os
 import types

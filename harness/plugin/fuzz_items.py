@@ -1,7 +1,5 @@
 """Fuzzing as pytest tests: a short run of one target, and a worker's share of a timed run."""
 
-from __future__ import annotations
-
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace

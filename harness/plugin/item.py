@@ -1,7 +1,5 @@
 """One cell as a pytest test."""
 
-from __future__ import annotations
-
 import os
 import shlex
 import types

@@ -1,7 +1,5 @@
 """`--harness-logs`: the raw logs, as torch wrote them."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from harness.goldens.paths import file_stems

@@ -1,7 +1,5 @@
 """`--harness-report`: writes a run as a page or as JSON."""
 
-from __future__ import annotations
-
 import json
 import tempfile
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The hooks of a run that has cases. On xdist's controller, none of this imports torch."""
 
-from __future__ import annotations
-
 import gc
 import shutil
 from collections.abc import Generator

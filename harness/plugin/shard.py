@@ -1,7 +1,5 @@
 """`--harness-shard=K/N`: one of N parts of the tests, for a CI job."""
 
-from __future__ import annotations
-
 import hashlib
 import re
 

@@ -1,7 +1,5 @@
 """`--update-goldens`: whether a run is an update, and which projects it covers whole."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 

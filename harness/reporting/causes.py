@@ -1,7 +1,5 @@
 """A run's failures and changed graphs as groups."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 

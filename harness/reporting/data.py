@@ -1,7 +1,5 @@
 """A run as the plain data that docs/upgrading.md describes."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Any

@@ -1,7 +1,5 @@
 """The progress and the result of a fuzzing run, as text."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from harness.fuzzing.board import BUG, UNCONFIRMED, UNSHRUNK, Board, Cause

@@ -1,7 +1,5 @@
 """The terminal's grid of failing cases by mode."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Mapping, Sequence
 

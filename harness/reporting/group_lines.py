@@ -1,7 +1,5 @@
 """Groups as lines for a terminal."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator, Sequence
 

@@ -1,7 +1,5 @@
 """Puts each change and each failure into exactly one group, and the groups worst first."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Renders the data of `--harness-report` as one page that needs no other file."""
 
-from __future__ import annotations
-
 import base64
 import hashlib
 import itertools

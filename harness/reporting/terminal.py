@@ -1,7 +1,5 @@
 """The end of a run: each failure once, and what ran."""
 
-from __future__ import annotations
-
 import collections
 import copy
 from collections.abc import Mapping, Sequence

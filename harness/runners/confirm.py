@@ -1,7 +1,5 @@
 """Confirms from the graphs that a mode took effect, so that nothing passes under a false label."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Sequence
 

@@ -1,7 +1,5 @@
 """Runs the function as it is. This is the reference."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 

@@ -3,8 +3,6 @@
 torch is imported in the methods, so that xdist's controller can read the table of runners.
 """
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Callable, Iterable, Sequence

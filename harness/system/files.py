@@ -1,7 +1,5 @@
 """Files that several processes write at once."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import shutil

@@ -1,7 +1,5 @@
 """The machine's GPUs, and how workers share them. xdist's controller asks, so no torch."""
 
-from __future__ import annotations
-
 import os
 import subprocess
 from collections import Counter

@@ -1,7 +1,5 @@
 """Keeps Python's memory management out of the way: torch's objects alone take 0.3 s to walk."""
 
-from __future__ import annotations
-
 import atexit
 import functools
 import gc

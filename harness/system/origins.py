@@ -1,7 +1,5 @@
 """Tells whose code a file or a module is."""
 
-from __future__ import annotations
-
 import functools
 import importlib.metadata
 import sys

@@ -1,7 +1,5 @@
 """Sees what a backend makes of Dynamo's graph, without wrapping the backend."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Callable, Iterator

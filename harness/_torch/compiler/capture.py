@@ -1,7 +1,5 @@
 """Captures what torch logs and counts as it compiles, and leaves the user's own logging alone."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 import logging

@@ -1,7 +1,5 @@
 """Inductor's counters, which are global to the process."""
 
-from __future__ import annotations
-
 import functools
 import re
 import sys

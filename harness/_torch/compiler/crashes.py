@@ -1,7 +1,5 @@
 """Reading the exceptions that the compiler raises."""
 
-from __future__ import annotations
-
 from torch._dynamo.exc import Unsupported
 from torch._inductor.exc import InvalidCxxCompiler
 

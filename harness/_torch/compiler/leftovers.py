@@ -1,7 +1,5 @@
 """Frees what outlives `torch.compiler.reset()`, and so would grow with each compile."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager

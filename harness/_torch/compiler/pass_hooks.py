@@ -1,7 +1,5 @@
 """Stands between Inductor and each of its graph passes, the user's included."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext

@@ -1,7 +1,5 @@
 """Runs Inductor with only some of its passes, and runs the resulting graph op by op."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 from collections.abc import Callable, Collection, Iterator

@@ -1,7 +1,5 @@
 """Asks the pattern matcher why a pass's patterns left a graph alone."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress

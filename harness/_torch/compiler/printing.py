@@ -1,7 +1,5 @@
 """Prints a live graph as torch's logs do, but with Triton kernels by name and not by number."""
 
-from __future__ import annotations
-
 import re
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Stops Inductor after its passes, and runs the graph op by op in place of generated code."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

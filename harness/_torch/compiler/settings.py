@@ -1,7 +1,5 @@
 """The compiler's settings for one mode."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any

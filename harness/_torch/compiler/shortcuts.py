@@ -1,7 +1,5 @@
 """Skips what torch does in each compile only for its logs, or again in each process."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """Finds the Python functions behind an op, which the dispatcher does not hand out."""
 
-from __future__ import annotations
-
 import gc
 import inspect
 import sys

@@ -1,7 +1,5 @@
 """Sees the calls that Python code makes to ops."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any

@@ -1,7 +1,5 @@
 """Watches which memory the kernels of custom ops receive."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Schemas, and registering and finding ops."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """The ways in which torch runs an op: for real, on fake tensors, and functionalized."""
 
-from __future__ import annotations
-
 import logging
 import warnings
 from collections.abc import Iterator

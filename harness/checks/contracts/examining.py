@@ -1,7 +1,5 @@
 """All the contract checks of one call."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import torch

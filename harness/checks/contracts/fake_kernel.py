@@ -1,7 +1,5 @@
 """What the fake kernel promises, against what the real one returns."""
 
-from __future__ import annotations
-
 import traceback
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """Examines each call that a case makes to a custom op in eager."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field

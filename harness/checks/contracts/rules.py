@@ -1,7 +1,5 @@
 """The rules of an op's contract, as the codes of findings."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from harness.checks.contracts.calls import FrozenCall

@@ -1,7 +1,5 @@
 """Whether torch can functionalize a schema, and which part of it is in the way."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 

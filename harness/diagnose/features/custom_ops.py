@@ -1,7 +1,5 @@
 """Features of a program that concern its custom ops."""
 
-from __future__ import annotations
-
 import itertools
 import keyword
 

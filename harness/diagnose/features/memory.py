@@ -1,7 +1,5 @@
 """Features of a program that concern its views, copies and built-in ops."""
 
-from __future__ import annotations
-
 import itertools
 
 from harness._torch.ops.library import schema_of

@@ -1,7 +1,5 @@
 """Writes a reproducer, and runs it in a clean process to see that it fails."""
 
-from __future__ import annotations
-
 import os
 import subprocess
 import sys

@@ -1,7 +1,5 @@
 """Collects, as source, the definitions and values that some live objects need."""
 
-from __future__ import annotations
-
 import ast
 import builtins
 import enum

@@ -1,7 +1,5 @@
 """Plain values and tensors as Python expressions."""
 
-from __future__ import annotations
-
 import math
 
 import torch

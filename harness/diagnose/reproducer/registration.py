@@ -1,7 +1,5 @@
 """The lines that make an op exist in a script: its definition, or the imports that bring it."""
 
-from __future__ import annotations
-
 import keyword
 import sys
 from collections.abc import Callable, Iterator, Mapping

@@ -1,7 +1,5 @@
 """The text of a script that shows one finding."""
 
-from __future__ import annotations
-
 import ast
 import inspect
 import re

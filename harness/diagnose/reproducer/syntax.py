@@ -1,7 +1,5 @@
 """Finds the syntax of a live function or class."""
 
-from __future__ import annotations
-
 import ast
 import copy
 import inspect

@@ -1,7 +1,5 @@
 """How a statement that is in both graphs differs: its arguments and its type."""
 
-from __future__ import annotations
-
 import ast
 import re
 from collections.abc import Iterator

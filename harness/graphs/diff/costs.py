@@ -1,7 +1,5 @@
 """The edits that cost time or memory: new copies and lost fusions."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections import Counter

@@ -1,7 +1,5 @@
 """The edits that turn one graph into another, named so that other graphs can share them."""
 
-from __future__ import annotations
-
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence

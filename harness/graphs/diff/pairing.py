@@ -1,7 +1,5 @@
 """Finds which statement of a new graph is which of the old one."""
 
-from __future__ import annotations
-
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 

@@ -1,7 +1,5 @@
 """Two graphs side by side. A line whose temporaries are only renumbered counts as unchanged."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Hashable, Iterator, Sequence

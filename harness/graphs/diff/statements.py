@@ -1,7 +1,5 @@
 """Reads canonical text as statements that do not depend on how temporaries are numbered."""
 
-from __future__ import annotations
-
 import ast
 import re
 from dataclasses import dataclass
