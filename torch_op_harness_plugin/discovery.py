@@ -48,7 +48,7 @@ def is_case_file(path: Path, config: pytest.Config) -> bool:
 
 
 def _imports_harness(path: Path) -> bool:
-    """Directly, or through a helper of the project's that does."""
+    """Whether the file imports `harness`, directly or through a helper of the project's."""
     modules = imported_modules(path)
     helpers = filter(None, (_source_of(module, path) for module in modules))
     return _has_harness(modules) or any(
@@ -61,7 +61,7 @@ def _has_harness(modules: list[str]) -> bool:
 
 
 def imported_modules(path: Path) -> list[str]:
-    """Read from the text. A relative import keeps its dots."""
+    """The modules that the file's text imports. A relative import keeps its dots."""
     try:
         source = path.read_bytes()
     except OSError:

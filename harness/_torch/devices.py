@@ -38,7 +38,7 @@ def synchronize() -> None:
 
 
 def is_poisoned() -> bool:
-    """After an illegal access or a failed assertion, every CUDA call of the process fails."""
+    """Whether every CUDA call now fails, as after an illegal access or a failed assertion."""
     try:
         if torch.cuda.is_initialized():
             synchronize()

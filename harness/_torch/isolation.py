@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy
 import torch
+from torch._dynamo.utils import set_torch_function_mode_stack
 
 from harness._torch.compiler.leftovers import forgetting_compiles
 from harness._torch.compiler.settings import CONFIGS
@@ -21,7 +22,7 @@ _SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
     (torch.get_default_dtype, torch.set_default_dtype),
     (torch.get_num_threads, torch.set_num_threads),
     (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
-    (torch.overrides._get_current_function_mode_stack, lambda modes: _set_function_modes(modes)),
+    (torch.overrides._get_current_function_mode_stack, set_torch_function_mode_stack),
 ]
 
 
@@ -55,7 +56,7 @@ def isolated() -> Iterator[None]:
 
 @contextmanager
 def _trace_log_kept_from_pytest() -> Iterator[None]:
-    """Any handler turns torch's structured trace on: hundreds of empty lines under each failure."""
+    """Takes pytest's handlers off torch's trace log, which they would fill with empty lines."""
     trace_log = logging.getLogger("torch.__trace")
     intruders = [each for each in trace_log.handlers if type(each).__module__ == "_pytest.logging"]
     for handler in intruders:
@@ -69,7 +70,7 @@ def _trace_log_kept_from_pytest() -> Iterator[None]:
 
 @contextmanager
 def dispatch_state_restored() -> Iterator[None]:
-    """An exception from the compiler must be dropped, and collected, inside this.
+    """Restores the dispatcher. A compiler's exception must be dropped and collected inside this.
 
     A compile that fails inside `with torch.inference_mode()` leaves that C++ guard alive in the
     traceback. When it dies it puts the compiler's dispatch keys back, and even eager then fails.
@@ -87,13 +88,6 @@ def dispatch_state_restored() -> Iterator[None]:
 def _restore(read: Callable[[], Any], write: Callable[[Any], object], value: object) -> None:
     if read() != value:
         write(value)
-
-
-def _set_function_modes(modes: list[Any]) -> None:
-    while torch._C._len_torch_function_stack():
-        torch._C._pop_torch_function_stack()
-    for mode in modes:
-        torch._C._push_on_torch_function_stack(mode)
 
 
 @functools.cache
@@ -116,7 +110,7 @@ def _settings() -> list[tuple[Any, str, Any]]:
 
 
 def _assigned(entry: Any) -> Any:
-    """Ten times as fast as the module's own attribute. It may be torch's mark for "not set"."""
+    """The value that the user has given a setting, or torch's mark for "not set"."""
     value = entry.user_override
     return value.get() if isinstance(value, ContextVar) else value
 

@@ -5,13 +5,7 @@ import traceback
 from pathlib import Path
 
 _PRIVATE = Path(__file__).parent
-_HELPERS = (
-    "/importlib/__init__.py",
-    "/unittest/mock.py",
-    "/contextlib.py",
-    "/_config_module.py",
-    "/torch/__init__.py",
-)
+_HELPERS = ("/importlib/__init__.py", "/contextlib.py", "/_config_module.py", "/torch/__init__.py")
 
 
 class UnsupportedTorchError(RuntimeError):

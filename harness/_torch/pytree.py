@@ -14,6 +14,4 @@ def leaves_by_path(value: object, name: str) -> dict[str, object]:
 
 
 def plain_tensors(value: object) -> list[torch.Tensor]:
-    return [
-        each for each in tree_leaves(value) if isinstance(each, torch.Tensor) and is_plain(each)
-    ]
+    return [x for x in tree_leaves(value) if isinstance(x, torch.Tensor) and is_plain(x)]

@@ -1,5 +1,6 @@
 """Tensors as bytes."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -8,9 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper
 
 from harness._torch.ops.library import BUILTIN_NAMESPACES
 
-_ALLOCATORS = {
-    *("empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided")
-}
+_ALLOCATORS = re.compile("(new_)?empty(_like|_permuted|_strided)?")
 _MARKS = ("_dynamo_dynamic_indices", "_dynamo_weak_dynamic_indices", "_dynamo_unbacked_indices")
 
 
@@ -78,7 +77,7 @@ class FillEmpty(TorchDispatchMode):
             with self:
                 return func.redispatch(kernel_keys(func, args, kwargs), *args, **kwargs)
         result = func(*args, **kwargs)
-        if func.namespace == "aten" and func._opname in _ALLOCATORS and is_plain(result):
+        if func.namespace == "aten" and _ALLOCATORS.fullmatch(func._opname) and is_plain(result):
             self._fill(result)
         return result
 

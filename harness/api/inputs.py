@@ -81,7 +81,7 @@ def bind_inputs(factory: object, sizes: object, params: Params) -> list[Inputs]:
 def _with_size(
     factory: Callable[..., Any], signature: inspect.Signature, size: object, params: Params
 ) -> Inputs:
-    """A size goes to the parameters that `params` leaves: whole to one, spread over several."""
+    """Gives a size to the parameters that `params` leaves: whole to one, spread over several."""
     label = f"size {size!r}"
     if isinstance(size, Mapping):
         return Inputs(factory, (), {**params, **size}, label)

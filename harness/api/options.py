@@ -95,9 +95,7 @@ def check_target(target: object, spec: Spec) -> None:
     if not callable(target):
         raise DeclarationError(f"A case is a function or an nn.Module; got {target!r}.")
     if isinstance(target, torch.nn.Module) and any(map(is_lazy, target.parameters())):
-        raise DeclarationError(
-            "A lazy module cannot be restored. Call it once before it is a case."
-        )
+        raise DeclarationError("A lazy module cannot be restored. Call it once beforehand.")
     accepted: Mapping[str, object]
     accepted = _check_class(target, spec.params) if inspect.isclass(target) else {}
     for name in spec.params:

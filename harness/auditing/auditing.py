@@ -25,22 +25,18 @@ from harness.engine.executor import safest_executor, start_compiler
 from harness.engine.scenario import INPUT_SEEDS, Inputs, making_tensors
 from harness.model.errors import DeclarationError, did_you_mean, first_line, points_at_user
 from harness.model.findings import Failure, Finding, add_failures, label_prefix
-from harness.model.modes import Mode
+from harness.model.modes import select
 from harness.model.report import AuditReport
+from harness.runners.torch_compile import INDUCTOR
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 # Each two of the other words meet in one of these.
-_COVERING = [
-    Mode.parse(f"inductor-{words}")
-    for words in (
-        "static-v1-default",
-        "static-v2-inference",
-        "dynamic-v1-inference",
-        "dynamic-v2-default",
-    )
-]
+_COVERING = select(
+    ["static-v1-default", "static-v2-inference", "dynamic-v1-inference", "dynamic-v2-default"],
+    INDUCTOR.modes,
+)
 
 
 @points_at_user
@@ -158,7 +154,7 @@ class Auditor:
             if not self.uses_every_mode and use.title != PLAIN:
                 modes = [mode for mode in _COVERING if mode.v2 or call.mutated]
             modes = [mode for mode in modes if mode.dynamic or len(use.calls) == 1]
-            if any(spec.runners[mode.runner].may_use_inductor for mode in modes):
+            if set(modes) & set(spec.inductor_modes):
                 safest_executor().warm_up(start_compiler, True)
             own = replace(spec, inputs=use.inputs, modes=modes, params={}, params_id="")
             reproducers = self._folder if self.strict else None
@@ -190,7 +186,5 @@ def _by_dtype(tolerance: Tolerance, call: FrozenCall) -> Tolerance:
             f"tolerance= names {name!r}, which the op neither writes nor returns."
             + did_you_mean(name, results)
         )
-    named = {
-        each.dtype: bounds for path, each in results.items() if (bounds := tolerance.named(path))
-    }
+    named = {view.dtype: own for path, view in results.items() if (own := tolerance.named(path))}
     return Tolerance(tolerance.overall, {**tolerance.by_dtype, **named})

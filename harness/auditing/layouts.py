@@ -48,7 +48,7 @@ def _strided(tensor: torch.Tensor) -> _Layout | None:
 
 
 def _padded(tensor: torch.Tensor) -> _Layout | None:
-    """Whole rows with room between them, as in a slice of a fused projection."""
+    """A layout with room between the rows, as in a slice of a fused projection."""
     dimensions = _long_dimensions(tensor)
     if len(dimensions) < 2:
         return None
@@ -61,12 +61,7 @@ def _offset(tensor: torch.Tensor) -> _Layout:
     return dense_strides(tensor.shape, order_of(tensor)), _aligned(tensor, 1)
 
 
-LAYOUTS: dict[str, Callable[[torch.Tensor], _Layout | None]] = {
-    "transposed": _transposed,
-    "strided": _strided,
-    "padded": _padded,
-    "offset": _offset,
-}
+LAYOUTS = {"transposed": _transposed, "strided": _strided, "padded": _padded, "offset": _offset}
 PIECES = "pieces"
 
 

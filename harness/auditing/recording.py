@@ -81,9 +81,8 @@ class Recorder:
         calls = self.calls.setdefault(name, RecordedCalls())
         if not claim(self.claims, f"{name} exact {exact}"):
             return
-        if claim(self.claims, f"{name} sort {sort}") and self._take_place(
-            name, "audit", self.most_audited
-        ):
+        is_new_sort = claim(self.claims, f"{name} sort {sort}")
+        if is_new_sort and self._take_place(name, "audit", self.most_audited):
             calls.to_audit.append((call, self.test))
         elif self._take_place(name, "check", _MOST_CHECKED):
             calls.to_check.append((call, self.test))
@@ -107,9 +106,7 @@ class Recorder:
                 continue
             op = kept[0][0].op
             if name not in ops_in(op.namespace) or find_op(name.replace("::", ".")) is not op:
-                self.calls[name] = RecordedCalls(
-                    left_out="the op was unregistered before the audit"
-                )
+                self.calls[name] = RecordedCalls(left_out="it was unregistered before the audit")
                 continue
             auditor = Auditor(declared_unsupported(op, unsupported), strict)
             for call, test in calls.to_audit:

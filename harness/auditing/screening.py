@@ -66,24 +66,18 @@ class Screening:
                 continue
             if self.unsupported.covers(word, chosen):
                 self.skipped[title] = _DECLARED
-            elif self._passes(title, word, variant, moved):
+            elif self._passes(title, word, variant, moved, None):
                 self.layouts.setdefault(word, []).extend(chosen)
         for guess in guesses(self.call):
-            changed = [
-                p for p, view in guess.call.views.items() if view.shape != self.call.views[p].shape
-            ]
+            views = self.call.views
+            changed = [p for p, new in guess.call.views.items() if new.shape != views[p].shape]
             if self.unsupported.covers(guess.word, changed):
                 self.skipped[guess.title] = _DECLARED
-            elif self._passes(guess.title, guess.word, guess.call, guess=guess):
+            elif self._passes(guess.title, guess.word, guess.call, guess.tensors, guess):
                 self.shapes.append(guess)
 
     def _passes(
-        self,
-        title: str,
-        word: str,
-        variant: FrozenCall,
-        moved: str = "",
-        guess: Guess | None = None,
+        self, title: str, word: str, variant: FrozenCall, moved: str, guess: Guess | None
     ) -> bool:
         def trial() -> list[Finding] | str:
             found = _examined(variant)

@@ -22,7 +22,7 @@ _NAMESPACE = "harness_stand_in"
 
 
 def stand_in_for(call: FrozenCall) -> Op:
-    """Its results have the sizes of this call's, whatever it is passed."""
+    """Registers the stand-in. Its results have the sizes of this call's, whatever it is passed."""
     op, example = call.op, KernelRun.of(call)
     mutated = library.schema_of(op).mutated
     # An op tagged `out` or `inplace` returns its own arguments.
@@ -55,7 +55,7 @@ def stand_in_for(call: FrozenCall) -> Op:
 
 
 def _digest(arguments: object) -> int:
-    """Any element that is read wrongly changes all that is written."""
+    """A seed that changes with any element of the arguments, so that a wrong read shows."""
     digest = 0
     for tensor in plain_tensors(arguments):
         dense = tensor.new_empty(tensor.shape).copy_(tensor)

@@ -6,15 +6,7 @@ from dataclasses import dataclass
 
 from harness._torch.compiler.printing import kernel_name
 from harness._torch.ops.library import find_overloads, is_custom, name_of
-from harness.checks.counting import (
-    NO_PASS,
-    Count,
-    Parts,
-    parse_count,
-    tally,
-    unmet,
-    what_passes_did,
-)
+from harness.checks.counting import NO_PASS, Count, Parts, parse_count, pass_hints, tally, unmet
 from harness.engine.cell import Cell, Expectation
 from harness.graphs.canonical import NAMESPACE_SUFFIX, display_op_name, stable_op_name
 from harness.graphs.parse import Node
@@ -74,7 +66,7 @@ def parse_callee(taker: str, value: object) -> Callee:
 def calls(
     op: object, n: int, *, modes: Selector | None = None, at: str | None = None
 ) -> Expectation:
-    """The final graph, or that of the stage `at`, calls `op` exactly `n` times.
+    """Expects that the final graph, or that of the stage `at`, calls `op` exactly `n` times.
 
     `op` is an op, "namespace::name", a Triton kernel, or a function such as `torch.sigmoid`.
     """
@@ -110,7 +102,7 @@ class Calls(Count):
             return unmet("decomposed", title, problem, [advice])
         if (found := sum(map(self.callee.is_called_by, nodes))) == self.n:
             return None
-        hints = [f"It calls: {tally(nodes)}", *(what_passes_did(parts) if is_after_passes else ())]
+        hints = [f"It calls: {tally(nodes)}", *(pass_hints(parts) if is_after_passes else ())]
         if at == "rewritten" and not any(at in each.logs for each in parts):
             hints.append("The backend left Dynamo's graph as it was.")
         stage = at or parts[0].final_stage
@@ -141,7 +133,7 @@ def _why_no_graph(stage: str | None) -> str:
 def pieces(
     n: int, *, outside: Sequence[object] | None = None, modes: Selector | None = None
 ) -> Expectation:
-    """The backend splits off `n` submodules, and leaves just the ops in `outside` around them."""
+    """Expects that the backend splits off `n` submodules, with just `outside` around them."""
     if not isinstance(outside, list | tuple | set | None):
         raise DeclarationError(f"outside= takes a list of ops or functions; got {outside!r}.")
     callees = None if outside is None else [parse_callee("outside=", each) for each in outside]

@@ -15,7 +15,7 @@ from harness.model.report import count
 
 @points_at_user
 def compiles(n: int, *, modes: Selector | None = None) -> Expectation:
-    """Of the cell's calls, at the case's sizes, `n` make torch compile."""
+    """Expects that `n` of the cell's calls, at the case's sizes, make torch compile."""
     return Compiles(modes, parse_count("compiles", n, least=1))
 
 

@@ -49,9 +49,7 @@ def unmet(
 ) -> Finding:
     """The finding for an expectation. `title` is the expectation, as the user wrote it."""
     headline = f"{title}: {problem}"
-    return Finding(
-        "expectation", code, headline, list(details), subject=title, observed=str(observed)
-    )
+    return Finding("expectation", code, headline, [*details], subject=title, observed=str(observed))
 
 
 def parse_count(taker: str, n: object, least: int = 0) -> int:
@@ -67,7 +65,7 @@ def tally(nodes: Iterable[Node]) -> str:
     return ", ".join([*listed, *(["..."] if len(counted) > _SHOWN else [])]) or "nothing"
 
 
-def what_passes_did(parts: Parts) -> Iterator[str]:
+def pass_hints(parts: Parts) -> Iterator[str]:
     for compilation in parts:
         for run, graph in zip(compilation.passes, compilation.graphs("before_pass"), strict=True):
             for reason in run.misses[:_REASONS_SHOWN]:

@@ -29,7 +29,7 @@ def find_differences(
         in_backward = compare_backward(expected, actual, tolerance, found)
         if any(each.kind in ("output", "mutation") for each in found):
             # Only now, so that a passing cell does not pay for the reruns.
-            probed = probed or _try_to_find_undefined(cell, eager, notes)
+            probed = probed or _probe(cell, eager, notes)
             expected, undefined = probed[index]
             left = compare_calls(expected, actual, tolerance, undefined)
             notes += _excuses(found, left)
@@ -49,9 +49,7 @@ def find_differences(
         reported |= {(each.kind, place_of(each)) for each in found}
 
 
-def _try_to_find_undefined(
-    cell: Cell, eager: Observation, notes: list[str]
-) -> list[tuple[Call, Undefined]]:
+def _probe(cell: Cell, eager: Observation, notes: list[str]) -> list[tuple[Call, Undefined]]:
     try:
         return find_undefined(cell, eager)
     except Exception as error:

@@ -131,9 +131,7 @@ class _CellRun:
         self.compiled = Compiled(self.result.compilations, capture.breaks)
         # From the start again, since a module may have room for no more calls than eager made.
         again = functools.partial(play, self.cell.scenario, wrap, records=False)
-        self.observed = {
-            each: each.observe(self.compiled, again) for each in self.cell.expectations
-        }
+        self.observed = {one: one.observe(self.compiled, again) for one in self.cell.expectations}
 
     def _judge_graphs(self, settings: Settings) -> Iterator[Finding]:
         cell, result, compilations = self.cell, self.result, self.result.compilations

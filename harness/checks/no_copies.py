@@ -25,7 +25,7 @@ from harness.model.stages import BACKWARD_STAGES
 
 @points_at_user
 def no_copies(*, modes: Selector | None = None) -> Expectation:
-    """Custom ops' kernels work on the caller's own memory, as they do in eager."""
+    """Expects that custom ops' kernels work on the caller's own memory, as they do in eager."""
     return NoCopies(modes)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from harness._torch.compiler import counters
-from harness.checks.counting import NO_PASS, Count, Parts, parse_count, unmet, what_passes_did
+from harness.checks.counting import NO_PASS, Count, Parts, parse_count, pass_hints, unmet
 from harness.engine.cell import Cell, Expectation
 from harness.model.errors import DeclarationError, did_you_mean, points_at_user
 from harness.model.findings import Finding
@@ -15,7 +15,7 @@ from harness.model.report import count
 
 @points_at_user
 def matches(n: int, *, modes: Selector | None = None) -> Expectation:
-    """The pattern matcher makes `n` matches inside your passes. torch's own do not count."""
+    """Expects `n` matches of the pattern matcher inside your passes. torch's own do not count."""
     return Matches(modes, parse_count("matches", n))
 
 
@@ -30,17 +30,16 @@ class Matches(Count):
             return unmet("no_such_graph", title, NO_PASS)
         if (found := sum(run.matches for run in runs)) == self.n:
             return None
-        hints = list(what_passes_did(parts)) if found < self.n else []
+        hints = list(pass_hints(parts)) if found < self.n else []
         if not found and any(run.before != run.after for run in runs):
             hints += ["The pass changed the graph without the pattern matcher: count with `calls`."]
-        return unmet(
-            "matches", title, f"your patterns matched {count(found, 'time')}", hints, found
-        )
+        problem = f"your patterns matched {count(found, 'time')}"
+        return unmet("matches", title, problem, hints, found)
 
 
 @points_at_user
 def counter(name: str, n: int, *, modes: Selector | None = None) -> Expectation:
-    """Compiling the forward graph adds `n` to Inductor's counter `name`."""
+    """Expects that compiling the forward graph adds `n` to Inductor's counter `name`."""
     if not isinstance(name, str) or not name:
         raise DeclarationError(f'counter takes a name such as "split_cat_pass"; got {name!r}.')
     return InductorCounter(modes, parse_count("counter", n), name)

@@ -91,7 +91,7 @@ def _overview(log: Log) -> str:
 def _by_rank(
     old: Log, new: Log, *sides: Sequence[LoggedGraph]
 ) -> Iterator[list[list[LoggedGraph]]]:
-    """A rank that one log lacks is compared with that log's first."""
+    """Both logs' graphs for each rank. One that a log lacks is compared with that log's first."""
     ranks = _ranks(old), _ranks(new)
     wanted = (
         tuple(rank if rank in known else known[0] for known in ranks)
@@ -105,7 +105,7 @@ def _by_rank(
 
 
 def _paired(old: Sequence[LoggedGraph], new: Sequence[LoggedGraph]) -> Iterator[_Pair]:
-    """Equal graphs first, and then the most alike, whatever their order."""
+    """Pairs equal graphs first, and then the most alike, whatever their order."""
     waiting: defaultdict[str, list[LoggedGraph]] = defaultdict(list)
     for graph in reversed(old):
         waiting[graph.text].append(graph)

@@ -20,7 +20,7 @@ _ON_GPU = re.compile(r"\](cuda|xpu|mps|hpu|npu):\d")
 
 
 class LogError(Exception):
-    """The message names the log and the cause."""
+    """A log cannot be read. The message names it and the cause."""
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ def _canonical(text: str, device: str) -> str:
 
 
 def _is_whole(graph: Graph) -> bool:
-    """A cut may fall just after `return`, or between a graph and its subgraphs."""
+    """Whether the graph was not cut just after `return`, or before its subgraphs."""
     handed_on = {
         each.id
         for node in graph.nodes

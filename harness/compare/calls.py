@@ -71,9 +71,8 @@ class _Comparison:
                 self._tensor(path, one, other)
             elif path.endswith(AS_PASSED):
                 side = "in eager" if path in expected else "when compiled"
-                self._add(
-                    path.removesuffix(AS_PASSED), "moved", f"is moved to other memory only {side}"
-                )
+                text = f"is moved to other memory only {side}"
+                self._add(path.removesuffix(AS_PASSED), "moved", text)
             elif not self._same(path, one, other) and not path.startswith(tuple(unlike)):
                 text = f"is {_describe(one)} in eager, {_describe(other)} compiled"
                 self._add(path, "other_object", text)
@@ -84,9 +83,8 @@ class _Comparison:
     def _add(self, path: str, code: str, text: str, kind: str = "", **more: Any) -> None:
         call = self.eager if path in self.eager.after.leaves else self.compiled
         kind = kind or ("output" if path in call.outputs else "mutation")
-        self.found.append(
-            Finding(kind, code, f"{self.label(path, call)} {text}", subject=path, **more)
-        )
+        headline = f"{self.label(path, call)} {text}"
+        self.found.append(Finding(kind, code, headline, subject=path, **more))
 
     def _same(self, path: str, one: View | Plain, other: View | Plain) -> bool:
         for kind, dtype in ((float, torch.float64), (complex, torch.complex128)):
@@ -104,9 +102,8 @@ class _Comparison:
         if not one.fits(self.eager.after.storage(one)):
             return  # Its storage was freed on purpose, as FSDP does.
         if not other.fits(self.compiled.after.storage(other)):
-            self._add(
-                path, "overrun", "reaches past the end of its storage when compiled", "metadata"
-            )
+            text = "reaches past the end of its storage when compiled"
+            self._add(path, "overrun", text, "metadata")
         elif (one.shape, one.dtype) == (other.shape, other.dtype) and not one.is_empty:
             self._elements(path, one, other)
 
@@ -148,10 +145,9 @@ class _Comparison:
     def _start(self, path: str, view: View) -> View | None:
         """The argument as it was passed, if it can be compared element by element."""
         start = self.eager.before.view(path)
-        comparable = start and (start.shape, start.dtype) == (view.shape, view.dtype)
-        return (
-            start if start and comparable and start.fits(self.eager.before.storage(start)) else None
-        )
+        fits = start and start.fits(self.eager.before.storage(start))
+        is_alike = start and (start.shape, start.dtype) == (view.shape, view.dtype)
+        return start if fits and is_alike else None
 
     def _outside_views(self) -> None:
         """Compares, exactly, the bytes behind the arguments that no argument covers."""

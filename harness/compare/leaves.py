@@ -6,10 +6,11 @@ import enum
 import inspect
 import types
 from collections import UserList, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence, Set
 
 import numpy
 import torch
+from torch.nn.parameter import is_lazy
 
 from harness._torch.tensors import is_plain, parts_of
 from harness.system.origins import origin_of_module
@@ -23,6 +24,10 @@ _RECORDS = (
     torch.distributions.Distribution,
 )
 _MODULE_INTERNALS = {*vars(torch.nn.Module()), "_is_torch_compile"}
+
+
+def is_under_test(owner: type) -> bool:
+    return origin_of_module(owner.__module__).is_under_test
 
 
 def children(value: object) -> dict[str, object] | None:
@@ -39,11 +44,7 @@ def children(value: object) -> dict[str, object] | None:
 
 
 def _attached(value: object) -> dict[str, object]:
-    owners = [
-        base
-        for base in type(value).__mro__[::-1]
-        if origin_of_module(base.__module__).is_under_test
-    ]
+    owners = filter(is_under_test, type(value).__mro__[::-1])
     members = {name: item for owner in owners for name, item in vars(owner).items()}
     members.update(getattr(value, "__dict__", {}))
     if isinstance(value, torch.Tensor) and value.is_leaf:
@@ -80,9 +81,7 @@ def walk(value: object, path: str, seen: set[int] | None = None) -> Iterator[tup
     for suffix, child in held.items():
         yield from walk(child, path + suffix, seen)
     # A container counts again wherever it recurs; only cycles, and graphs of objects, are cut.
-    if isinstance(
-        value, Mapping | list | tuple | deque | UserList | set | frozenset | torch.Tensor
-    ):
+    if isinstance(value, Mapping | Sequence | Set | torch.Tensor):
         seen.remove(id(value))
 
 
@@ -111,9 +110,7 @@ def summary(value: object) -> int | float | complex | str:
     if isinstance(value, int | float | complex) and not isinstance(value, bool | enum.Enum):
         return value
     if isinstance(value, torch.Tensor):
-        shape = (
-            "" if value.is_nested or torch.nn.parameter.is_lazy(value) else f"{list(value.shape)} "
-        )
+        shape = "" if value.is_nested or is_lazy(value) else f"{list(value.shape)} "
         return f"a {shape}{value.dtype} tensor ({value.layout}, {value.device})"
     if isinstance(value, Mapping):
         return f"a mapping of {len(value)}"
@@ -154,9 +151,7 @@ def _is_data_object(value: object) -> bool:
     if isinstance(value, numpy.generic | numpy.ndarray):
         return False
     return (
-        isinstance(value, _RECORDS)
-        or dataclasses.is_dataclass(value)
-        or origin_of_module(type(value).__module__).is_under_test
+        isinstance(value, _RECORDS) or dataclasses.is_dataclass(value) or is_under_test(type(value))
     )
 
 

@@ -21,7 +21,7 @@ def span(tensor: torch.Tensor) -> int:
 
 
 def overlap(one: torch.Tensor, other: torch.Tensor) -> bool:
-    """Exact, so that two column blocks of one matrix do not count."""
+    """Whether two tensors have a byte in common. Two column blocks of one matrix do not."""
     starts = [each.data_ptr() for each in (one, other)]
     ends = [each.data_ptr() + span(each) * each.element_size() for each in (one, other)]
     if max(starts) >= min(ends):

@@ -12,19 +12,15 @@ from harness.compare.values import widened
 from harness.model.errors import DeclarationError
 
 # (rtol, atol), as in torch.testing.assert_close.
-_WIDE = {
-    torch.float32: (1.3e-6, 1e-5),
-    torch.complex64: (1.3e-6, 1e-5),
-    torch.float64: (1e-7, 1e-7),
-    torch.complex128: (1e-7, 1e-7),
-}
+_WIDE = dict.fromkeys([torch.float32, torch.complex64], (1.3e-6, 1e-5))
+_WIDE |= dict.fromkeys([torch.float64, torch.complex128], (1e-7, 1e-7))
 _HALF = (torch.float16, torch.bfloat16, torch.complex32)
 _FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz)
 
 
 @dataclass(frozen=True)
 class Bounds:
-    """A bound that is None takes the dtype's default."""
+    """A relative and an absolute bound. One that is None takes the dtype's default."""
 
     rtol: float | None = None
     atol: float | None = None
@@ -65,7 +61,7 @@ class Tolerance:
         return [key for key in self.by_name if not any(_reach(key, path) for path in paths)]
 
     def bounds(self, path: str, eager: torch.Tensor) -> tuple[float, float]:
-        """(rtol, atol) for one tensor. Integers are exact unless they are singled out."""
+        """The rtol and atol for one tensor. Integers are exact unless they are singled out."""
         inexact = eager.is_floating_point() or eager.is_complex()
         given = self.named(path) or self.by_dtype.get(eager.dtype)
         given = given or (self.overall if inexact else Bounds())
@@ -92,7 +88,7 @@ def _default(eager: torch.Tensor) -> tuple[float, float]:
 
 
 def _for_gradient(eager: torch.Tensor, scale: float) -> tuple[float, float]:
-    """A mean makes a gradient tiny and a sum large, so no fixed atol fits."""
+    """The default bounds of a gradient. They follow its size, which a mean makes tiny."""
     rtol, atol = _default(eager)
     if eager.dtype in _WIDE:
         return max(rtol, atol), atol * scale

@@ -3,32 +3,29 @@
 from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
 from harness.compare.memory import slabs
 
 _SHOWN = 4
 
 
-def widened(values: torch.Tensor) -> torch.Tensor:
+def widened(values: Tensor) -> Tensor:
     """The values in a dtype that has arithmetic, which fp8 on the CPU lacks."""
     if values.is_complex():
         return values.to(torch.complex128)
     return values.to(torch.float64)
 
 
-def differing(
-    eager: torch.Tensor, compiled: torch.Tensor, rtol: float, atol: float
-) -> torch.Tensor:
-    """A mask. NaN equals only NaN, and an infinity only itself."""
+def differing(eager: Tensor, compiled: Tensor, rtol: float, atol: float) -> Tensor:
+    """A mask of the elements that differ. NaN equals only NaN, and an infinity only itself."""
     mask = torch.empty(eager.shape, dtype=torch.bool, device=eager.device)
     for slab in slabs(eager):
         mask[slab] = _differing(eager[slab], compiled[slab], rtol, atol)
     return mask
 
 
-def _differing(
-    eager: torch.Tensor, compiled: torch.Tensor, rtol: float, atol: float
-) -> torch.Tensor:
+def _differing(eager: Tensor, compiled: Tensor, rtol: float, atol: float) -> Tensor:
     if eager.is_complex():
         parts = [torch.view_as_real(widened(each)) for each in (eager, compiled)]
         same_parts = torch.isclose(parts[1], parts[0], 0, 0, equal_nan=True).all(-1)
@@ -39,7 +36,7 @@ def _differing(
 
 
 def has_arithmetic(dtype: torch.dtype) -> bool:
-    """False for packed dtypes such as float4_e2m1fn_x2, which are compared as bytes."""
+    """Whether values can be subtracted. Packed dtypes cannot, and are compared as bytes."""
     try:
         widened(torch.empty(1, dtype=dtype))
     except RuntimeError:
@@ -47,9 +44,7 @@ def has_arithmetic(dtype: torch.dtype) -> bool:
     return True
 
 
-def rounding_hint(
-    eager: torch.Tensor, compiled: torch.Tensor, rtol: float, atol: float
-) -> list[str]:
+def rounding_hint(eager: Tensor, compiled: Tensor, rtol: float, atol: float) -> list[str]:
     """Says what tolerance would pass, if the differences are small enough to be rounding."""
     largest = scale = 0.0
     for slab in slabs(eager):
@@ -73,10 +68,10 @@ def rounding_hint(
 
 def list_elements(
     name: str,
-    mask: torch.Tensor,
-    eager: torch.Tensor,
-    compiled: torch.Tensor,
-    before: torch.Tensor | None = None,
+    mask: Tensor,
+    eager: Tensor,
+    compiled: Tensor,
+    before: Tensor | None = None,
 ) -> list[str]:
     """A line for each of the first few elements in `mask`."""
     positions: list[list[int]] = []  # The first few, and the last.
@@ -88,10 +83,9 @@ def list_elements(
     for position in positions[:_SHOWN]:
         index = tuple(position)
         label = f"{name}[{', '.join(map(str, index))}]" if index else name
-        show = _formatter(eager[index].item(), compiled[index].item())
-        line = (
-            f"{label}: eager {show(eager[index].item())}, compiled {show(compiled[index].item())}"
-        )
+        one, other = eager[index].item(), compiled[index].item()
+        show = _formatter(one, other)
+        line = f"{label}: eager {show(one)}, compiled {show(other)}"
         if before is not None:
             line += f", before the call {show(before[index].item())}"
         lines.append(line)
@@ -102,7 +96,7 @@ def list_elements(
 
 
 def _formatter(first: complex, second: complex) -> Callable[[complex], str]:
-    """Short, but long enough to tell the two apart."""
+    """A function that prints numbers briefly, but with enough digits to tell these two apart."""
     if isinstance(first, int) or f"{first:.7g}" == f"{second:.7g}":
         return repr
     return lambda number: repr(type(number)(f"{number:.7g}"))

@@ -10,7 +10,7 @@ _BOXES = 64
 
 
 def map_writes(path: str, eager: Call, compiled: Call) -> Writes | None:
-    """None unless the argument has a storage of one size before the call and after both."""
+    """Maps the writes to an argument, if its storage has one size before and after the calls."""
     snapshots = eager.before, eager.after, compiled.after
     views = [view for snapshot in snapshots if (view := snapshot.view(path))]
     if len(views) < len(snapshots):

@@ -17,15 +17,9 @@ from harness.runners.runner import Runner, Suspect
 OP, PASS, CODEGEN, UNKNOWN = "op", "pass", "codegen", "unknown"
 
 _PLAIN_NAMES = {passes.NO_OP_REMOVAL: "no-op removal", passes.REINPLACING: "reinplacing"}
-_FLAKY = Suspect(
-    UNKNOWN, "no stage that could be found", ["A second run did not go wrong."], (), False
-)
-_CODEGEN = Suspect(
-    CODEGEN,
-    "code generation",
-    ["Run op by op, Inductor's final graph is right. The code made from it is not."],
-    ["post_grad"],
-)
+_FLAKY = Suspect(UNKNOWN, "no stage that was found", ["A second run did not go wrong."], (), False)
+_GENERATED = "Run op by op, Inductor's final graph is right. The code made from it is not."
+_CODEGEN = Suspect(CODEGEN, "code generation", [_GENERATED], ["post_grad"])
 
 
 @dataclass

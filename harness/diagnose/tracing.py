@@ -95,9 +95,7 @@ class Trace:
 
     def copies_into(self) -> list[tuple[int, torch.Tensor, torch.Tensor]]:
         """The step, source and target of each `copy_`."""
-        return [
-            (at, *pair) for at, step in self.named("copy_") for pair in read_and_written([step])
-        ]
+        return [(at, *pair) for at, s in self.named("copy_") for pair in read_and_written([s])]
 
     @property
     def op_writes(self) -> _Tensors:
@@ -131,11 +129,7 @@ class Trace:
         return address(tensor) in reached
 
     def dtype_views(self) -> list[Step]:
-        return [
-            step
-            for step in self.steps
-            if step.is_view and step.read[0].dtype != step.results[0].dtype
-        ]
+        return [s for s in self.steps if s.is_view and s.read[0].dtype != s.results[0].dtype]
 
     def is_returned(self, tensor: torch.Tensor) -> bool:
         return shares(tensor, *self.outputs)
@@ -197,6 +191,4 @@ def _tensors(value: object) -> _Tensors:
 def _is_copy(read: _Tensors, results: _Tensors) -> bool:
     if len(read) != 1 or len(results) != 1 or shares(read[0], results[0]):
         return False
-    return read[0].dtype == results[0].dtype and torch.equal(
-        read[0].flatten(), results[0].flatten()
-    )
+    return read[0].dtype == results[0].dtype and read[0].flatten().equal(results[0].flatten())

@@ -20,7 +20,7 @@ class ForwardOnlyError(Exception):
 
 
 class Backward:
-    """Made before the call, which may change the history of its arguments."""
+    """A call's backward pass. Make it before the call, which may change its arguments' history."""
 
     def __init__(self, values: Mapping[str, object]) -> None:
         tracked = _tracked(values)
@@ -33,10 +33,8 @@ class Backward:
         self.leaves = {path: tensor for path, tensor in named if first[id(tensor)] == path}
 
     @staticmethod
-    def roots(
-        outputs: Mapping[str, object], state: Mapping[str, object]
-    ) -> dict[str, torch.Tensor]:
-        """A gradient also flows back from an argument that the call has written."""
+    def roots(outputs: dict[str, object], state: dict[str, object]) -> dict[str, torch.Tensor]:
+        """Where the pass starts: the results, and the arguments that the call has written."""
         written = {path: each for path, each in _tracked(state).items() if not each.is_leaf}
         return {
             path: tensor
@@ -52,9 +50,7 @@ class Backward:
             for leaf in reached:
                 leaf.grad = None
             if roots:
-                cotangents = [
-                    _cotangent(root, cotangent_seed(path)) for path, root in roots.items()
-                ]
+                cotangents = [_cotangent(root, path) for path, root in roots.items()]
                 torch.autograd.backward(list(roots.values()), cotangents)
             return {path + GRADIENT: _gradient(leaf) for path, leaf in self.leaves.items()}
         except RuntimeError as error:
@@ -70,16 +66,16 @@ def cotangent_seed(path: str) -> int:
     return zlib.crc32(path.encode(errors="replace"))
 
 
-def _cotangent(root: torch.Tensor, seed: int) -> torch.Tensor:
-    """Ones would hide a transposed or summed gradient, and a value near zero a scalar loss's."""
-    generator = torch.Generator().manual_seed(seed)
+def _cotangent(root: torch.Tensor, path: str) -> torch.Tensor:
+    """A seeded cotangent near one. Equal ones would hide a transposed or summed gradient."""
+    generator = torch.Generator().manual_seed(cotangent_seed(path))
     dtype = torch.cfloat if root.is_complex() else torch.float32
     noise = torch.rand(root.shape, generator=generator, dtype=dtype, device="cpu")
     return torch.empty_like(root).copy_(noise + 0.5)
 
 
 def _gradient(leaf: torch.Tensor) -> torch.Tensor:
-    """No gradient counts as zeros, and neither its strides nor its sparseness matter."""
+    """The leaf's gradient, dense and contiguous. No gradient counts as zeros."""
     grad = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad.detach()
     return grad.to_dense().clone(memory_format=torch.contiguous_format)
 

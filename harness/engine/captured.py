@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
-from harness.compare.leaves import children, walk
+from harness.compare.leaves import children, is_under_test, walk
 from harness.system.origins import Origin, origin_of_file, origin_of_module
 
 
@@ -67,7 +67,7 @@ def _functions_behind(root: object) -> Iterator[types.FunctionType]:
         elif children(value) is not None:
             classes[type(value)] = None
     for owner in (base for each in classes for base in each.__mro__):
-        if origin_of_module(owner.__module__).is_under_test:
+        if is_under_test(owner):
             for member in vars(owner).values():
                 method = getattr(member, "__func__", None) or getattr(member, "fget", member)
                 if isinstance(method, types.FunctionType):
@@ -83,10 +83,8 @@ def _variables_of(function: types.FunctionType) -> Iterator[tuple[object, Variab
             yield cell, Variable(name, read, functools.partial(setattr, cell, "cell_contents"))
     defaults = function.__defaults__ or ()
     names = code.co_varnames[code.co_argcount - len(defaults) : code.co_argcount]
-    for name, value in [
-        *zip(names, defaults, strict=True),
-        *(function.__kwdefaults__ or {}).items(),
-    ]:
+    given = dict(zip(names, defaults, strict=True)) | (function.__kwdefaults__ or {})
+    for name, value in given.items():
         yield function, _constant(name, value)
     for chain in _global_chains(code):
         scope = function.__globals__

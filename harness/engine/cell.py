@@ -73,6 +73,10 @@ class Spec:
     only_device: str | None
     cuda_graphs: bool
 
+    @property
+    def inductor_modes(self) -> list[Mode]:
+        return [mode for mode in self.modes if self.runners[mode.runner].may_use_inductor]
+
     def cells(self, target: Target, name: str) -> dict[Mode, Cell]:
         shared: dict[Hashable, Any] = {}
         return {m: Cell(target, name, self, m, self.runners[m.runner], shared) for m in self.modes}

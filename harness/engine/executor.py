@@ -104,9 +104,8 @@ def _run_in_fork(task: Callable[[], _T], timeout: int) -> _T | Died:
             return result
         code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         child = 0
-        return Died(
-            f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited ({code})"
-        )
+        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited ({code})"
+        return Died(how)
     finally:
         receiver.close()
         if child:

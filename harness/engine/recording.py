@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -64,14 +65,12 @@ class Arguments:
 
 
 class CallRecorder:
-    """Made just before a call. Given eager's `twin`, it starts the call from the same bytes.
+    """Records the call that is made next. Given eager's `twin`, it starts from the same bytes.
 
     `allocated` is what the run's calls have left behind, by address. Holding it keeps them apart.
     """
 
-    def __init__(
-        self, arguments: Arguments, twin: Call | None, allocated: dict[int, object]
-    ) -> None:
+    def __init__(self, arguments: Arguments, twin: Call | None, allocated: dict[int, Any]) -> None:
         self._arguments, self._twin, self._allocated = arguments, twin, allocated
         values = arguments.values()
         self._backward = Backward(values)
@@ -133,9 +132,7 @@ def _impose(start: Snapshot, passed: Mapping[str, object]) -> None:
         memory, wanted = storage_bytes(tensor), start.storage(view)
         layout = (tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset())
         if layout != (view.dtype, view.shape, view.strides, view.offset):
-            raise UnrepeatableInputsError(
-                f"`{path}` has another shape, layout or dtype than before"
-            )
+            raise UnrepeatableInputsError(f"`{path}` has another shape, layout or dtype now")
         size = min(len(memory), len(wanted))
         if not equal(memory[:size], wanted[:size]):
             copy_into(memory[:size], wanted[:size])

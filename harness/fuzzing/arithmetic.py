@@ -18,13 +18,13 @@ def plain(value: object) -> object:
 
 
 def fill(target: torch.Tensor, arguments: object, place: int) -> torch.Tensor:
-    """Distinct whole numbers, which all change with any element or position of the arguments."""
+    """Fills in distinct whole numbers that change with any element of the arguments."""
     start = 3 + 1000 * place + zlib.crc32(repr(plain(arguments)).encode()) % 50000
     return target.copy_(torch.arange(start, start + target.numel()).view(target.shape))
 
 
 def write(targets: object, arguments: object) -> None:
-    """Twice, so that it shows if an argument which is read shares memory with a target."""
+    """Fills the targets twice, so that it shows if one shares memory with what is read."""
     for place, target in enumerate(tensors_in(targets) * 2):
         fill(target, arguments, place)
 

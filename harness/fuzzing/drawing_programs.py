@@ -12,21 +12,11 @@ from hypothesis.internal.conjecture import providers
 
 from harness._torch.ops.library import Argument
 from harness._torch.patches import Patch
-from harness.fuzzing import drawing_schemas, vocabulary
+from harness.fuzzing import drawing_schemas, syntax, vocabulary
 from harness.fuzzing.drawing_schemas import sometimes
 from harness.fuzzing.evaluating import Evaluation, InvalidError
 from harness.fuzzing.signatures import LITERALS, Signature, has_values, parsed, unsupported, unwrap
-from harness.fuzzing.syntax import (
-    Builtin,
-    Expr,
-    Form,
-    Input,
-    OpCall,
-    Program,
-    Statement,
-    Value,
-    exprs_in,
-)
+from harness.fuzzing.syntax import Builtin, Expr, Form, Input, OpCall, Program, Statement
 from harness.model.errors import DeclarationError, points_at_user
 
 _T = TypeVar("_T")
@@ -134,8 +124,8 @@ class _Builder:
         return earlier[-1] if is_again else self.draw(self.schemas)
 
     def _root(self) -> Expr:
-        """Most often something that the program has touched, so that statements interact."""
-        used = [expr.root for each in self.statements for expr in exprs_in(each.values)]
+        """Draws a tensor, most often one that the program has touched, so statements interact."""
+        used = [expr.root for each in self.statements for expr in syntax.exprs_in(each.values)]
         made = [root for root in self.evaluation.roots if root.startswith("t")]
         return Expr(self.pick([*self.evaluation.roots, *used, *made]))
 
@@ -173,7 +163,7 @@ class _Builder:
         return Builtin(form, (first, second), name)
 
     def _call(self, schema: str, name: str, is_plain: bool) -> OpCall:
-        """With `is_plain`, each tensor is a new input, which always works."""
+        """Draws a call. With `is_plain`, each tensor is a new input, which always works."""
         taken: list[Expr] = []
 
         def tensor(is_written: bool) -> Expr:
@@ -187,7 +177,7 @@ class _Builder:
                 taken.append(self._viewed(self._root()))
             return taken[-1]
 
-        def value(argument: Argument, type_name: str) -> Value:
+        def value(argument: Argument, type_name: str) -> syntax.Value:
             wrapper, inner = unwrap(type_name)
             if wrapper == "Optional":
                 is_none = not has_values(inner) or self.draw(sometimes(3))

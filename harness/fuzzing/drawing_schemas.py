@@ -26,7 +26,7 @@ def sometimes(one_in: int) -> st.SearchStrategy[bool]:
 
 @st.composite
 def schemas(draw: st.DrawFn, *, functionalizable: bool | None = True) -> str:
-    """Schemas with no name. `functionalizable=False` gives those that torch refuses, None both."""
+    """Draws schemas. `functionalizable=False` gives those that torch refuses, and None both."""
     is_sound = draw(st.booleans()) if functionalizable is None else functionalizable
     written = draw(st.sampled_from([1, 1, 1, 1, 2, 2, 2, 3, *([0] if is_sound else [])]))
     types = [draw(st.sampled_from(_WRITTEN)) for _ in range(written)]

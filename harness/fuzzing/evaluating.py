@@ -9,18 +9,10 @@ import torch
 
 from harness._torch.pytree import leaves_by_path
 from harness.compare.overlap import overlap, overlaps_itself, span
+from harness.fuzzing import syntax
 from harness.fuzzing.kernels import op_for
 from harness.fuzzing.signatures import parsed
-from harness.fuzzing.syntax import (
-    Builtin,
-    Expr,
-    Input,
-    OpCall,
-    Program,
-    Statement,
-    exprs_in,
-    input_lines,
-)
+from harness.fuzzing.syntax import Builtin, Expr, Input, OpCall, Program, Statement
 
 OVERLAPPING = "overlapping arguments"
 # Kernels give each argument a thousand numbers.
@@ -35,7 +27,7 @@ class Evaluation:
     def __init__(self, inputs: tuple[Input, ...]) -> None:
         self.has_overlap = False
         self._scope: dict[str, Any] = {"torch": torch}
-        self._run("\n".join(input_lines(inputs)))
+        self._run("\n".join(syntax.input_lines(inputs)))
         self.roots = [each.name for each in inputs]  # What holds a tensor.
 
     def _run(self, source: str) -> None:
@@ -91,7 +83,9 @@ class Evaluation:
         """Whether an argument that is written overlaps another."""
         pairs = zip(parsed(call.schema).arguments, call.values, strict=True)
         tensors = [
-            (self.value(each), item.mutated) for item, value in pairs for each in exprs_in(value)
+            (self.value(each), item.mutated)
+            for item, value in pairs
+            for each in syntax.exprs_in(value)
         ]
         if any(is_written and overlaps_itself(tensor) for tensor, is_written in tensors):
             raise InvalidError("the result depends on the order of the writes")
@@ -102,7 +96,7 @@ class Evaluation:
 
 
 def evaluate(program: Program) -> Evaluation | None:
-    """None if the program is not valid."""
+    """Runs the whole program. Returns None if it is not valid."""
     try:
         evaluation = Evaluation(program.arguments)
         for statement in program.statements:
@@ -123,13 +117,13 @@ def traits(program: Program) -> frozenset[str]:
     }
     found |= {"empty input" for each in program.arguments if 0 in each.shape}
     values = [*program.returned, *(value for each in program.statements for value in each.values)]
-    found |= {step.kind for expr in exprs_in(tuple(values)) for step in expr.steps}
+    found |= {step.kind for expr in syntax.exprs_in(tuple(values)) for step in expr.steps}
     for statement in program.statements:
         if isinstance(statement, Builtin):
             found.add(statement.form.kind)
         else:
             lists = (each for each in statement.values if isinstance(each, tuple))
-            found |= {"op", *("tensor list" for each in lists if any(exprs_in(each)))}
+            found |= {"op", *("tensor list" for each in lists if any(syntax.exprs_in(each)))}
     evaluation = evaluate(program)
     found |= {OVERLAPPING} if evaluation and evaluation.has_overlap else set()
     return frozenset(each.replace("_v", " v") for each in found - {"name"})

@@ -88,5 +88,5 @@ def op_for(schema: str) -> Op:
 
 @functools.cache
 def _helpers() -> dict[str, Any]:
-    """Run again from their text, so that a reproducer takes them for the case's own code."""
+    """The kernels' helpers, run from their text so that a reproducer copies them."""
     return run_source(inspect.getsource(arithmetic), "fuzz", {})

@@ -19,7 +19,7 @@ _ADD_ONE, _FILL, _COPY = vocabulary.WRITES[:3]
 
 
 def shrink(program: Program, still_fails: Callable[[Program], bool]) -> Program:
-    """Every change makes the program strictly simpler, so this ends."""
+    """Simplifies a program while it still fails. Each change is strictly simpler, so this ends."""
     tried = {repr(program)}
 
     def improved(
@@ -43,7 +43,7 @@ def shrink(program: Program, still_fails: Callable[[Program], bool]) -> Program:
 
 
 def _tidied(program: Program) -> Program:
-    """Without the inputs that nothing uses. A piece of a buffer keeps its offset."""
+    """Drops the inputs that nothing uses. A piece of a buffer keeps its offset."""
     used = [each for each in program.arguments if program.mentions(each.name)]
     pooled = [each for each in program.arguments if each.layout in ("piece", "window")]
     alone = [each for each in used if each in pooled]
@@ -141,7 +141,7 @@ def _simpler_calls(call: OpCall) -> Iterator[OpCall]:
 
 
 def _each_expr(program: Program, options: Callable[[Expr], Iterator[Expr]]) -> Iterator[Program]:
-    """Equal expressions change together, since two operands often have to stay alike."""
+    """Tries each expression's options. Equal ones change together, to keep operands alike."""
     values = (*(each.values for each in program.statements), program.returned)
     for expr in dict.fromkeys(exprs_in(values)):
         for option in options(expr):
@@ -176,7 +176,7 @@ def _plainer_inputs(program: Program) -> Iterator[Program]:
 
 
 def _plainer_forms(program: Program) -> Iterator[Program]:
-    """So that failures with one cause end up alike."""
+    """Tries plainer forms, so that failures with one cause end up alike."""
 
     def plainer(step: Form) -> list[Form]:
         if step in vocabulary.VIEWS:

@@ -47,7 +47,7 @@ class Signature:
         return f"({', '.join([*first, *(['*', *rest] if rest else [])])}) -> {self.returns}"
 
     def replaced(self, index: int, *arguments: str) -> Signature:
-        """With none, the argument is dropped."""
+        """The signature with these arguments, or with none, in the place of one."""
         listed = (*self.arguments[:index], *arguments, *self.arguments[index + 1 :])
         positional = self.positional + (len(arguments) - 1) * (index < self.positional)
         return Signature(listed, positional, self.returns)
@@ -55,7 +55,7 @@ class Signature:
 
 @functools.cache
 def parsed(schema: str) -> Schema:
-    """A name before the first bracket is ignored."""
+    """Parses a schema. A name before the first bracket is ignored."""
     if not isinstance(schema, str) or "(" not in schema:
         raise DeclarationError(f'A schema looks like "(Tensor(a!) x) -> ()"; got {schema!r}.')
     try:
@@ -65,7 +65,7 @@ def parsed(schema: str) -> Schema:
 
 
 def unwrap(type_name: str) -> tuple[str, str]:
-    """("List", "int") for `List[int]`; ("", "int") for `int`."""
+    """Splits a type: `List[int]` gives ("List", "int"), and `int` gives ("", "int")."""
     match = _WRAPPED.fullmatch(type_name)
     return (match[1], match[2]) if match else ("", type_name)
 

@@ -53,7 +53,7 @@ def plan(target: FuzzTarget, program: Program, chance: random.Random) -> Trial:
     """Chooses a program's one mode. A new program finds more than another mode of an old one."""
     spec = target.spec(program)
     ((with_inductor, is_cheap),) = chance.choices(list(_SHARES), list(_SHARES.values()))
-    fitting = [m for m in spec.modes if spec.runners[m.runner].may_use_inductor == with_inductor]
+    fitting = [mode for mode in spec.modes if (mode in spec.inductor_modes) == with_inductor]
     trial = Trial(target, program, chance.choice(fitting or spec.modes))
     return trial.cheapened() if is_cheap else trial
 

@@ -8,7 +8,7 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -77,7 +77,7 @@ class Program:
 
     @property
     def schemas(self) -> dict[str, str]:
-        """By the name that the source gives the op."""
+        """The schemas of the program's ops, by the names that the source gives them."""
         used = dict.fromkeys(each.schema for each in self.statements if isinstance(each, OpCall))
         return {f"op{index}": schema for index, schema in enumerate(used)}
 
@@ -103,10 +103,8 @@ class Program:
 
     def _defined(self, name: str) -> Callable[..., object]:
         ops = {name: op_for(schema) for name, schema in self.schemas.items()}
-        function: Callable[..., object] = run_source(
-            self.source, "program", {"torch": torch, **ops}
-        )[name]
-        return function
+        scope = run_source(self.source, "program", {"torch": torch, **ops})
+        return cast(Callable[..., object], scope[name])
 
     def line(self, statement: Statement) -> str:
         if isinstance(statement, Builtin):
@@ -159,7 +157,7 @@ def exprs_in(value: Value) -> Iterator[Expr]:
 
 
 def input_lines(inputs: tuple[Input, ...]) -> list[str]:
-    """No two elements are equal, and none is zero."""
+    """The statements that make the inputs. No two elements are equal, and none is zero."""
     lines, end = [], 0
     for index, item in enumerate(inputs):
         size, shape = math.prod(item.shape), list(item.shape)

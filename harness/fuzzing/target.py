@@ -43,21 +43,17 @@ def fuzz(
     seed: int = 0,
     **options: Unpack[Options],
 ) -> FuzzTarget:
-    """Assigned to a variable in a case file, this is a test of `programs` generated programs.
+    """Makes a test of `programs` generated programs, to assign to a variable in a case file.
 
     Under --harness-fuzz it is fuzzed for that long instead. See docs/fuzzing.md.
     """
-    (spec,) = parse_options(
-        lambda: (), {"sizes": None} | dict(options), extra=("schemas", "programs", "seed")
-    )
+    (spec,) = parse_options(lambda: (), options, extra=("schemas", "programs", "seed"))
     for name in options.keys() - set(_ALLOWED):
         raise DeclarationError(f"fuzz takes no {name}=. Its options are {', '.join(_ALLOWED)}.")
     if type(programs) is not int or programs < 1 or type(seed) is not int:
         raise DeclarationError(
             f"programs= takes 1 or more, and seed= a whole number; got {programs!r} and {seed!r}."
         )
-    if spec.inductor_config and not any(
-        spec.runners[m.runner].may_use_inductor for m in spec.modes
-    ):
+    if spec.inductor_config and not spec.inductor_modes:
         raise DeclarationError("inductor_config= would have no effect: no mode runs Inductor.")
     return FuzzTarget(drawing_programs.programs(schemas), dict(options), programs, seed)

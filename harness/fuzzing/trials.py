@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
@@ -92,9 +92,7 @@ def outcome_or_death(trial: Trial, answer: Outcome | Died) -> Outcome:
     return Outcome([symptom_of(death(answer, trial.cell.scenario))])
 
 
-def run_all(
-    trials: Sequence[Trial], starting: Callable[[int], bool] | None = None
-) -> list[Outcome]:
+def run_all(trials: list[Trial], starting: Callable[[int], bool] | None = None) -> list[Outcome]:
     """Runs the trials, up to the first that goes wrong, which may have harmed its process.
 
     `starting` is told of each trial's index, and can end the series by returning False.

@@ -74,10 +74,8 @@ def _changed(cell: CellGraphs, golden: Golden, change: GraphChange) -> Finding:
     if cell.device != "cpu":
         details += [f"This run is on {cell.device}. An update here leaves the CPU's graphs alone."]
     elif cell.version not in golden.versions:
-        recorded = ", ".join(map(format_version, sorted(golden.versions)))
-        details += [
-            f"It was recorded with torch {recorded}; this is {format_version(cell.version)}."
-        ]
+        now, *earlier = map(format_version, [cell.version, *sorted(golden.versions)])
+        details += [f"It was recorded with torch {', '.join(earlier)}; this is {now}."]
     headline = f"The {change.stage} graph differs from the golden {cell.slot}"
     digest = str(zlib.crc32((change.before + change.after).encode(errors="replace")))
     return Finding("golden", CHANGED, headline, details, subject=change.stage, observed=digest)
@@ -98,9 +96,7 @@ def _lost_edits(
         bare_names = [name.split(".")["." in name] for name in touched] or [""]
         if (lost or now_after in ("", now_before)) and not any(map(is_stated, bare_names)):
             now = f"puts in less of {', '.join(sorted(lost))}" if lost else "changes nothing"
-            headline = (
-                f"In the golden {cell.slot} your {editor} changes the graph, and now it {now}"
-            )
+            headline = f"In {cell.slot} your {editor} changes the graph, and now it {now}"
             advice = (
                 "--update-goldens does not accept that by itself. If it is intended, say so "
                 "with an expectation such as calls(fused_op, 0), or delete the golden."

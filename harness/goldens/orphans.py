@@ -22,7 +22,7 @@ class Orphan:
 def find_orphans(
     project: Path, claimed: Collection[Path], declared: Mapping[Path, Collection[str]]
 ) -> Iterator[Orphan]:
-    """`declared` has the names of the cases in each module that this run imported."""
+    """Finds the orphans. `declared` has the cases of each module that this run imported."""
     for golden in sorted((project / "goldens").rglob(f"*{SUFFIX}")):
         if golden in claimed or not is_ours(golden):
             continue
@@ -42,7 +42,7 @@ def is_ours(golden: Path) -> bool:
 
 
 def _is_gone(golden: Path, source: Path, names: Collection[str] | None) -> bool | None:
-    """None if there is no telling."""
+    """Whether the golden's case is gone from this source file; None if there is no telling."""
     try:
         module = ast.parse(source.read_bytes())
     except (OSError, SyntaxError, ValueError):

@@ -13,7 +13,7 @@ _RESERVED = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
 
 
 def golden_folder(source: Path, project: Path) -> Path:
-    """`goldens/views` for `cases/views.py`, and `goldens/tests/test_x` for `tests/test_x.py`."""
+    """The folder of a source file's goldens, such as `goldens/views` for `cases/views.py`."""
     parts = source.relative_to(project).with_suffix("").parts
     return project.joinpath("goldens", *(parts[1:] if parts[0] == "cases" and parts[1:] else parts))
 
@@ -25,7 +25,7 @@ def possible_sources(golden: Path, project: Path) -> list[Path]:
 
 
 def file_stems(names: Sequence[str]) -> list[str]:
-    """Distinct names on any file system. One that had to change gets a hash of the original."""
+    """Makes names that are distinct on any file system. A changed one gets a hash appended."""
     folded = Counter(name.casefold() for name in names)
     stems = []
     for name in names:

@@ -9,21 +9,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from harness.goldens.inline import (
-    InlineError,
-    find_ordinal,
-    read_literals,
-    replace_literal,
-    skeleton,
-)
+from harness.goldens import inline
+from harness.goldens.inline import InlineError
 from harness.goldens.table import Golden
-from harness.goldens.text import (
-    MAGIC,
-    DamagedGoldenError,
-    NewerGoldenError,
-    format_golden,
-    parse_golden,
-)
+from harness.goldens.text import MAGIC, DamagedError, NewerFormatError, format_golden, parse_golden
 from harness.model import limits
 from harness.model.errors import display_path
 from harness.system.files import LOCKED_DRAFT, locked, write_atomically
@@ -49,7 +38,7 @@ class Slot:
     def of_literal(cls, source: Path, line: int, text: str) -> Slot:
         try:
             code = source.read_bytes()
-            ordinal, around = find_ordinal(code, line, text), skeleton(code)
+            ordinal, around = inline.find_ordinal(code, line, text), inline.skeleton(code)
         except (OSError, InlineError):
             ordinal, around = None, ""  # It can still be compared.
         return cls(str(source), line, text, ordinal, around)
@@ -59,13 +48,13 @@ class Slot:
         return path if self.inline is None else f"Expect at {path}:{self.line}"
 
     def read(self, parse: Callable[[str], Golden] = parse_golden) -> Golden:
-        """An empty Golden if there is none yet."""
+        """Reads the golden, which is empty if there is none yet."""
         try:
             text = self._text()
             return Golden() if text is None else parse(text)
-        except NewerGoldenError as error:
+        except NewerFormatError as error:
             cause = f"{error}. Upgrade torch-op-harness"
-        except (DamagedGoldenError, UnicodeError) as error:
+        except (DamagedError, UnicodeError) as error:
             what = "delete the file" if self.inline is None else "empty the string"
             cause = f"{error}. Repair it, or {what} and record it again with --update-goldens"
         except OSError as error:
@@ -73,7 +62,7 @@ class Slot:
         raise GoldenError(f"Cannot read the golden {self}: {cause}.")
 
     def peek(self) -> Golden:
-        """As `read`, but the cells of a case share the result, so it must not be changed."""
+        """Reads the golden for the cells of a case to share, so it must not be changed."""
         return self.read(_parse_once)
 
     def _text(self) -> str | None:
@@ -82,7 +71,7 @@ class Slot:
             return self.inline if MAGIC in self.inline or "<<<<<<<" in self.inline else None
         try:
             if Path(self.file).stat().st_size > limits.GOLDEN_BYTES:
-                raise DamagedGoldenError(f"it is {_TOO_LARGE}")
+                raise DamagedError(f"it is {_TOO_LARGE}")
             data = Path(self.file).read_bytes()
             return data.decode(json.detect_encoding(data))
         except FileNotFoundError:
@@ -101,19 +90,19 @@ class Slot:
     def _refreshed(self) -> Slot:
         if self.ordinal is not None:
             with suppress(OSError, InlineError):  # Writing will say so.
-                if skeleton(code := Path(self.file).read_bytes()) == self.skeleton:
-                    text = read_literals(code)[self.ordinal][1]
+                if inline.skeleton(code := Path(self.file).read_bytes()) == self.skeleton:
+                    text = inline.read_literals(code)[self.ordinal][1]
                     return replace(self, inline=text) if MAGIC in text else self
         return self
 
     def write(self, golden: Golden) -> None:
-        """Only while `editing`."""
+        """Writes the golden. Call it only while `editing`."""
         path, text = Path(self.file), format_golden(golden)
         if len(data := text.encode()) > limits.GOLDEN_BYTES:
             raise GoldenError(f"Cannot write the golden {self}: it would be {_TOO_LARGE}.")
         try:
             if self.inline is not None:
-                data = replace_literal(path.read_bytes(), self.ordinal, self.inline, text)
+                data = inline.replace_literal(path.read_bytes(), self.ordinal, self.inline, text)
             write_atomically(path, data, LOCKED_DRAFT)
         except (OSError, InlineError) as error:
             cause = getattr(error, "strerror", None) or error
@@ -123,9 +112,9 @@ class Slot:
 def inline_slots(source: Path) -> list[Slot]:
     """The recorded inline goldens of a Python file."""
     code = source.read_bytes()
-    literals = read_literals(code) if MAGIC.encode() in code else []
+    literals = inline.read_literals(code) if MAGIC.encode() in code else []
     return [
-        Slot(str(source), line, text, ordinal, skeleton(code))
+        Slot(str(source), line, text, ordinal, inline.skeleton(code))
         for ordinal, (line, text) in enumerate(literals)
         if MAGIC in text
     ]

@@ -21,11 +21,11 @@ _END = "== end"
 _AS_ON_CPU = "(as on the cpu)"
 
 
-class DamagedGoldenError(ValueError):
-    """The message is the cause; the caller adds the file."""
+class DamagedError(ValueError):
+    """A golden's text is not whole. The message is the cause; the caller adds the file."""
 
 
-class NewerGoldenError(DamagedGoldenError):
+class NewerFormatError(DamagedError):
     pass
 
 
@@ -72,7 +72,7 @@ def parse_golden(text: str) -> Golden:
     _check_whole(lines)
     versions = _VERSIONS.fullmatch(lines[1][1])
     if not versions:
-        raise DamagedGoldenError(f"line {lines[1][0]} should read '# recorded with torch X.Y'")
+        raise DamagedError(f"line {lines[1][0]} should read '# recorded with torch X.Y'")
     golden, cuda = (
         Golden(set(map(_parse_version, listed.split(", "))) if listed else set())
         for listed in versions.groups()
@@ -93,27 +93,27 @@ def parse_golden(text: str) -> Golden:
 def _check_whole(lines: list[tuple[int, str]]) -> None:
     for number, line in lines:
         if _CONFLICT.fullmatch(line):
-            raise DamagedGoldenError(f"it has a merge-conflict marker on line {number}")
+            raise DamagedError(f"it has a merge-conflict marker on line {number}")
     first = lines[0][1] if lines else ""
     header = _FIRST_LINE.fullmatch(first)
     if header and int(header[1]) > FORMAT:
-        raise NewerGoldenError(
+        raise NewerFormatError(
             f"it has format {header[1]}, newer than the format {FORMAT} that this release reads"
         )
     if not header and not (len(lines) <= 1 and f"{MAGIC}, format ".startswith(first)):
-        raise DamagedGoldenError(f"its first line is not '{MAGIC}, format {FORMAT}'")
+        raise DamagedError(f"its first line is not '{MAGIC}, format {FORMAT}'")
     if len(lines) < 3 or lines[-1][1] != _END:
         if any(line == _END for _, line in lines[2:]):
-            raise DamagedGoldenError(f"it has text after '{_END}'")
-        raise DamagedGoldenError(f"it is cut short: its last line is not '{_END}'")
+            raise DamagedError(f"it has text after '{_END}'")
+        raise DamagedError(f"it is cut short: its last line is not '{_END}'")
 
 
 def _add_section(golden: Golden, number: int, heading: str, body: list[str]) -> None:
     match = _SECTION.fullmatch(heading)
     if not match:
-        raise DamagedGoldenError(f"line {number} is not a section heading: {heading!r}")
+        raise DamagedError(f"line {number} is not a section heading: {heading!r}")
     if not body:
-        raise DamagedGoldenError(f"the section on line {number} is empty")
+        raise DamagedError(f"the section on line {number} is empty")
     stage, since = match[1], _parse_version(match[2]) if match[2] else ALWAYS
     if match[3]:
         golden = golden.devices.setdefault("cuda", Golden())
@@ -126,12 +126,12 @@ def _add_section(golden: Golden, number: int, heading: str, body: list[str]) -> 
     for label in map(str.strip, match[4].split(",")):
         named = _expand(stage, () if label == "all" else tuple(label.split("-")))
         if not named:
-            raise DamagedGoldenError(f"{label!r} on line {number} names no mode")
+            raise DamagedError(f"{label!r} on line {number} names no mode")
         modes |= named
     for mode in sorted(modes):
         history = golden.histories.setdefault((stage, mode), {})
         if since in history:
-            raise DamagedGoldenError(f"line {number} gives a second {stage} graph for {mode}")
+            raise DamagedError(f"line {number} gives a second {stage} graph for {mode}")
         history[since] = text
 
 

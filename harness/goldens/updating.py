@@ -31,9 +31,9 @@ def settle_goldens(
 
     Only in a project that `is_whole`, by a full update that passed, is anything removed.
     """
-    news, projects = GoldenNews(), sorted(inventory.projects)
+    projects = sorted(inventory.projects)
     whole = [project for project in projects if not inventory.deselected and is_whole(project)]
-    _record(inventory, updates, whole, news)
+    news = _record(inventory, updates, whole)
     claimed = {Path(slot.file) for slot in inventory.slots}
     kept = []
     for project in projects:
@@ -53,9 +53,8 @@ def settle_goldens(
     return news
 
 
-def _record(
-    inventory: Inventory, cells: Sequence[CellGraphs], whole: list[Path], news: GoldenNews
-) -> None:
+def _record(inventory: Inventory, cells: Sequence[CellGraphs], whole: list[Path]) -> GoldenNews:
+    news = GoldenNews()
     by_slot: dict[Slot, list[CellGraphs]] = {}
     for cell in cells:
         if cell.graphs:
@@ -72,7 +71,7 @@ def _record(
             left = count(len(by_slot) - done, "golden")
             news.errors.append(f"Interrupted, with {left} still to update. Each file is whole.")
             news.is_interrupted = True
-            return
+            return news
         if line:
             news.lines.append(line)
             written += 1
@@ -81,6 +80,7 @@ def _record(
         news.lines.append(f"{count(written, 'golden')} written, {unchanged} unchanged")
     if refused := sum(not cell.graphs for cell in cells):
         news.lines.append(f"{count(refused, 'cell')} not recorded: failed, or a known bug")
+    return news
 
 
 def _update(cells: list[CellGraphs], declared: list[Mode] | None, news: GoldenNews) -> str | None:

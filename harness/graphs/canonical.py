@@ -26,7 +26,7 @@ def stable_op_name(name: str) -> str:
 
 
 def display_op_name(name: str) -> str:
-    """`namespace::name`, from that form or from a graph's `namespace.name.default`."""
+    """An op's name as `namespace::name`, from that or a graph's `namespace.name.default`."""
     dotted = stable_op_name(name.replace("::", ".")).removesuffix(".default")
     return dotted.replace(".", "::", 1)
 
@@ -174,5 +174,5 @@ class _Printer(ast.NodeTransformer):
 
 
 def _only_unpacks(node: Node) -> bool:
-    """Some torch versions unpack results that nothing reads."""
+    """Whether the node takes an element of a result, as some versions do for unread ones."""
     return isinstance(node.value, ast.Subscript) and isinstance(node.value.slice, ast.Constant)

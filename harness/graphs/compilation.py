@@ -33,7 +33,7 @@ class Compilation:
     counters: Counter[str] = field(default_factory=Counter)
     passes: list[PassRun] = field(default_factory=list)
     # None unless the rewritten graph itself runs. Then its submodules that were not compiled.
-    pieces_run_as_they_are: list[str] | None = None
+    raw_pieces: list[str] | None = None
     _parsed: dict[str, list[Graph]] = field(default_factory=dict, repr=False)
 
     def add_pass(self, run: PassRun) -> None:
@@ -57,7 +57,7 @@ class Compilation:
 
     @property
     def stages(self) -> list[str]:
-        """Those worth keeping. Dynamo's counts if the backend changed it, or logged no other."""
+        """The stages to keep. Dynamo's counts if the backend changed it, or logged no other."""
         later = [stage for stage in STAGES[1:] if stage in self.logs]
         return ["dynamo", *later] if "rewritten" in later or not later else later
 
@@ -69,20 +69,16 @@ class Compilation:
 
     @property
     def final_graphs(self) -> list[Graph]:
-        """All that runs in the forward pass: also what a backend left outside its pieces."""
+        """The graphs that run in the forward pass, with what a backend left outside its pieces."""
         graphs = self.graphs(self.final_stage)
-        if self.pieces_run_as_they_are is None or self.final_stage == "rewritten":
+        if self.raw_pieces is None or self.final_stage == "rewritten":
             return graphs
         (outer,) = self.graphs("rewritten")
-        kept = {
-            name: graph
-            for name, graph in outer.subgraphs.items()
-            if name in self.pieces_run_as_they_are
-        }
+        kept = {name: graph for name, graph in outer.subgraphs.items() if name in self.raw_pieces}
         return [replace(outer, subgraphs=kept), *graphs]
 
     def counted_graphs(self, stage: str | None) -> list[Graph]:
-        """Of several passes, the first gives the before and the last the after."""
+        """A stage's graphs. Of several passes, the first gives the before, the last the after."""
         if stage is None:
             return self.final_graphs
         if stage == "rewritten" and stage not in self.logs:
@@ -104,10 +100,7 @@ def canonical_by_stage(
     texts: dict[str, list[str]] = {}
     for compilation in compilations:
         dynamo = compilation.graphs("dynamo")[0]
-        is_split = (
-            len(compilation.logs.get("aot", [])) > 1
-            or compilation.pieces_run_as_they_are is not None
-        )
+        is_split = compilation.logs.get("aot", [])[1:] or compilation.raw_pieces is not None
         for stage in compilation.stages:
             is_whole = stage in STAGES[:2] or not (is_split or stage in BACKWARD_STAGES)
             for index, graph in enumerate(compilation.graphs(stage)):

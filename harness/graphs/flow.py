@@ -14,7 +14,7 @@ VIEWS = {
 
 
 def builtin_name(node: Node) -> str:
-    """`copy_` for a call of `aten.copy_.default`; empty for anything but a built-in op."""
+    """The built-in op's bare name, as `copy_` for `aten.copy_.default`; else empty."""
     namespace, _, rest = node.target.partition(".")
     return rest.partition(".")[0] if namespace in ("aten", "prims") else ""
 

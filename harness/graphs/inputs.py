@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from harness.graphs.parse import Graph, Input
+from harness.graphs.parse import Graph, Placeholder
 from harness.graphs.types import same_kind, scalar_expression
 
 # A case file whose own name is taken is imported under that name, this and twelve digits.
@@ -16,7 +16,7 @@ _WRAPPED = re.compile(r"(?P<wrapper>args_(?P<position>\d+)|kwargs|fn_self|fn)(?P
 
 
 def user_name(dynamo_name: str, order: Sequence[str]) -> str | None:
-    """`self_proj_weight` for `L_self_modules_proj_parameters_weight_`; None for a size symbol."""
+    """The user's name for one of Dynamo's inputs, such as `self_proj_weight`; None for a size."""
     source = _SOURCE.fullmatch(dynamo_name)
     if not source:
         return None
@@ -35,7 +35,7 @@ def user_name(dynamo_name: str, order: Sequence[str]) -> str | None:
     return order[position] + wrapped["rest"] if is_named else name
 
 
-def name_inputs(graph: Graph, dynamo: Graph | None, order: Sequence[str]) -> dict[Input, str]:
+def name_inputs(graph: Graph, dynamo: Graph | None, order: Sequence[str]) -> dict[Placeholder, str]:
     """The inputs to print, in order. Those that only pass a size are left out."""
     if dynamo and _same_inputs(graph, dynamo):
         pairs = zip(graph.inputs, dynamo.inputs, strict=True)
@@ -50,7 +50,7 @@ def name_inputs(graph: Graph, dynamo: Graph | None, order: Sequence[str]) -> dic
     return {item: f"arg{index}" for index, item in enumerate(tensors)}
 
 
-def _is_size(item: Input) -> bool:
+def _is_size(item: Placeholder) -> bool:
     return scalar_expression(item.type) is not None
 
 

@@ -8,13 +8,13 @@ from harness.graphs.types import scalar_expression
 
 
 def ordered_nodes(graph: Graph, inputs: list[str]) -> list[Node]:
-    """`inputs` are the graph's input names, in the order in which they are printed."""
+    """The nodes in canonical order. `inputs` are the input names, as they are printed."""
     positions = {name: index for index, name in enumerate(inputs)}
     return _sizes_at_first_use(_sorted_write_backs(graph, positions), graph.result)
 
 
 def computes_size(node: Node) -> bool:
-    """Arithmetic on sizes, which reads no tensor's data."""
+    """Whether the node is arithmetic on sizes, which reads no tensor's data."""
     if scalar_expression(node.type) is None or isinstance(node.value, ast.Subscript):
         return False
     if not isinstance(node.value, ast.Call):

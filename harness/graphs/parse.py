@@ -33,7 +33,7 @@ class UnreadableGraphError(ValueError):
 
 
 @dataclass(frozen=True)
-class Input:
+class Placeholder:
     name: str
     type: str
 
@@ -113,7 +113,7 @@ class Node:
 
 @dataclass
 class Graph:
-    inputs: list[Input]
+    inputs: list[Placeholder]
     nodes: list[Node]
     result: ast.expr
     subgraphs: dict[str, Graph] = field(default_factory=dict)
@@ -211,7 +211,7 @@ def _read_class(module: ast.ClassDef) -> Graph:
     if forward is None:
         raise UnreadableGraphError(f"{module.name} has no forward function")
     graph = Graph(
-        inputs=[Input(arg.arg, _read_type(arg.annotation)) for arg in forward.args.args[1:]],
+        inputs=[Placeholder(arg.arg, _read_type(arg.annotation)) for arg in forward.args.args[1:]],
         nodes=[],
         result=ast.Constant(None),
         subgraphs={

@@ -75,7 +75,7 @@ def _ordered(expression: str) -> str:
 
 
 class _OrderOperands(ast.NodeTransformer):
-    """Sympy orders operands by the symbols' old names, which would show through the new ones."""
+    """Sorts operands, whose order in sympy would show the symbols' old names."""
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
         if isinstance(node.op, ast.Mult):

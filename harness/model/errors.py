@@ -35,9 +35,7 @@ class Location:
 
 
 def show_frames(frames: Iterable[traceback.FrameSummary]) -> list[str]:
-    return [
-        Location(each.filename, each.lineno or 0).annotate(f"in {each.name}") for each in frames
-    ]
+    return [Location(at.filename, at.lineno or 0).annotate(f"in {at.name}") for at in frames]
 
 
 def display_path(path: Path) -> str:

@@ -112,7 +112,7 @@ def select(selector: object, default: Sequence[Mode], others: Sequence[Mode] = (
 
 
 def cover(modes: Collection[Mode], expand: Callable[[Words], set[Mode]]) -> list[Words]:
-    """Few and short word sets that, by `expand`, name exactly `modes`."""
+    """Finds few and short word sets that, by `expand`, name exactly `modes`."""
     wanted = set(modes)
     axes = [sorted({mode.runner for mode in wanted}), *AXES.values()]
     choices = itertools.product(*[[*axis, ""] for axis in axes])

@@ -23,7 +23,7 @@ _SHARING_CORES = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_WAIT_POLICY": "PASS
 
 
 class CaseFile(pytest.Module):
-    """Unlike test modules, case files have plain names such as `views.py` or `random.py`."""
+    """A module under `cases/`, which may have a plain name such as `views.py` or `random.py`."""
 
     def _getobj(self) -> ModuleType:
         __tracebackhide__ = True
@@ -65,7 +65,7 @@ def _import(path: Path) -> ModuleType:
 
 
 def _check_neighbours(path: Path) -> None:
-    """Python has one module of a name, so `import common` could mean another folder's."""
+    """Refuses an `import common` that would give another folder's module of that name."""
     for name in imported_modules(path):
         neighbour = path.with_name(f"{name}.py").resolve()
         found = _origin(name) if neighbour.is_file() else None

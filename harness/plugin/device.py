@@ -49,7 +49,7 @@ class DeviceSession:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self) -> None:
-        """Before any case file can put a tensor on the first GPU."""
+        """Selects the GPU, before any case file can put a tensor on the first."""
         if self._config.pluginmanager.has_plugin("dsession"):
             return
         from harness._torch import devices

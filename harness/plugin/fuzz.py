@@ -84,14 +84,10 @@ class FuzzSession:
             f"worker{index}"
             for index in range(self._workerinput["workercount"] if self._workerinput else 1)
         ]
+        make = functools.partial(self._make_worker, targets=targets)
         items[:] = [
-            TimedFuzz.from_parent(
-                session,
-                name=name,
-                nodeid=_PREFIX + name,
-                make_worker=functools.partial(self._make_worker, name, targets),
-            )
-            for name in names
+            TimedFuzz.from_parent(session, name=n, nodeid=_PREFIX + n, make_worker=make)
+            for n in names
         ]
 
     def _make_worker(self, name: str, targets: list[FuzzTarget]) -> Worker:
@@ -171,6 +167,5 @@ class FuzzSession:
             terminalreporter.line(line)
         if not self._board.tally()["ran"]:
             terminalreporter.line("No program ran. Starting the compiler takes about 15 seconds.")
-        terminalreporter.line(
-            f"The same programs again: --harness-fuzz-seed={self._shared['seed']}"
-        )
+        seed = self._shared["seed"]
+        terminalreporter.line(f"The same programs again: --harness-fuzz-seed={seed}")

@@ -56,12 +56,12 @@ class ShortFuzz(_FuzzItem):
 
 
 class TimedFuzz(_FuzzItem):
-    def __init__(self, *, make_worker: Callable[[], Worker], **options: Any) -> None:
+    def __init__(self, *, make_worker: Callable[[str], Worker], **options: Any) -> None:
         super().__init__(**options)
         self._make_worker = make_worker
 
     def runtest(self) -> None:
-        worker = self._make_worker()
+        worker = self._make_worker(self.name)
         self.run_worker(worker)
         if worker.board.has_failures():
             pytest.fail("Fuzzing found failures. They are listed below.", pytrace=False)

@@ -73,11 +73,8 @@ class CellTest:
         device = self.cell.spec.device
         command = "pytest" if device == "cpu" else f"pytest --harness-device {device}"
         record.rerun = f"{command} {shlex.quote(f'{file}::{item.name}')}"
-        lines = [
-            *map(str, record.failures),
-            *[TRITON_NOTES[REPLAYED]] * (record.triton == REPLAYED),
-        ]
-        lines += ["", f"rerun:  {record.rerun}"]
+        replay = [TRITON_NOTES[REPLAYED]] * (record.triton == REPLAYED)
+        lines = [*map(str, record.failures), *replay, "", f"rerun:  {record.rerun}"]
         if record.findings[0].code == CHANGED:
             case = shlex.quote(f"{file}::{self.cell.name}")
             lines.append(f"accept: {command} --update-goldens {case}")

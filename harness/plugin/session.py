@@ -105,10 +105,8 @@ class HarnessSession:
             lambda project: may_remove and runs_whole(self._config, project),
         )
         for record in records:
-            if record.update:
-                record.changes = self._news.accepted.get(
-                    (record.update.slot, record.update.mode), []
-                )
+            if update := record.update:
+                record.changes = self._news.accepted.get((update.slot, update.mode), [])
 
     def _write_reports(self, session: pytest.Session) -> None:
         for path in report_paths(self._config):

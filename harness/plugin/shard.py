@@ -4,6 +4,7 @@ import hashlib
 import re
 
 import pytest
+from pytest import Item
 
 from harness.plugin.stash import SHARD_KEY
 
@@ -15,14 +16,12 @@ class Sharding:
             raise pytest.UsageError(f"--harness-shard takes K/N, with K from 1 to N; got {text!r}.")
         self._part, self._parts = int(found[1]) - 1, int(found[2])
 
-    def _is_mine(self, item: pytest.Item) -> bool:
-        """By name alone, so that jobs agree whatever else each of them collects."""
+    def _is_mine(self, item: Item) -> bool:
+        """Whether the item is in this part. It goes by name, so that all jobs agree."""
         key = item.stash.get(SHARD_KEY, item.nodeid).encode(errors="replace")
         return int.from_bytes(hashlib.sha256(key).digest(), "big") % self._parts == self._part
 
-    def pytest_collection_modifyitems(
-        self, config: pytest.Config, items: list[pytest.Item]
-    ) -> None:
+    def pytest_collection_modifyitems(self, config: pytest.Config, items: list[Item]) -> None:
         config.hook.pytest_deselected(items=[item for item in items if not self._is_mine(item)])
         items[:] = filter(self._is_mine, items)
 

@@ -103,10 +103,7 @@ class AuditResults:
             lines += ["", f"{count(len(idle), 'op')} that no test called:"]
             lines += textwrap.wrap(" ".join(idle), 100, initial_indent="  ", subsequent_indent="  ")
         if not verbose and any(each.torch_faults or each.skipped for each in ops.values()):
-            lines += [
-                "",
-                "-v shows what was skipped, and the uses that torch miscompiles for any op.",
-            ]
+            lines += ["", "-v shows what was skipped, and what torch miscompiles for any op."]
         yield "audit by op", "\n".join([*lines, *self._problems()])
 
 
@@ -115,10 +112,9 @@ def _table(ops: Mapping[str, OpResult]) -> list[str]:
     for name, each in ops.items():
         verdict = "ok" if each.was_tested else f"not audited: {each.left_out}"
         verdict = "FAILED" if each.failed else verdict
-        numbers = (each.audited, each.checked, each.variants, len(each.skipped))
-        rows.append(
-            (name, *map(str, (*numbers, len(each.faults), len(each.torch_faults))), verdict)
-        )
+        counts = map(len, (each.skipped, each.faults, each.torch_faults))
+        numbers = each.audited, each.checked, each.variants, *counts
+        rows.append((name, *map(str, numbers), verdict))
     widths = [max(len(row[column]) for row in rows) for column in range(len(_COLUMNS))]
     lines = [
         "  ".join(
@@ -128,8 +124,5 @@ def _table(ops: Mapping[str, OpResult]) -> list[str]:
         for row in rows
     ]
     known = sorted({name for each in ops.values() for name in each.known_bugs})
-    return (
-        [*lines, *([f"torch's faults look like: {', '.join(known)}"] if known else [])]
-        if ops
-        else []
-    )
+    lines += [f"torch's faults look like: {', '.join(known)}"] if known else []
+    return lines if ops else []

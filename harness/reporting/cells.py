@@ -71,10 +71,9 @@ class CellRecord:
         record.changes = list(map(GraphChange.from_dict, data["changes"]))
         if update := data["update"]:
             slot, mode = slot_from_wire(update["slot"], root), Mode.parse(record.mode)
+            version = tuple(update["version"])
             graphs = {stage: sys.intern(text) for stage, text in update["graphs"].items()}
-            record.update = CellGraphs(
-                slot, mode, tuple(update["version"]), update["device"], graphs
-            )
+            record.update = CellGraphs(slot, mode, version, update["device"], graphs)
         return record
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from harness.model.modes import Mode, columns_for, describe
 from harness.reporting.cells import FINE_OUTCOMES, OUTCOME_LETTERS, CellReport
 
-_ROWS_OF_CHANGES = 8
+_ROWS_OF_CHANGES, _FINE = 8, set(FINE_OUTCOMES)
 # For each word of a mode: how much of it is shown, and the space after its columns.
 _LETTERS, _GAPS = (20, None, None, 1), (1, 0, 1, 1)
 
@@ -17,9 +17,7 @@ def grid(cells: Mapping[str, CellReport]) -> list[str]:
     for cell in cells.values():
         if not cell.lacks_compiler and cell.outcome != "not run":
             rows.setdefault(cell.record.case, {})[cell.mode] = cell.outcome
-    failing = {
-        case: row for case, row in sorted(rows.items()) if set(row.values()) - set(FINE_OUTCOMES)
-    }
+    failing = {case: rows[case] for case in sorted(rows) if {*rows[case].values()} - _FINE}
     # After an upgrade these may be hundreds, and the groups say more.
     worse = {cell.record.case for cell in cells.values() if _is_worse_than_a_change(cell)}
     if len(failing) - len(worse) > _ROWS_OF_CHANGES:
@@ -33,9 +31,7 @@ def grid(cells: Mapping[str, CellReport]) -> list[str]:
         table = tables.setdefault(columns, list(filter(None, map(str.rstrip, heading))))
         table.append(f"{letters}{case}: {describe(failed, row)}")
     used = {outcome for row in failing.values() for outcome in row.values()} | {"not run"}
-    legend = "  ".join(
-        f"{letter} {name}" for name, letter in OUTCOME_LETTERS.items() if name in used
-    )
+    legend = "  ".join(f"{sign} {name}" for name, sign in OUTCOME_LETTERS.items() if name in used)
     return [*itertools.chain(*tables.values()), f"{legend}  (d default, i inference)"]
 
 

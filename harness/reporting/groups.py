@@ -62,9 +62,8 @@ def group_changes(members: Iterable[Member]) -> Iterator[Group]:
         for member in same_causes:
             values = frozenset(each.text for each in _telling(member) if each.has_values)
             variants[values].append(member)
-        yield from map(
-            _group, variants.values() if len(variants) <= _FEW_VARIANTS else [same_causes]
-        )
+        are_few = len(variants) <= _FEW_VARIANTS
+        yield from map(_group, variants.values() if are_few else [same_causes])
 
 
 def _telling(member: Member) -> Sequence[Edit]:
@@ -111,11 +110,7 @@ def _common_text(edits: Sequence[Edit]) -> str:
 
 def worst_first(groups: Iterable[Group]) -> list[Group]:
     def position(group: Group) -> tuple[object, ...]:
-        return (
-            SEVERITIES.index(group.severity),
-            -(group.bytes or 0),
-            -len(group.members),
-            group.title,
-        )
+        severity = SEVERITIES.index(group.severity)
+        return severity, -(group.bytes or 0), -len(group.members), group.title
 
     return sorted(groups, key=position)

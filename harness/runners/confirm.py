@@ -20,34 +20,30 @@ NO_GRAPH, SHAPES = "no_graph", "shapes"
 _WRAPPERS = {"v1": "auto_functionalized", "v2": "auto_functionalized_v2"}
 
 
-def missing_graphs(compilations: Sequence[Compilation], runner: Runner) -> Finding | None:
-    if not compilations:
+def missing_graphs(compiled: Sequence[Compilation], runner: Runner) -> Finding | None:
+    if not compiled:
         details = [
             "Either the case does nothing with a tensor, or compiling is switched off",
             "(TORCHDYNAMO_DISABLE, TORCH_COMPILE_DISABLE, torch.compiler.disable, set_stance).",
         ]
         headline = "torch.compile captured no graph, so nothing was tested"
         return Finding("crash", NO_GRAPH, headline, details, at_fault="setup")
-    if any(each.is_stale for each in compilations):
+    if any(each.is_stale for each in compiled):
         headline = "The backend edited the graph but did not call recompile(), so the old one ran"
         return Finding("crash", "stale_graph", headline, at_fault="setup")
     for stage in runner.stages:
-        if not all(stage in compilation.logs for compilation in compilations):
+        if not all(stage in compilation.logs for compilation in compiled):
             headline = f"{runner.name} logged no {stage} graph on torch {torch.__version__}"
-            details = [
-                f"The harness reads it from TORCH_LOGS={stage}_graphs, which may have moved."
-            ]
+            details = [f"It is read from TORCH_LOGS={stage}_graphs, which may have moved."]
             return Finding("crash", "lost_log", headline, details, at_fault="setup", subject=stage)
     return None
 
 
-def ineffective_settings(
-    compilations: Sequence[Compilation], settings: Settings
-) -> Iterator[Finding]:
-    yield from _shapes(compilations[0], settings)
-    yield from _functionalization(compilations, settings)
+def ineffective_settings(compiled: Sequence[Compilation], settings: Settings) -> Iterator[Finding]:
+    yield from _shapes(compiled[0], settings)
+    yield from _functionalization(compiled, settings)
     if settings.cuda_graphs:
-        yield from _cuda_graphs(compilations)
+        yield from _cuda_graphs(compiled)
 
 
 def _ineffective(code: str, word: str, evidence: str, *details: str) -> Finding:
@@ -68,11 +64,9 @@ def _shapes(first: Compilation, settings: Settings) -> Iterator[Finding]:
         yield _ineffective(SHAPES, "dynamic", "every size was static from the start", advice)
 
 
-def _functionalization(
-    compilations: Sequence[Compilation], settings: Settings
-) -> Iterator[Finding]:
+def _functionalization(compiled: Sequence[Compilation], settings: Settings) -> Iterator[Finding]:
     wrapped: dict[str, set[str]] = {"v1": set(), "v2": set()}
-    for graph in (graph for each in compilations for graph in each.graphs("aot")):
+    for graph in (graph for each in compiled for graph in each.graphs("aot")):
         for node in graph.all_nodes():
             for version, wrapper in _WRAPPERS.items():
                 if node.wrapper == wrapper and not node.op.startswith("higher_order."):
@@ -92,22 +86,20 @@ def _functionalization(
     yield _ineffective("functionalization", asked, evidence, cause, advice)
 
 
-def _cuda_graphs(compilations: Sequence[Compilation]) -> Iterator[Finding]:
-    if not all("post_grad" in each.logs for each in compilations):
+def _cuda_graphs(compiled: Sequence[Compilation]) -> Iterator[Finding]:
+    if not all("post_grad" in each.logs for each in compiled):
         yield _ineffective("no_inductor", "cuda_graphs", "the backend does not use Inductor")
-    elif any(each.counters["cudagraph_skips"] for each in compilations):
-        why = (
-            "It does so for a graph that writes an ordinary input; TORCH_LOGS=perf_hints says why."
-        )
+    elif any(each.counters["cudagraph_skips"] for each in compiled):
+        why = "It does so if a graph writes an ordinary input; TORCH_LOGS=perf_hints says why."
         yield _ineffective("cudagraph_skips", "cuda_graphs", "Inductor skipped them", why)
 
 
-def notes_on_shapes(compilations: Sequence[Compilation], settings: Settings) -> Iterator[str]:
-    if (times := len({each.call for each in compilations})) > 1:
+def notes_on_shapes(compiled: Sequence[Compilation], settings: Settings) -> Iterator[str]:
+    if (times := len({each.call for each in compiled})) > 1:
         yield f"The case was compiled {times} times; `compiles(1)` would say why."
     if settings.mode.dynamic and settings.inputs.is_marked_dynamic:
         yield "An input is marked dynamic, so only the marked dimensions start out symbolic."
-    inputs = compilations[0].graphs("dynamo")[0].inputs
+    inputs = compiled[0].graphs("dynamo")[0].inputs
     if settings.mode.dynamic and not any(has_symbols(item.type) for item in inputs):
         yield "No size is symbolic here: the program fixes them all, or they are 0 or 1."
 

@@ -45,9 +45,8 @@ class TorchCompile(Runner):
     def source(self, settings: Settings, expression: Callable[[object], str]) -> list[str]:
         from harness._torch.compiler.settings import settings_as_code
 
-        values = settings_as_code(
-            settings.mode.v2, settings.inductor_config, settings.dynamo_config
-        )
+        configs = settings.inductor_config, settings.dynamo_config
+        values = settings_as_code(settings.mode.v2, *configs)
         options = (f"{name}={expression(each)}" for name, each in self.options(settings).items())
         assignments = [f"{name} = {expression(value)}" for name, value in values.items()]
         return [*assignments, f"torch.compile({', '.join(options)})"]

@@ -9,11 +9,11 @@ _QUERY = ["nvidia-smi", "--query-gpu=index,uuid,memory.free", "--format=csv,nohe
 
 
 class NoGpuError(Exception):
-    """The message says why there is none."""
+    """There is no GPU. The message says why."""
 
 
 def free_memory() -> list[int | None]:
-    """In MiB, for each visible GPU in CUDA's order. None where nvidia-smi does not tell."""
+    """The free MiB of each visible GPU, in CUDA's order; None where nvidia-smi does not tell."""
     try:
         done = subprocess.run(_QUERY, capture_output=True, text=True, timeout=30)
     except (OSError, subprocess.TimeoutExpired) as error:

@@ -17,7 +17,7 @@ _cells = itertools.count(1)
 
 @contextmanager
 def not_collecting() -> Iterator[None]:
-    """For imports and parsing, which make many objects and little garbage."""
+    """Pauses the collector for imports and parsing, which make many objects and little garbage."""
     if not gc.isenabled() or _is_frozen():
         yield
         return
@@ -51,7 +51,7 @@ def collecting_only_new_objects() -> Iterator[None]:
 
 @functools.cache
 def exit_without_collecting() -> None:
-    """Python would otherwise spend seconds taking torch's modules apart."""
+    """Lets the process end without the seconds that Python spends on freeing torch's modules."""
     atexit.register(_before_exit)
 
 
@@ -64,7 +64,7 @@ def _before_exit() -> None:
 
 
 def _is_frozen() -> bool:
-    """By someone else, who has their reasons."""
+    """Whether someone else has frozen the heap."""
     return gc.get_freeze_count() > _FROZEN_AT_START
 
 

@@ -54,7 +54,7 @@ def watching_backend(current: Callable[[], Compilation | None]) -> Iterator[None
         yield
     # Only now, since a backend may compile each piece at its first call.
     for compilation, module in outer:
-        compilation.pieces_run_as_they_are = [
+        compilation.raw_pieces = [
             name
             for name, child in module.named_children()
             if child not in handed and "forward" not in vars(child)

@@ -81,12 +81,9 @@ class Capture:
         if stage == "dynamo":
             self.count()
             # When Dynamo restarts a compile, this replaces the abandoned attempt.
+            logs, frame = {stage: [text]}, getattr(compile_id, "frame_id", 0)
             self._by_id[compile_id] = Compilation(
-                {stage: [text]},
-                _made_symbols(),
-                self.call,
-                self._reasons,
-                getattr(compile_id, "frame_id", 0),
+                logs, _made_symbols(), self.call, self._reasons, frame
             )
         elif compilation := self.current():
             is_backward = self._in_backward or "= Backward graph" in text
@@ -167,9 +164,7 @@ def capturing(allows_breaks: bool = False, may_rewrite: bool = False) -> Iterato
         listeners["graph_breaks"] = logging.DEBUG, capture.add_break
     with ExitStack() as stack:
         # Loggers are found by artifact, since their modules move between versions.
-        loggers = {
-            name: name.rpartition(".__")[2] for name in log_registry.get_artifact_log_qnames()
-        }
+        loggers = {log: log.rpartition(".__")[2] for log in log_registry.get_artifact_log_qnames()}
         if missing := listeners.keys() - loggers.values():
             raise UnsupportedTorchError(f"torch._logging has no artifact {min(missing)!r}")
         for name, artifact in loggers.items():

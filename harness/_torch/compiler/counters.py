@@ -49,7 +49,7 @@ def _names_in(files: Iterable[Path]) -> set[str]:
 
 
 def optional_passes() -> dict[str, str]:
-    """By name, which is also that of its counter, the setting that switches a pass on."""
+    """The setting that switches each optional pass on, by the name of the pass and its counter."""
     from torch._inductor.fx_passes import group_batch_fusion, split_cat
 
     before = [*split_cat.PRE_GRAD_PATTERNS, *group_batch_fusion.PRE_GRAD_FUSIONS]

@@ -81,9 +81,6 @@ def bisect_lowerings(is_right: Callable[[], bool]) -> str:
     from torch._inductor import compiler_bisector as bisector
 
     only_lowerings = {"inductor": [bisector.BisectSubsystem("lowerings")]}
-    with (
-        Patch.BISECTOR.replace(only_lowerings),
-        contextlib.redirect_stdout(io.StringIO()),
-    ):
+    with Patch.BISECTOR.replace(only_lowerings), contextlib.redirect_stdout(io.StringIO()):
         found = bisector.CompilerBisector.do_bisect(is_right)
     return (found.debug_info or "") if found else ""

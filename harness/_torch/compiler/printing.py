@@ -47,7 +47,7 @@ def _plain(value: Any) -> object:
 
 
 def kernel_name(kernel: object) -> str:
-    """Empty for anything but a Triton kernel."""
+    """The name of a Triton kernel; empty for anything else."""
     if not type(kernel).__module__.startswith("triton.runtime"):
         return ""
     while hasattr(kernel, "fn"):  # Past autotune, heuristics and jit.

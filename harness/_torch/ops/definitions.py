@@ -30,7 +30,7 @@ class Definition:
 
 
 def definition_of(op: Op, seen: Definition | None) -> Definition:
-    """`seen` is what `watch_call` found, if the op was called."""
+    """The op's Python functions. `seen` is what `watch_call` found, if the op was called."""
     seen = seen or Definition()
     custom = torch._library.custom_ops._maybe_get_opdef(op.name())
     if custom is not None:
@@ -59,7 +59,7 @@ def _registered_backward(op: Op) -> tuple[_Function | None, _Function | None]:
 
 
 def _as_registered(fake: _Function) -> _Function:
-    """`register_fake` puts a closure of its own around the function."""
+    """The fake kernel, without the closure that `register_fake` puts around it."""
     if getattr(fake, "__module__", "") != "torch.library":
         return fake
     function: _Function = inspect.getclosurevars(fake).nonlocals.get("func", fake)
@@ -96,7 +96,7 @@ def _is_kernel(frame: types.FrameType) -> bool:
 
 
 def _function_of(frame: types.FrameType) -> _Function | None:
-    """Closures made by one factory share their code, and differ in their cells."""
+    """The function that a frame runs. Closures that share their code differ in their cells."""
     code = frame.f_code
     gc.unfreeze()
     for function in gc.get_referrers(code):

@@ -80,7 +80,7 @@ class Schema:
 
 
 def parse_schema(text: str) -> Schema:
-    """Raises ValueError with torch's own explanation."""
+    """Parses a schema, or raises ValueError with torch's own explanation."""
     try:
         return _read(torch._C.parse_schema(text))
     except (RuntimeError, IndexError) as error:
@@ -145,7 +145,7 @@ def register(
     fake: Callable[..., Any] | None,
     tags: Sequence[torch.Tag] = (),
 ) -> Op:
-    """`name` may end in `.overload`. Raises ValueError if torch refuses."""
+    """Defines an op, whose `name` may end in `.overload`. Raises ValueError if torch refuses."""
     library = torch.library.Library(namespace, "FRAGMENT")
     try:
         library.define(name + signature, tags=tuple(tags))

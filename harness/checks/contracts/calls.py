@@ -47,12 +47,8 @@ class FrozenCall:
         attributes = {path: dict(vars(tensor)) for path, tensor in tensors.items()}
         return cls(op, values, Snapshot.of(tensors.items()), attributes)
 
-    def with_tensors(
-        self, tensors: Tensors, values: Mapping[str, object] | None = None
-    ) -> FrozenCall:
-        return replace(
-            self, values=dict(values or self.values), memory=Snapshot.of(tensors.items())
-        )
+    def with_tensors(self, tensors: Tensors, values: dict[str, object] | None = None) -> FrozenCall:
+        return replace(self, values=values or self.values, memory=Snapshot.of(tensors.items()))
 
     @property
     def name(self) -> str:
@@ -69,7 +65,7 @@ class FrozenCall:
         return [path for path in self.views if argument_of(path) in names]
 
     def tensors(self) -> Tensors:
-        """Fresh ones that share memory as the first did. A part of a storage is a view of it."""
+        """Makes fresh tensors that share memory as the first did. A part of a storage is a view."""
         copies: dict[int, torch.Tensor] = {}
         tensors = {}
         for path, view in self.views.items():
@@ -91,7 +87,7 @@ class FrozenCall:
         return tensors
 
     def guarded_tensors(self) -> tuple[Tensors, dict[int, Guarded]]:
-        """Fresh ones, each with a version counter of its own, and the memory around them."""
+        """Makes fresh tensors, each with its own version counter, and the memory around them."""
         blocks: dict[int, Guarded] = {}
         tensors = {}
         with torch.inference_mode(False):

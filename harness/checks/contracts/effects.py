@@ -19,9 +19,7 @@ from harness.compare.memory import unequal
 from harness.model.findings import Finding
 from harness.model.report import count
 
-_RETURN_A_COPY = (
-    "Return a new tensor (`.clone()`), or return nothing and let the caller use its own."
-)
+_RETURN_A_COPY = "Return a new tensor (`.clone()`), or nothing and let the caller use its own."
 
 
 @dataclass
@@ -158,10 +156,8 @@ def alias_breaches(run: KernelRun) -> Iterator[Finding]:
 
 
 def returns_argument(call: FrozenCall) -> Finding:
-    """For `torch.library.custom_op`, which raises where other ops return the alias."""
-    headline = (
-        "returns an argument, a view of one, or one tensor twice; its schema declares no alias"
-    )
+    """The breach of a `torch.library.custom_op`, which raises where other ops return an alias."""
+    headline = "returns an argument, its view, or one tensor twice; its schema declares no alias"
     return breach(call, rules.UNDECLARED_ALIAS, "output", headline, _RETURN_A_COPY)
 
 
@@ -174,7 +170,5 @@ def _again(call: FrozenCall) -> Tensors:
 
 def _argument_behind(run: KernelRun, tensor: torch.Tensor) -> str | None:
     address = tensor.data_ptr()
-    sharing = [
-        path for path, view in run.call.views.items() if run.blocks[view.storage].holds(address)
-    ]
+    sharing = [p for p, view in run.call.views.items() if run.blocks[view.storage].holds(address)]
     return min(sharing, key=lambda path: abs(run.tensors[path].data_ptr() - address), default=None)

@@ -8,15 +8,8 @@ from harness._torch.moved import raise_if_moved
 from harness._torch.ops.library import is_composite
 from harness._torch.ops.running import opcheck_complaints
 from harness._torch.pytree import tree_leaves
-from harness.checks.contracts import rules
+from harness.checks.contracts import effects, rules
 from harness.checks.contracts.calls import FrozenCall
-from harness.checks.contracts.effects import (
-    KernelRun,
-    alias_breaches,
-    reshaping,
-    returns_argument,
-    write_breaches,
-)
 from harness.checks.contracts.fake_kernel import fake_breaches
 from harness.checks.contracts.rules import breach
 from harness.checks.contracts.schemas import schema_breaches
@@ -32,15 +25,15 @@ class RefusedError(Exception):
 
 def examine(call: FrozenCall) -> list[Finding]:
     try:
-        run = KernelRun.of(call)
+        run = effects.KernelRun.of(call)
     except Exception as error:
         raise_if_moved(error)
         if "not resizable" in str(error) and call.views:
             return [_grown(call)]
         if "must not also be an input" in str(error):
-            return [returns_argument(call)]
+            return [effects.returns_argument(call)]
         raise RefusedError(first_line(error)) from error
-    found = [*write_breaches(run), *alias_breaches(run)]
+    found = [*effects.write_breaches(run), *effects.alias_breaches(run)]
     # torch has no fake form of an arbitrary object.
     traceable = not any(isinstance(value, torch.ScriptObject) for value in tree_leaves(call.values))
     result = run.result
@@ -64,7 +57,7 @@ def _grown(call: FrozenCall) -> Finding:
         raise RefusedError(first_line(error)) from error
     sizes = {path: len(call.memory.storage(view)) for path, view in call.views.items()}
     path = max(sizes, key=lambda each: tensors[each].untyped_storage().nbytes() != sizes[each])
-    return reshaping(call, path, f"it is resized to {list(tensors[path].shape)}")
+    return effects.reshaping(call, path, f"it is resized to {list(tensors[path].shape)}")
 
 
 def _opcheck_breaches(call: FrozenCall) -> Iterator[Finding]:

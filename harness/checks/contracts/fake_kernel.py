@@ -53,9 +53,7 @@ def fake_breaches(call: FrozenCall, real: object) -> Iterator[Finding]:
 
 
 def _results(result: object) -> dict[str, object]:
-    return {
-        path: value for path, value in leaves_by_path(result, "output").items() if value is not None
-    }
+    return {path: x for path, x in leaves_by_path(result, "output").items() if x is not None}
 
 
 def _names(results: dict[str, object]) -> str:
@@ -64,7 +62,7 @@ def _names(results: dict[str, object]) -> str:
 
 def _disagreements(fake: object, real: object) -> Iterator[tuple[str, object, object]]:
     if isinstance(fake, Promised) and isinstance(real, torch.Tensor):
-        yield from _tensor_disagreements(fake, real)
+        yield from _of_tensor(fake, real)
     elif isinstance(fake, Promised) or isinstance(real, torch.Tensor):
         yield "type", type(real).__name__, "Tensor" if isinstance(fake, Promised) else repr(fake)
     # The compiler takes a plain number for a constant.
@@ -72,9 +70,7 @@ def _disagreements(fake: object, real: object) -> Iterator[tuple[str, object, ob
         yield "value", real, fake
 
 
-def _tensor_disagreements(
-    fake: Promised, real: torch.Tensor
-) -> Iterator[tuple[str, object, object]]:
+def _of_tensor(fake: Promised, real: torch.Tensor) -> Iterator[tuple[str, object, object]]:
     if fake.dtype != real.dtype:
         yield "dtype", real.dtype, fake.dtype
     if fake.device.type != real.device.type:

@@ -22,10 +22,10 @@ CORRUPTING = {*OUT_OF_BOUNDS, RESHAPE, FAKE_LIES}
 
 
 def breach(
-    call: FrozenCall, rule: str, subject: str, what: str, remedy: str, *details: str
+    call: FrozenCall, rule: str, subject: str, what: str, remedy: str, *more: str
 ) -> Finding:
     """A finding against the op. `subject` is an argument or return; `what` follows its name."""
-    headline, lines = f"{call.name} {what}", [*details, f"call: {call}"]
+    headline, lines = f"{call.name} {what}", [*more, f"call: {call}"]
     return Finding("contract", rule, headline, lines, remedy, "op", subject, op=call.name)
 
 

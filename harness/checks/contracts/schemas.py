@@ -20,7 +20,7 @@ def schema_breaches(call: FrozenCall) -> Iterator[Finding]:
 
 
 def obstacles(schema: Schema) -> Iterator[tuple[str, str, str, str]]:
-    """(code, subject, problem, remedy) for each part that auto-functionalization does not take."""
+    """Yields code, subject, problem and remedy for each part that can't be functionalized."""
     for argument in schema.arguments:
         if argument.mutated and not re.fullmatch(r"(Optional\[|List\[)*Tensor\]*", argument.type):
             yield (

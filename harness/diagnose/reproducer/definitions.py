@@ -22,18 +22,10 @@ from harness._torch.ops.library import Op, find_overloads, is_custom, overloads_
 from harness._torch.tensors import is_plain
 from harness.compare.leaves import children
 from harness.compare.snapshot import Snapshot
+from harness.diagnose.reproducer import syntax
 from harness.diagnose.reproducer.literals import literal, storage_literal, view_literal
 from harness.diagnose.reproducer.registration import registration
-from harness.diagnose.reproducer.syntax import (
-    UnportableError,
-    class_syntax,
-    free_names,
-    function_syntax,
-    is_test_tool,
-    methods_of,
-    package_of,
-    scope_of,
-)
+from harness.diagnose.reproducer.syntax import UnportableError, is_test_tool, package_of
 from harness.engine.generated_code import call_source
 from harness.system.origins import Origin, is_installed, origin_of_file, origin_of_module
 
@@ -144,7 +136,7 @@ class Source:
         self.imports.append(f"import {module.__name__}{alias}")
 
     def _from_import(self, name: str, value: object) -> bool:
-        """For what an installed package offers under its own name."""
+        """Imports the value, if an installed package offers it under its own name."""
         own_name = getattr(value, "__name__", "")
         home = sys.modules.get(str(getattr(value, "__module__", "")))
         if home is None or getattr(home, own_name, None) is not value:
@@ -168,35 +160,35 @@ class Source:
         if inspect.isclass(value):
             module = sys.modules.get(value.__module__)
             scope = dict(vars(module)) if module else {}
-            for method in methods_of(value):
-                scope.update(scope_of(method))
-            self._add_syntax(name, class_syntax(value), scope)
+            for method in syntax.methods_of(value):
+                scope.update(syntax.scope_of(method))
+            self._add_syntax(name, syntax.class_syntax(value), scope)
         elif _is_users_function(inner):
-            syntax = _as_definition(inner, self, keep_decorators=inner is not value)
-            self._add_syntax(name, syntax, scope_of(inner))
+            tree = _as_definition(inner, self, keep_decorators=inner is not value)
+            self._add_syntax(name, tree, syntax.scope_of(inner))
         else:
             self._instance(name, value)
 
     def _add_syntax(
-        self, name: str, syntax: ast.FunctionDef | ast.ClassDef, scope: dict[str, Any]
+        self, name: str, tree: ast.FunctionDef | ast.ClassDef, scope: dict[str, Any]
     ) -> None:
-        syntax.decorator_list = [
+        tree.decorator_list = [
             decorator
-            for decorator in syntax.decorator_list
+            for decorator in tree.decorator_list
             if not is_test_tool(scope.get(re.split(r"\W", ast.unparse(decorator))[0]))
         ]
-        for used in re.findall(r"\btorch\.ops\.(\w+\.\w+)", ast.unparse(syntax)):
+        for used in re.findall(r"\btorch\.ops\.(\w+\.\w+)", ast.unparse(tree)):
             for op in find_overloads(used):
                 self.op(op)
-        free = [each for each in free_names(syntax) if each in scope]
+        free = [each for each in syntax.free_names(tree) if each in scope]
         renamed = {each: self.name(scope[each], each) for each in free}
-        for node in ast.walk(syntax):
+        for node in ast.walk(tree):
             if isinstance(node, ast.Name):
                 node.id = renamed.get(node.id, node.id)
             elif isinstance(node, ast.Global):
                 node.names = [renamed.get(each, each) for each in node.names]
-        syntax.name = name
-        self.body.append(ast.unparse(ast.fix_missing_locations(syntax)))
+        tree.name = name
+        self.body.append(ast.unparse(ast.fix_missing_locations(tree)))
 
     def _tensor(self, name: str, tensor: torch.Tensor) -> None:
         if not is_plain(tensor):
@@ -248,15 +240,15 @@ def _as_definition(
     function: types.FunctionType, source: Source, keep_decorators: bool
 ) -> ast.FunctionDef:
     """The function as it would be written at the top of a file."""
-    found = function_syntax(function)
-    syntax = ast.parse("def _(): pass").body[0]
-    assert isinstance(syntax, ast.FunctionDef)
-    syntax.args = found.args
-    syntax.body = [ast.Return(found.body)] if isinstance(found, ast.Lambda) else found.body
+    found = syntax.function_syntax(function)
+    tree = ast.parse("def _(): pass").body[0]
+    assert isinstance(tree, ast.FunctionDef)
+    tree.args = found.args
+    tree.body = [ast.Return(found.body)] if isinstance(found, ast.Lambda) else found.body
     if keep_decorators and isinstance(found, ast.FunctionDef):
-        syntax.decorator_list = found.decorator_list
+        tree.decorator_list = found.decorator_list
     else:
-        for node in ast.walk(syntax.args):
+        for node in ast.walk(tree.args):
             if isinstance(node, ast.arg):
                 node.annotation = None
 
@@ -265,13 +257,13 @@ def _as_definition(
         text = source.expression(value)
         return ast.Name(f"({text})" if text.isidentifier() else text, ast.Load())
 
-    syntax.args.defaults = [frozen(value) for value in function.__defaults__ or ()]
+    tree.args.defaults = [frozen(value) for value in function.__defaults__ or ()]
     keywords = function.__kwdefaults__ or {}
-    syntax.args.kw_defaults = [
+    tree.args.kw_defaults = [
         frozen(keywords[item.arg]) if item.arg in keywords else None
-        for item in syntax.args.kwonlyargs
+        for item in tree.args.kwonlyargs
     ]
-    syntax.body = [
-        ast.Global(node.names) if isinstance(node, ast.Nonlocal) else node for node in syntax.body
+    tree.body = [
+        ast.Global(node.names) if isinstance(node, ast.Nonlocal) else node for node in tree.body
     ]
-    return syntax
+    return tree

@@ -11,7 +11,7 @@ _MOST_ELEMENTS = 4096
 
 
 def literal(value: object) -> str | None:
-    """None for anything but a number, a text or one of torch's constants."""
+    """The source of a number, a text or one of torch's constants; None for anything else."""
     if type(value) is float and not math.isfinite(value):
         return f"float('{value}')"
     if type(value) in (type(None), bool, int, float, complex, str, bytes, range, slice, torch.Size):

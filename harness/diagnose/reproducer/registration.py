@@ -69,9 +69,7 @@ def _function(op: Op, function: Callable[..., Any], role: str, source: Definitio
     if "=" not in signature_of(op):
         return name
     defaults = source.expression([item.default for item in arguments if not item.keyword_only])
-    keywords = source.expression(
-        {item.name: item.default for item in arguments if item.keyword_only}
-    )
+    keywords = source.expression({arg.name: arg.default for arg in arguments if arg.keyword_only})
     return f"lambda *args, **kwargs: {name}(*args, *{defaults}[len(args):], **{keywords} | kwargs)"
 
 
@@ -92,10 +90,5 @@ def _imports(op: Op, found: Definition, source: Definitions) -> Iterator[str]:
 
 
 def _is_package(name: str) -> bool:
-    return (
-        name.isidentifier()
-        and not keyword.iskeyword(name)
-        and name in sys.modules
-        and name not in sys.stdlib_module_names
-        and is_installed(name)
-    )
+    is_name = name.isidentifier() and not keyword.iskeyword(name) and name in sys.modules
+    return is_name and name not in sys.stdlib_module_names and is_installed(name)

@@ -67,10 +67,8 @@ class Script:
             made.append(arguments)
             return nullcontext()
 
-        scenario = replace(self._scenario, inference=False)
-        self.cell.play_eager(
-            scenario, lambda _: lambda *_, **__: 0, observer=observer, records=False
-        )
+        scenario, skipping = replace(self._scenario, inference=False), lambda _: lambda *_, **__: 0
+        self.cell.play_eager(scenario, skipping, observer=observer, records=False)
         return made
 
     def text(self) -> str:
@@ -199,9 +197,7 @@ class Script:
             for variable in captured_variables(self.cell.target)
         }
         arguments = self._arguments[-1]
-        known = {
-            name: f"args[{at}]" for at, name in enumerate(arguments.order[: len(arguments.args)])
-        }
+        known = {arguments.order[at]: f"args[{at}]" for at in range(len(arguments.args))}
         known |= {name: f"kwargs[{name!r}]" for name in arguments.kwargs}
         known |= {"output (the argument)": known.get("output", ""), "output": "output"}
         roots["self"] = lambda: owner or source.expression(arguments.named["self"])
@@ -212,12 +208,10 @@ class Script:
         raise UnportableError(f"`{path}` cannot be written as an expression")
 
     def _verdict(self, eager: Call, as_it_is: str, compile_it: str) -> str:
-        rtol, atol = self.finding.bounds
+        bounds = "rtol={:.2g}, atol={:.2g}".format(*self.finding.bounds)
         same, view = "assert one == other", self._left_by(eager).view(self.finding.subject)
         if view and self.finding.kind in ("output", "mutation", "gradient"):
-            same = (
-                f"torch.testing.assert_close(one, other, {rtol=:.2g}, {atol=:.2g}, equal_nan=True)"
-            )
+            same = f"torch.testing.assert_close(one, other, {bounds}, equal_nan=True)"
         return "\n".join(
             [
                 f"def same(one, other):\n    {same}\n",
@@ -238,6 +232,4 @@ def _only_looks_up(text: str) -> bool:
         nodes = list(ast.walk(ast.parse(text, mode="eval").body))
     except SyntaxError:
         return False
-    return all(
-        isinstance(node, allowed | ast.USub) or getattr(node, "id", "") == "_" for node in nodes
-    )
+    return all(isinstance(x, allowed | ast.USub) or getattr(x, "id", "") == "_" for x in nodes)

@@ -56,7 +56,7 @@ def class_syntax(cls: type) -> ast.ClassDef:
 
 
 def methods_of(cls: type) -> list[types.FunctionType]:
-    """Those written in its body; a dataclass has generated ones too."""
+    """The methods written in the class's body, without those that a dataclass generates."""
     members = (inspect.unwrap(getattr(each, "__func__", each)) for each in vars(cls).values())
     return [
         member

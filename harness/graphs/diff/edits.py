@@ -25,7 +25,7 @@ _Place = tuple[int, int]  # A side, and a statement's index there.
 
 
 def changes_between(expected: Mapping[str, str], actual: Mapping[str, str]) -> list[GraphChange]:
-    """Both are canonical texts by stage."""
+    """How each stage changed, between two sets of canonical texts."""
     changes = []
     for stage in STAGES:
         before, after = expected.get(stage, ""), actual.get(stage, "")
@@ -44,7 +44,7 @@ def changes_between(expected: Mapping[str, str], actual: Mapping[str, str]) -> l
     return changes
 
 
-class Comparison:
+class GraphDiff:
     def __init__(self, before: str, after: str) -> None:
         self.pairing = pairing = Pairing(before, after)
         self._sides = pairing.old, pairing.new
@@ -63,7 +63,7 @@ class Comparison:
         self._join_neighbours(order)
 
     def edits(self, stage: str, source: str | None = None) -> list[Edit]:
-        """Each once, and never none. `source` is the graph that the new one was made from."""
+        """The edits, each once and never none. `source` is what the new graph was made from."""
         old, new = self._sides
         is_final = stage.startswith("post_grad")
         found: list[Edit] = []
@@ -121,7 +121,7 @@ class Comparison:
         self._reads = {place: self._reads[self._root(place)] for place in self._unpaired()}
 
     def _join_neighbours(self, order: list[int]) -> None:
-        """An op that writes in place has no reader to show what replaces it; its place does."""
+        """Joins patches by their place, since an op that writes in place has no reader."""
         steady = {order[at] for _, at in in_common(sorted(order), order)}
         patches = self._patches()
         gaps: dict[int, tuple[list[_Place], list[_Place]]] = defaultdict(lambda: ([], []))
@@ -177,8 +177,8 @@ class Comparison:
 
 
 @functools.lru_cache(maxsize=8)  # The modes of a case share most graphs.
-def compared(before: str, after: str) -> Comparison:
-    return Comparison(before, after)
+def compared(before: str, after: str) -> GraphDiff:
+    return GraphDiff(before, after)
 
 
 def _replacement(removed: Sequence[Statement], added: Sequence[Statement]) -> Edit:
@@ -193,7 +193,7 @@ def _replacement(removed: Sequence[Statement], added: Sequence[Statement]) -> Ed
 
 
 def _names(statements: Sequence[Statement]) -> Counter[str]:
-    """Unpacking and size arithmetic come and go with the ops that need them."""
+    """Counts the statements by name, less the unpacking and sizes that come with their ops."""
     ops = [each for each in statements if each.callee != GETITEM and not each.is_size]
     return Counter(map(_name, ops or statements))
 

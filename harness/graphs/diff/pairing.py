@@ -35,7 +35,7 @@ class Pairing:
                 del self.forward[old], self.backward[new]
 
     def _share_source(self, old: int, new: int) -> bool:
-        """Elements of two ops' results look alike, but each belongs to its op."""
+        """Whether two elements of results come from paired ops. By themselves they look alike."""
         sources = self.old[old].operands[:1], self.new[new].operands[:1]
         return not all(sources) or (
             sources[0][0] in self.forward and sources[1][0] in self.backward
@@ -68,7 +68,7 @@ def _text(statement: Statement) -> Hashable:
 
 
 def _value_numbers(statements: list[Statement], numbers: dict[Hashable, int]) -> list[int]:
-    """Equal for statements that compute the same from the same inputs."""
+    """Numbers the statements, alike where they compute the same from the same inputs."""
     signatures: defaultdict[int, list[str]] = defaultdict(list)
     for each in statements:
         if each.callee == INPUT:

@@ -19,7 +19,7 @@ class Row(NamedTuple):
 
 
 def side_by_side(before: str, after: str, context: int = 3) -> list[Row]:
-    """Unchanged lines further than `context` from a change become one SKIPPED row."""
+    """The rows of a diff. Unchanged lines beyond `context` become one SKIPPED row."""
     old, new = (text.split("\n") if text else [] for text in (before, after))
     rows = list(_rows(old, new, *_identities(before, after, old, new)))
     if all(row.kind == SAME for row in rows):

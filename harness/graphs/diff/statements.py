@@ -30,7 +30,7 @@ class Statement:
 
     @property
     def builtin(self) -> str:
-        """`clone` for `aten.clone` and for `x.clone()`; empty for a custom op."""
+        """The built-in op's bare name, as `clone` for `x.clone()`; empty for a custom op."""
         parts = self.op.split(".")
         return parts[1] if parts[0] in _BUILTIN and parts[1:] else ""
 
