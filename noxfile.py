@@ -40,6 +40,13 @@ def tests(session: nox.Session) -> None:
     session.run("pytest", "-n", "auto", "-k", f"not known_bugs or ({sample})", *session.posargs)
 
 
+@nox.session
+def unit(session: nox.Session) -> None:
+    """Run the unit tests, in under a minute."""
+    session.install(TORCH, TRITON, HYPOTHESIS, "-e", ".[test]")
+    session.run("pytest", "-n", "auto", "tests/unit", *session.posargs)
+
+
 @nox.session(venv_backend="uv|virtualenv")
 @nox.parametrize("torch", list(VERSIONS.values()), ids=list(VERSIONS))
 def versions(session: nox.Session, torch: str) -> None:
@@ -76,7 +83,7 @@ def fuzz(session: nox.Session) -> None:
 
 @nox.session
 def bench(session: nox.Session) -> None:
-    """Time the harness against a loop by hand. `-- scale` and `-- size` measure its growth."""
+    """Time the harness against a loop by hand. Also `-- savings`, `scale` and `size`."""
     session.install(TORCH, "-e", ".")
     session.run("python", "bench/run.py", *session.posargs)
 

@@ -3,6 +3,9 @@ import textwrap
 
 import pytest
 
+# These are run as copies, so that no update can rewrite them.
+collect_ignore = ["released"]
+
 PRELUDE = '''\
 import pytest
 import torch

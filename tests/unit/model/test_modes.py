@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.model.modes import cover, describe, matrix, select
+from harness.model.modes import Mode, columns_for, cover, describe, matrix, select
 
 
 def test_words_must_all_hold_and_a_list_is_any():
@@ -32,3 +32,10 @@ def test_a_cover_names_exactly_its_modes(modes):
         return {mode for mode in matrix() if mode.has(words)}
 
     assert set().union(*map(expand, cover(modes, expand))) == modes
+
+
+def test_other_runners_are_selected_only_by_name():
+    others = matrix(["more"], ["shapes"])
+    assert len(select("static", matrix(), others)) == 8
+    assert select("more-static", matrix(), others) == [Mode.parse("more-static")] == others[:1]
+    assert columns_for([others[1], matrix()[0]]) == (*matrix(), *others)

@@ -1,6 +1,7 @@
 """The golden format and its table, without pytest or torch in the way."""
 
 import ast
+import dataclasses
 from pathlib import Path
 
 import pytest
@@ -13,9 +14,11 @@ from harness.goldens.store import GoldenError, Slot
 from harness.goldens.table import Golden
 from harness.goldens.text import format_golden, parse_golden
 from harness.model.modes import Mode, matrix
+from harness.runners import RUNNERS
 
 # Written by a release, and never to be rewritten: every later release must read it.
-FORMAT_1 = (Path(__file__).parent / "formats" / "format-1.golden").read_text(encoding="utf-8")
+RELEASED = Path(__file__).parents[2] / "released" / "b989ef3"
+FORMAT_1 = (RELEASED / "format-1.golden").read_text(encoding="utf-8")
 MODE = Mode.parse("inductor-static-v1-default")
 
 
@@ -149,3 +152,19 @@ def test_an_inline_literal_is_replaced_and_nothing_else(newline, encoding):
 def test_an_inline_literal_that_is_not_there_is_refused(source):
     with pytest.raises(InlineError):
         replace_literal(source.encode(), 0, "old", "new")
+
+
+def test_all_stays_the_sixteen_modes_whatever_runners_there_are(monkeypatch):
+    monkeypatch.setitem(RUNNERS, "more", dataclasses.replace(RUNNERS["inductor"], name="more"))
+    header = "# torch-op-harness golden, format 1\n# recorded with torch 2.13\n"
+    golden = parse_golden(header + "== aot: all\ndef f():\n== end")
+    assert len(golden.histories) == 16 and all(golden.graphs(mode, (2, 13)) for mode in matrix())
+    assert not any(golden.graphs(mode, (2, 13)) for mode in RUNNERS["more"].modes)
+
+
+def test_a_mode_with_fewer_axes_is_read_without_its_runner():
+    golden, mode = Golden(), Mode("more", grad="inference")
+    golden.record(mode, (2, 13), graph("a"))
+    golden = parse_golden(format_golden(golden))
+    assert not golden.keep_only([mode]) and golden.graphs(mode, (2, 13)) == graph("a")
+    assert not golden.graphs(Mode("more", grad="default"), (2, 13))

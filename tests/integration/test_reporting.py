@@ -115,3 +115,23 @@ def test_without_a_compiler_there_is_one_message(project, monkeypatch):
     output = result.stdout.str()
     assert output.count("Install g++") == 1 and output.count("FAILED") == 1
     assert "4 cells could not run" in output and "Traceback" not in output
+
+
+def test_pytest_prints_a_broken_contract_once_before_the_modes(either):
+    either.write(
+        "cases/ops.py",
+        """
+        @op("(Tensor x) -> ()")
+        def hidden(x):
+            x.add_(1)
+
+        @case(inputs=vector, modes="aot_eager-static", golden=False)
+        def writes(x):
+            hidden(x)
+            return x + 1
+        """,
+    )
+    result = either.run("-rN")
+    result.assert_outcomes(failed=4)
+    assert result.stdout.str().count("which its schema does not declare") == 1
+    result.stdout.fnmatch_lines(["[[]contract[]] ops*hidden writes to `x`*", "T T  T T *"])

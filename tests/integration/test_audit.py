@@ -7,8 +7,10 @@ import signal
 import pytest
 import torch
 from planting import bump, copy_into, loses_writes
+from torch._higher_order_ops import auto_functionalize
 
 from harness import DeclarationError, audit, op
+from harness.model.modes import Mode
 
 ONE = "aot_eager-static-v2-default"
 
@@ -198,3 +200,17 @@ def test_an_audit_of_nothing_fails(project):
     result = project.run("--harness-audit=misspelt")
     assert result.ret == pytest.ExitCode.TESTS_FAILED
     result.stdout.fnmatch_lines(["Nothing was audited in 'misspelt'*"])
+
+
+@pytest.mark.parametrize(("flags", "is_blamed"), [([], True), (["--harness-no-blame"], False)])
+def test_an_audit_of_tests_honours_no_blame(project, monkeypatch, flags, is_blamed):
+    name = f"blamed{len(flags)}"
+    monkeypatch.setenv("PYTEST_ADDOPTS", "-p no:randomly -p no:pytest-golden")
+    # With this fault in torch, every op loses its write. One use in one mode is enough to see it.
+    monkeypatch.setattr(auto_functionalize, "do_auto_functionalize_v2", lambda *_, **__: None)
+    monkeypatch.setattr("harness.api.options.matrix", lambda: [Mode.parse(ONE)])
+    monkeypatch.setattr("harness.auditing.auditing._COVERING", [])
+    project.write("test_ops.py", LIBRARY.replace("NAME", name), prelude="")
+    result = project.run(f"--harness-audit={name}", "-v", "test_ops.py::test_sound[2]", *flags)
+    assert "the plain call:" in result.stdout.str()
+    assert ("It first goes wrong in functionalization" in result.stdout.str()) == is_blamed

@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 
 import faults_in_torch
 import pytest
@@ -143,19 +142,22 @@ def deadly(graph, examples):
         open("killed", "w").close()
         os.kill(os.getppid(), signal.SIGKILL)  # The worker, of which this is a copy.
         os._exit(1)
-    open("went on", "w").close()
+    if not os.path.exists("told"):
+        open("told", "w").close()
+        open("went on", "w").close()
     return graph
 """
 
 
+@pytest.mark.timeout(300)
 def test_a_dead_worker_is_replaced_and_ctrl_c_leaves_the_findings(project):
     project.write("cases/aimed.py", DEADLY + TARGET.replace("BACKEND", "deadly"))
+    os.mkfifo(project.root / "went on")
     command = [sys.executable, "-m", "pytest", "-n1", "--harness-fuzz=600"]
     with subprocess.Popen(
         command, cwd=project.root, stdout=subprocess.PIPE, text=True, start_new_session=True
     ) as run:
-        while run.poll() is None and not (project.root / "went on").exists():
-            time.sleep(0.2)
+        (project.root / "went on").read_bytes()  # A pipe: this returns when the backend writes.
         os.killpg(run.pid, signal.SIGINT)
         output = run.communicate()[0]
     (kept,) = (project.root / "fuzz-findings").glob("worker_died_*/case.py")

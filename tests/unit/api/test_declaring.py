@@ -161,5 +161,5 @@ def test_how_a_size_reaches_the_factory(factory, size):
 
 
 def test_importing_the_package_does_not_import_torch():
-    code = "import sys, harness, harness.plugin.session; sys.exit('torch' in sys.modules)"
+    code = "import sys, harness.plugin.session, harness.runners; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

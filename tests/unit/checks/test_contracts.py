@@ -216,26 +216,6 @@ def test_a_broken_contract_can_be_a_known_bug():
     assert report.ok and [each.kind for each in report.known] == ["contract", "mutation"], report
 
 
-def test_pytest_prints_a_broken_contract_once_before_the_modes(either):
-    either.write(
-        "cases/ops.py",
-        """
-        @op("(Tensor x) -> ()")
-        def hidden(x):
-            x.add_(1)
-
-        @case(inputs=vector, modes="aot_eager-static", golden=False)
-        def writes(x):
-            hidden(x)
-            return x + 1
-        """,
-    )
-    result = either.run("-rN")
-    result.assert_outcomes(failed=4)
-    assert result.stdout.str().count("which its schema does not declare") == 1
-    result.stdout.fnmatch_lines(["[[]contract[]] ops*hidden writes to `x`*", "T T  T T *"])
-
-
 def test_a_kernel_that_reads_an_attribute_of_its_argument_is_checked():
     def inputs():
         weight = torch.ones(4)

@@ -325,3 +325,25 @@ def test_common_crashes_say_what_to_do():
     assert "fake kernel" in run()
     forward_only.register_fake(torch.empty_like)
     assert "requires_grad_(False)" in run()
+
+
+class Recurrent(torch.nn.Module):
+    """Rebinds its state to part of a temporary, and to a tensor that grows."""
+
+    def __init__(self):
+        super().__init__()
+        self.last, self.keys = torch.zeros(4), None
+
+    def forward(self, x):
+        hidden = torch.nn.functional.gelu(x) * x.exp() + self.last
+        self.last = hidden[-1]
+        key = (x * 2).view(1, 1, -1, 4).transpose(1, 2)
+        self.keys = key + 1 if self.keys is None else torch.cat([self.keys, key], 2)
+        return hidden.sum()
+
+
+def test_state_that_a_call_allocates_may_have_any_layout():
+    inputs = lambda: torch.randn(12, 4)  # noqa: E731
+    assert check(Recurrent, inputs, modes=f"inductor-{ONE}", tolerance=1e-4).ok
+    report = check_planted(Recurrent, lambda args, outs: [out + 1 for out in outs], inputs)
+    assert "`self.last` differs" in str(report)
