@@ -12,6 +12,10 @@ from pathlib import Path
 
 PYTEST = ["-m", "pytest", "-q", "-p", "no:cacheprovider"]
 RUNNERS = {"by hand": ["by_hand.py"], "pytest": PYTEST, "pytest -n 2": [*PYTEST, "-n", "2"]}
+SHORTCUTS = [
+    *("with_room_for_frames", "collecting_only_new_objects", "not_collecting"),
+    *("exit_without_collecting", "without_bookkeeping", "remembered_probe"),
+]
 
 
 def run(folder, arguments, cache="cache", **variables):
@@ -43,6 +47,19 @@ def speed(folder, rounds):
         print(f"{state} {name:12} {statistics.median(times):5.1f} s   ratio {spread}")
 
 
+def savings(folder, rounds):
+    command = [*PYTEST, "-n", "2", "-p", "without"]
+    run(folder, [*command, "--update-goldens"])
+    seconds = {name: [] for name in ["", *SHORTCUTS]}
+    for number in range(rounds):
+        for name in list(seconds)[:: -1 if number % 2 else 1]:
+            seconds[name].append(run(folder, command, BENCH_WITHOUT=name)[0])
+    for name in SHORTCUTS:
+        saved = [1 - on / off for on, off in zip(seconds[""], seconds[name], strict=True)]
+        spread = f"({min(saved):.0%} to {max(saved):.0%})"
+        print(f"{name:28} saves {statistics.median(saved):.0%} {spread}")
+
+
 def scale(folder, rounds):
     run(folder, [*PYTEST, "-n", "2", "--update-goldens"])
     for golden in list(folder.glob("goldens/cells/*_0.golden")):
@@ -67,10 +84,10 @@ def size(folder, rounds):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (speed, scale, size)}
+    parts = {part.__name__: part for part in (speed, savings, scale, size)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", choices=list(parts), default="speed")
-    parser.add_argument("--rounds", type=int, default=3, help="of the comparison of speed")
+    parser.add_argument("--rounds", type=int, default=3, help="of `speed` and `savings`")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         copy = shutil.copytree(Path(__file__).parent, Path(scratch, "bench"))
