@@ -1,6 +1,7 @@
 """A runner that is added from outside, with no change to the harness."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -123,3 +124,10 @@ def test_a_runner_without_dynamo_or_axes():
 def test_a_name_that_is_taken_or_is_no_word(options):
     with pytest.raises(DeclarationError, match="one word that is not taken"):
         runners.register(Traced(**options))
+
+
+def test_the_example_in_the_docs():
+    page = (Path(__file__).parents[2] / "docs/development.md").read_text(encoding="utf-8")
+    exec(page.partition("```python")[2].partition("```")[0], {})
+    report = check(bumped, vector, modes="partitioned-static")
+    assert report.ok and report.modes[0] == "partitioned-static-default", report
