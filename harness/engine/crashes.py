@@ -9,6 +9,7 @@ from harness.engine.play import PlayError
 from harness.engine.scenario import Scenario
 from harness.model.errors import show_frames
 from harness.model.findings import NO_CXX_COMPILER, Finding
+from harness.runners.confirm import NOTHING_COMPILED
 from harness.system.origins import Origin, frames_of
 
 _MESSAGE_LINES = 20
@@ -58,6 +59,8 @@ def eager_crash(stop: PlayError, scenario: Scenario) -> Finding:
 def compiled_crash(stop: PlayError, scenario: Scenario) -> Finding:
     if crashes.lacks_compiler(stop.error):
         return _NO_COMPILER
+    if crashes.found_no_frames(stop.error):
+        return NOTHING_COMPILED
     error = crashes.unwrapped(stop.error)
     where = " in its backward pass" * (stop.phase == "backward") + scenario.label(stop.call)
     first, *rest = _lines(error)

@@ -18,16 +18,21 @@ from harness.runners.runner import Runner, Settings
 NO_GRAPH, SHAPES = "no_graph", "shapes"
 
 _WRAPPERS = {"v1": "auto_functionalized", "v2": "auto_functionalized_v2"}
+NOTHING_COMPILED = Finding(
+    "crash",
+    NO_GRAPH,
+    "torch.compile captured no graph, so nothing was tested",
+    [
+        "Either the case does nothing with a tensor, or compiling is switched off",
+        "(TORCHDYNAMO_DISABLE, TORCH_COMPILE_DISABLE, torch.compiler.disable, set_stance).",
+    ],
+    at_fault="setup",
+)
 
 
 def missing_graphs(compiled: Sequence[Compilation], runner: Runner) -> Finding | None:
     if not compiled:
-        details = [
-            "Either the case does nothing with a tensor, or compiling is switched off",
-            "(TORCHDYNAMO_DISABLE, TORCH_COMPILE_DISABLE, torch.compiler.disable, set_stance).",
-        ]
-        headline = "torch.compile captured no graph, so nothing was tested"
-        return Finding("crash", NO_GRAPH, headline, details, at_fault="setup")
+        return NOTHING_COMPILED
     if any(each.is_stale for each in compiled):
         headline = "The backend edited the graph but did not call recompile(), so the old one ran"
         return Finding("crash", "stale_graph", headline, at_fault="setup")

@@ -20,5 +20,10 @@ def lacks_compiler(error: BaseException) -> bool:
     )
 
 
+def found_no_frames(error: BaseException) -> bool:
+    """Whether this is how `fullgraph=True` says that compiling is switched off."""
+    return isinstance(error, RuntimeError) and "found no compiled frames" in str(error)
+
+
 def is_graph_break(error: BaseException) -> bool:
     return isinstance(error, Unsupported)
