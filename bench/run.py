@@ -8,13 +8,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 PYTEST = ["-m", "pytest", "-q", "-p", "no:cacheprovider"]
 RUNNERS = {"by hand": ["by_hand.py"], "pytest": PYTEST, "pytest -n 2": [*PYTEST, "-n", "2"]}
 SHORTCUTS = [
     *("with_room_for_frames", "collecting_only_new_objects", "not_collecting"),
-    *("exit_without_collecting", "without_bookkeeping", "remembered_probe"),
+    *("stop_collecting", "without_bookkeeping"),
 ]
 
 
@@ -48,16 +49,27 @@ def speed(folder, rounds):
 
 
 def savings(folder, rounds):
+    """Runs each pair at once and counts CPU time, since a shared machine's speed drifts."""
     command = [*PYTEST, "-n", "2", "-p", "without"]
     run(folder, [*command, "--update-goldens"])
-    seconds = {name: [] for name in ["", *SHORTCUTS]}
-    for number in range(rounds):
-        for name in list(seconds)[:: -1 if number % 2 else 1]:
-            seconds[name].append(run(folder, command, BENCH_WITHOUT=name)[0])
-    for name in SHORTCUTS:
-        saved = [1 - on / off for on, off in zip(seconds[""], seconds[name], strict=True)]
-        spread = f"({min(saved):.0%} to {max(saved):.0%})"
-        print(f"{name:28} saves {statistics.median(saved):.0%} {spread}")
+    with ProcessPoolExecutor(2) as pool:
+        for name in SHORTCUTS:
+            pairs = (
+                pool.map(cpu_seconds, [folder] * 2, [command] * 2, ["", name])
+                for _ in range(rounds)
+            )
+            saved = [1 - on / off for on, off in pairs]
+            spread = f"({min(saved):.0%} to {max(saved):.0%})"
+            print(f"{name:28} saves {statistics.median(saved):.1%} {spread}", flush=True)
+
+
+def cpu_seconds(folder, arguments, without):
+    before = os.times()
+    run(folder, arguments, BENCH_WITHOUT=without)
+    after = os.times()
+    return (
+        after.children_user + after.children_system - before.children_user - before.children_system
+    )
 
 
 def scale(folder, rounds):

@@ -11,8 +11,6 @@ if name == "with_room_for_frames":
     heap.with_room_for_frames = lambda task: task()
 elif name in vars(heap):
     setattr(heap, name, contextlib.nullcontext)
-elif name == "remembered_probe":
-    Patch.PROBE.attribute = "absent"
 elif name == "without_bookkeeping":
     for patch in Patch:
         if patch.name.endswith(("GUARD_PROFILE", "PHILOX", "DUMP")):

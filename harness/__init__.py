@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from harness.model.findings import Failure as Failure
     from harness.model.report import AuditReport as AuditReport
     from harness.model.report import Report as Report
+    from harness.model.unchecked import Unchecked as Unchecked
 
 # Names load on first use, so that importing this package does not import torch.
 _HOMES = {
@@ -31,6 +32,7 @@ _HOMES = {
     **dict.fromkeys(["Blame", "Failure"], "model.findings"),
     **dict.fromkeys(["AuditReport", "Report"], "model.report"),
     "DeclarationError": "model.errors",
+    "Unchecked": "model.unchecked",
     "audit": "auditing.auditing",
     "fuzz": "fuzzing.target",
 }

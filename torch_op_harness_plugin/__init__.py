@@ -28,6 +28,7 @@ _FLAGS = {
     "shard K/N": "run the Kth of N parts of the tests; no two parts update the same golden",
     "repro DIR": "write the reproducers of failures under DIR (default: in pytest's cache folder)",
     "no-blame": "report failures at once, without their stage or a reproducer",
+    "unchecked {list,fail}": "list what a cell did not check (default), or fail the cell for it",
     "audit NAMESPACE": "audit the ops in NAMESPACE, from the tests' calls; may be repeated",
     "audit-strict": "let the uses that torch miscompiles for any op fail an audit too",
     "fuzz SECONDS": "fuzz schemas and programs for this long, in place of running the tests",
@@ -37,6 +38,7 @@ _FLAGS = {
 }
 _PARSING: dict[str, dict[str, Any]] = {
     "device": {"choices": ["cpu", "cuda"], "default": "cpu"},
+    "unchecked": {"choices": ["list", "fail"], "default": "list"},
     "report": {"action": "append", "default": []},
     "audit": {"action": "append"},
     "fuzz": {"type": float},

@@ -30,12 +30,15 @@ def root_of(config: pytest.Config) -> Path:
 def cases_folder(path: Path, config: pytest.Config) -> Path | None:
     """The `cases/` folder that holds the file. Folders above the project do not count."""
     root = root_of(config)
+    # With `-c ci/pytest.ini`, pytest's root is beside the project's files, not above them.
+    tops = [root] if path.is_relative_to(root) else [root, config.invocation_params.dir]
     for folder in reversed(path.parents):
         if folder.name != "cases":
             continue
+        is_above = any(folder in top.parents for top in tops)
         # With no ini file, pytest's root is wherever it was started, which may be in `cases/`.
         started_inside = config.inipath is None and (folder.parent / "goldens").is_dir()
-        if folder.is_relative_to(root) or started_inside:
+        if not is_above or started_inside:
             return folder
     return None
 

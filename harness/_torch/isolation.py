@@ -6,6 +6,7 @@ import importlib
 import logging
 import random
 import warnings
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -35,6 +36,29 @@ def seed(value: int) -> None:
     random.seed(value)
 
 
+def generator_states() -> dict[str, int]:
+    """A digest of each global generator's state, by whose it is."""
+    states = {"torch": torch.get_rng_state()}
+    if torch.cuda.is_initialized():
+        states["CUDA"] = torch.cuda.get_rng_state()
+    of_numpy: Any = numpy.random.get_state()
+    return {
+        **{name: zlib.crc32(state.numpy().data) for name, state in states.items()},
+        "NumPy": zlib.crc32(of_numpy[1], of_numpy[2]),
+        "Python": hash(random.getstate()[1]),
+    }
+
+
+@contextmanager
+def generators_restored() -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(numpy.random.set_state, numpy.random.get_state())
+        gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+        stack.enter_context(torch.random.fork_rng(devices=gpus))
+        yield
+
+
 @contextmanager
 def isolated() -> Iterator[None]:
     with ExitStack() as stack:
@@ -44,10 +68,7 @@ def isolated() -> Iterator[None]:
         stack.enter_context(warnings.catch_warnings())
         # torch's use of its own deprecated code would be a crash under `-W error`.
         warnings.filterwarnings("ignore", category=DeprecationWarning, module=r"torch\.")
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(numpy.random.set_state, numpy.random.get_state())
-        gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-        stack.enter_context(torch.random.fork_rng(devices=gpus))
+        stack.enter_context(generators_restored())
         stack.enter_context(dispatch_state_restored())
         stack.enter_context(forgetting_compiles())
         stack.enter_context(_trace_log_kept_from_pytest())

@@ -1,7 +1,7 @@
 """Every attribute of another package that the harness replaces. Each is put back afterwards.
 
 Without a required one, no cell can be judged. Without another, only what it serves is lost. The
-savings are shares of the benchmark's time, from `./nox -s bench -- savings`.
+savings are shares of the benchmark's CPU time, from `./nox -s bench -- savings`.
 """
 
 import pkgutil
@@ -29,6 +29,11 @@ class Patch(Enum):
     OLD_PRE_GRAD = f"{_COMPILE_FX}pre_grad_passes", _REQUIRED, "sees that pass on older versions"
     GRAPH_PASS = f"{_OBSERVER}apply_graph_pass", _REQUIRED, "sees or skips a pass"
     MODULE_PASS = f"{_OBSERVER}apply_gm_pass", _REQUIRED, "sees or skips a pass"
+    PATTERNS = (
+        "torch._inductor.pattern_matcher:PatternMatcherPass.apply",
+        _OPTIONAL,
+        "sees or skips the patterns that torch applies past its observer",
+    )
     BACKEND = f"{_DYNAMO}.output_graph:OutputGraph.call_user_compiler", _REQUIRED, "sees a rewrite"
     AOT = f"{_DYNAMO}.backends.common:aot_module_simplified", _REQUIRED, "sees what AOT is given"
     RECOMPILE = (
@@ -64,8 +69,7 @@ class Patch(Enum):
         "draws the same programs whichever modules are loaded",
     )
     RESTARTS = "xdist.dsession:DSession._max_worker_restart", _OPTIONAL, "lets every cell die"
-    # Only for speed. The first saves PROBE%, and the others together BOOK%.
-    PROBE = "torch._inductor.cpu_vec_isa:VecISA.check_build", _OPTIONAL, "remembers a passed probe"
+    # Only for speed. Together they save 14%.
     GUARD_PROFILE = f"{_DYNAMO}.guards:profile_guard_manager", _OPTIONAL, "skips timing the guards"
     PHILOX = "torch._decomp.decompositions_for_rng:PhiloxState.reset", _OPTIONAL, "skips idle fakes"
     DYNAMO_DUMP = f"{_DYNAMO}.utils:_get_dynamo_config_for_logging", _OPTIONAL, _DUMP

@@ -1,15 +1,12 @@
 """Tensors as bytes."""
 
-import re
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from harness._torch.ops.library import BUILTIN_NAMESPACES
-
-_ALLOCATORS = re.compile("(new_)?empty(_like|_permuted|_strided)?")
 _MARKS = ("_dynamo_dynamic_indices", "_dynamo_weak_dynamic_indices", "_dynamo_unbacked_indices")
 
 
@@ -29,8 +26,13 @@ def parts_of(tensor: torch.Tensor) -> dict[str, object]:
     """What a tensor that is not plain consists of."""
     if torch.nn.parameter.is_lazy(tensor):
         return {}
+    if tensor.layout == torch.jagged:  # Its other parts are caches, which eager fills as it goes.
+        jagged: Any = tensor
+        return {name: getattr(jagged, name) for name in ("_values", "_offsets", "_lengths")}
     if is_traceable_wrapper_subclass(tensor):
-        return {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}
+        names, metadata = tensor.__tensor_flatten__()
+        parts = {name: getattr(tensor, name) for name in names}
+        return {**parts, "__tensor_flatten__()[1]": metadata}
     if tensor.is_nested:
         return {"unbind()": tensor.unbind()}
     if tensor.is_meta:
@@ -47,6 +49,10 @@ def storage_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
+def fill_with_zeros(tensor: torch.Tensor) -> None:
+    storage_bytes(tensor).zero_()
+
+
 def negated_view(tensor: torch.Tensor) -> torch.Tensor:
     return torch._neg_view(tensor)
 
@@ -59,27 +65,22 @@ def is_marked_dynamic(value: object) -> bool:
     return isinstance(value, torch.Tensor) and any(getattr(value, mark, None) for mark in _MARKS)
 
 
-class FillEmpty(TorchDispatchMode):
-    """Calls `fill` on what `torch.empty` and its kin return, inside custom ops' kernels too."""
+def holders(tensor: torch.Tensor) -> int:
+    """A number that grows when something takes hold of the tensor or of its storage."""
+    of_storage: int = torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+    return sys.getrefcount(tensor) + of_storage + int(tensor._use_count())  # type: ignore[attr-defined]
 
-    supports_higher_order_operators = True
 
-    def __init__(self, fill: Callable[[torch.Tensor], None]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._fill = fill
-
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if func.namespace not in BUILTIN_NAMESPACES and not types:
-            # A mode is off while it handles a call, so enter it again and step below it.
-            with self:
-                return func.redispatch(kernel_keys(func, args, kwargs), *args, **kwargs)
-        result = func(*args, **kwargs)
-        if func.namespace == "aten" and _ALLOCATORS.fullmatch(func._opname) and is_plain(result):
-            self._fill(result)
-        return result
+def with_parts(
+    tensor: torch.Tensor, change: Callable[[torch.Tensor], torch.Tensor]
+) -> torch.Tensor:
+    """A wrapper subclass like this one, in which `change` has replaced each plain tensor."""
+    if not is_traceable_wrapper_subclass(tensor):
+        return change(tensor)
+    names, context = tensor.__tensor_flatten__()
+    parts = {name: with_parts(getattr(tensor, name), change) for name in names}
+    rebuild: Callable[..., torch.Tensor] = type(tensor).__tensor_unflatten__
+    return rebuild(parts, context, tensor.shape, tensor.stride())
 
 
 def kernel_keys(op: Any, *arguments: object) -> Any:

@@ -17,8 +17,9 @@ from harness.diagnose.explaining import explain
 from harness.engine.cell import Cell
 from harness.engine.target import Target, own_name
 from harness.model.errors import DeclarationError, points_at_user
-from harness.model.findings import Failure, Finding, add_failures
+from harness.model.findings import Failure, Finding, add_failures, failures_by_kind
 from harness.model.report import REPLAYED, Report
+from harness.model.unchecked import Unchecked, add_unchecked
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -47,13 +48,14 @@ def check(
             result, key = judge_cell(cell, folder), cell.label
             add_failures(report.failures, result.failures, label)
             add_failures(report.known, result.known, label)
+            add_unchecked(report.unchecked, result.unchecked, key)
             if result.skipped:
                 report.not_run[key] = result.skipped
                 continue
             report.replayed += [key] * (result.triton == REPLAYED)
             report.graphs[key], report.logs[key] = result.graphs, result.log
-            if notes := result.notes + spec.idle_expectations():
-                report.notes[key] = notes
+            if result.notes:
+                report.notes[key] = result.notes
     report.failures.sort(key=lambda failure: failure.kind != "contract")
     return report
 
@@ -68,9 +70,13 @@ def judge_cell(cell: Cell, reproducer_folder: Callable[[], Path] | None) -> Cell
             raise
         finding = Finding("crash", "unsupported_torch", str(moved), at_fault="harness")
         return CellResult([Failure.of([finding])])
-    result.notes += contracts.notes
+    idle = [Unchecked("expectation", text) for text in cell.spec.idle_expectations()]
+    result.unchecked = list(dict.fromkeys([*result.unchecked, *contracts.unchecked, *idle]))
+    result.notes = list(dict.fromkeys([*result.notes, *map(str, result.unchecked)]))
     if cell.spec.blame and result.failures:
         explain(cell, result, reproducer_folder, op_is_broken=bool(contracts.breaches))
+    if cell.spec.unchecked == "fail":
+        result.failures += failures_by_kind([each.finding for each in result.unchecked], cell.mode)
     return result
 
 

@@ -10,7 +10,7 @@ from harness.model.known_bugs import KnownBug
 from harness.model.modes import Selector
 
 # A changed graph is accepted by updating the golden, not by a mark.
-_MARKABLE = [kind for kind in KINDS if kind != "golden"]
+_MARKABLE = [kind for kind in KINDS if kind not in ("golden", "unchecked")]
 
 
 @points_at_user

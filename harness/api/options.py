@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 import torch
 from torch.nn.parameter import is_lazy
@@ -11,12 +11,14 @@ from harness._torch import devices
 from harness._torch.compiler import settings
 from harness.api.inputs import bind_inputs, parse_params
 from harness.checks.compiles import GraphBreaks
+from harness.checks.counting import Times, parse_count
 from harness.compare.tolerance import Tolerance
 from harness.engine.cell import Expectation, Spec
 from harness.engine.target import constructor_params
 from harness.model.errors import DeclarationError, did_you_mean
 from harness.model.known_bugs import KnownBug
 from harness.model.modes import DEVICES, Selector, matrix, select
+from harness.model.unchecked import POLICIES
 from harness.runners import RUNNERS
 from harness.runners.runner import Runner
 from harness.runners.torch_compile import INDUCTOR, runner_for
@@ -35,9 +37,11 @@ class Options(TypedDict, total=False):
     expect: Expectation | Sequence[Expectation] | None
     known_bug: KnownBug | Sequence[KnownBug] | None
     blame: bool
-    graph_breaks: int
+    graph_breaks: Times
     device: str | None
     cuda_graphs: bool
+    state: Callable[[], object] | None
+    unchecked: Literal["list", "fail"] | None
 
 
 def parse_options(inputs: object, options: Mapping[str, Any], extra: Sequence[str]) -> list[Spec]:
@@ -61,8 +65,16 @@ def parse_options(inputs: object, options: Mapping[str, Any], extra: Sequence[st
             raise DeclarationError(f"{name}= takes True or False; got {options[name]!r}.")
     if (device := options.get("device")) not in (None, *DEVICES):
         raise DeclarationError(f'device= takes "cpu" or "cuda"; got {device!r}.')
-    if type(breaks := options.get("graph_breaks", 0)) is not int or breaks < 0:
-        raise DeclarationError(f"graph_breaks= takes their number, 0 or more; got {breaks!r}.")
+    breaks = parse_count("graph_breaks=", options.get("graph_breaks", 0))
+    may_break = breaks.allowed != range(1)
+    if (unchecked := options.get("unchecked")) not in (None, *POLICIES):
+        raise DeclarationError(f'unchecked= takes "list" or "fail"; got {unchecked!r}.')
+    state = options.get("state")
+    if state is not None and not callable(state):
+        raise DeclarationError(
+            "state= takes a function that returns the tensors, as in `state=lambda: [cache]`; got "
+            f"a {type(state).__name__}."
+        )
     modes = select(options.get("modes"), default, everything)
     bug_modes = [(bug, select(bug.modes, default, everything)) for bug in bugs]
     expected = [
@@ -79,13 +91,15 @@ def parse_options(inputs: object, options: Mapping[str, Any], extra: Sequence[st
             tolerance=Tolerance.parse(options.get("tolerance")),
             inductor_config=_parse_config("inductor", options.get("inductor_config")),
             dynamo_config=_parse_config("dynamo", options.get("dynamo_config")),
-            expectations=expected + [(GraphBreaks(None, breaks), modes)] * bool(breaks),
+            expectations=expected + [(GraphBreaks(None, breaks), modes)] * may_break,
             known_bugs=[each for each in bug_modes if settings.torch_version() in each[0].versions],
             blame=options.get("blame", True),
-            allows_graph_breaks=bool(breaks),
+            allows_graph_breaks=may_break,
             device=device or "cpu",
             only_device=device,
             cuda_graphs=options.get("cuda_graphs", False),
+            state=state,
+            unchecked=unchecked,
         )
         for params_id, params in parse_params(options.get("params")).items()
     ]

@@ -9,7 +9,14 @@ from typing import TYPE_CHECKING
 
 from harness._torch.isolation import isolated
 from harness._torch.ops.interception import chosen_overload
-from harness._torch.ops.library import Op, find_overloads, is_custom, overloads_of, schema_of
+from harness._torch.ops.library import (
+    Op,
+    coordinates,
+    find_overloads,
+    is_opaque,
+    overloads_of,
+    schema_of,
+)
 from harness._torch.triton_interpreter import interpreting_triton
 from harness.api.check import temporary_folder
 from harness.api.options import Options, parse_options, require_device
@@ -25,8 +32,9 @@ from harness.engine.executor import safest_executor, start_compiler
 from harness.engine.scenario import INPUT_SEEDS, Inputs, making_tensors
 from harness.model.errors import DeclarationError, did_you_mean, first_line, points_at_user
 from harness.model.findings import Failure, Finding, add_failures, label_prefix
-from harness.model.modes import select
+from harness.model.modes import EAGER, select
 from harness.model.report import AuditReport
+from harness.model.unchecked import Unchecked, add_unchecked
 from harness.runners.torch_compile import INDUCTOR
 
 if TYPE_CHECKING:
@@ -73,7 +81,7 @@ def audit(
             with interpreting_triton(spec.device):
                 call = _freeze(overloads, factory, spec.device)
                 auditor.audit(call, spec, ", ".join(filter(None, labels)))
-    return auditor.finish()
+    return auditor.finish(specs[0].unchecked)
 
 
 def _overloads(op: object) -> list[Op]:
@@ -83,7 +91,7 @@ def _overloads(op: object) -> list[Op]:
             f'audit takes an op or "namespace::name"; got {op!r}. For a function that calls ops, '
             "use `check`, or pytest --harness-audit."
         )
-    if not is_custom(found[0].namespace):
+    if not is_opaque(found[0]) or coordinates(found[0]):
         raise DeclarationError(f"{found[0].name()} is one of torch's own ops. Use `check` for it.")
     return found
 
@@ -148,6 +156,8 @@ class Auditor:
         call, report, prefix = screening.call, self.report, label_prefix(label)
         if not screening.is_repeatable:
             report.skipped[prefix + "comparing values"] = "the op gives other values each time"
+            text = f"{call.name} gives other values each time, so none were compared."
+            add_unchecked(report.unchecked, [Unchecked("state", text)], EAGER)
         spec = replace(spec, tolerance=_by_dtype(spec.tolerance, call))
         for use in uses_of(screening):
             modes = spec.modes
@@ -164,14 +174,20 @@ class Auditor:
             elif modes:
                 report.variants.append(prefix + use.title)
                 report.modes = list(dict.fromkeys([*report.modes, *map(str, modes)]))
+            for each in verdicts.unchecked:
+                for mode in each.modes:
+                    add_unchecked(report.unchecked, [replace(each, modes=())], mode)
             add_failures(report.failures, verdicts.ops_faults, label)
             add_failures(report.torch_faults, verdicts.torchs_faults, label)
 
-    def finish(self) -> AuditReport:
+    def finish(self, unchecked: str | None) -> AuditReport:
         found = (each for screening in self._screenings for each in screening.faults())
         self.report.failures[:0] = [Failure.of([each]) for each in rules.distinct(found)]
         if self.strict:
             self.report.failures += self.report.torch_faults
+        if unchecked == "fail":
+            gaps = (replace(each.finding, at_fault="case") for each in self.report.unchecked)
+            self.report.failures += [Failure.of([each]) for each in gaps]
         return self.report
 
 

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 
 from harness._torch.ops.interception import Args, Kwargs, intercepting, unobserved
-from harness._torch.ops.library import Op, find_op, ops_in, schema_of
+from harness._torch.ops.library import Op, by_name, find_op, ops_in, schema_of
 from harness._torch.pytree import plain_tensors, tree_leaves
 from harness._torch.tensors import is_plain
 from harness.api.options import parse_options
 from harness.auditing.auditing import Auditor
 from harness.auditing.unsupported import Unsupported
-from harness.checks.contracts.calls import CannotFreezeError, FrozenCall, by_name
+from harness.checks.contracts.calls import CannotFreezeError, FrozenCall
 from harness.model.report import AuditReport
 from harness.system.files import claim
 
@@ -48,7 +48,7 @@ class Recorder:
     _process: int = field(default_factory=os.getpid)
 
     def recording(self) -> AbstractContextManager[None]:
-        return intercepting(self.namespaces.__contains__, self._around)
+        return intercepting(lambda op: op.namespace in self.namespaces, self._around)
 
     def _around(self, op: Op, args: Args, kwargs: Kwargs, proceed: Callable[[], Any]) -> Any:
         with unobserved():
@@ -97,7 +97,7 @@ class Recorder:
         return sorted({*self.calls, *(name for each in self.namespaces for name in ops_in(each))})
 
     def audits(
-        self, unsupported: Sequence[str], strict: bool, blame: bool
+        self, unsupported: Sequence[str], strict: bool, blame: bool, unchecked: str
     ) -> Iterator[tuple[str, AuditReport]]:
         (spec,) = parse_options(lambda: (), {"blame": blame}, extra=())
         for name, calls in sorted(self.calls.items()):
@@ -113,7 +113,7 @@ class Recorder:
                 auditor.audit(call, spec, f"the call from {test}")
             for call, test in calls.to_check:
                 auditor.screen(call, spec, f"the call from {test}")
-            yield name, auditor.finish()
+            yield name, auditor.finish(unchecked)
 
 
 def declared_unsupported(op: Op, lines: Sequence[str]) -> Unsupported:

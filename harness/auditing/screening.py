@@ -5,8 +5,9 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from harness._torch.isolation import isolated, seed
-from harness._torch.tensors import FillEmpty, storage_bytes
+from harness._torch.isolation import generator_states, isolated, seed
+from harness._torch.ops.dispatching import EveryOp
+from harness._torch.tensors import fill_with_zeros
 from harness.auditing.layouts import LAYOUTS, PIECES, movable, relaid
 from harness.auditing.shapes import Guess, guesses
 from harness.auditing.unsupported import Unsupported
@@ -15,7 +16,9 @@ from harness.checks.contracts.calls import FrozenCall, argument_of
 from harness.checks.contracts.effects import KernelRun
 from harness.checks.contracts.examining import RefusedError, examine
 from harness.checks.contracts.rules import breach, distinct
-from harness.compare.calls import ROUNDING, compare_calls
+from harness.compare.calls import Comparison
+from harness.compare.elements import ROUNDING
+from harness.compare.reruns import Reruns
 from harness.compare.snapshot import Call, Snapshot
 from harness.compare.tolerance import Tolerance
 from harness.engine.executor import Died, safest_executor
@@ -145,37 +148,41 @@ def _death(variant: FrozenCall, died: Died) -> Finding:
 
 def results_of(call: FrozenCall) -> tuple[Call, bool]:
     """What the call writes and returns, and whether it drew random numbers."""
-
-    def zero(tensor: torch.Tensor) -> None:
-        storage_bytes(tensor).zero_()
-
     with isolated():
         seed(0)
-        states = _random_states()
-        with FillEmpty(zero):
-            run = KernelRun.of(call)
-        drew = not all(map(torch.equal, states, _random_states()))
+        states = generator_states()
+        run = KernelRun.of(call, lambda _: EveryOp(fill=fill_with_zeros))
+        return _results(run), generator_states() != states
+
+
+def _results(run: KernelRun) -> Call:
     results = run.returned
-    for path in call.mutated:
+    for path in run.call.mutated:
         results[f"{path} (the argument)" if path in results else path] = run.tensors[path]
-    return Call(Snapshot(), Snapshot.of(results.items()), set(results)), drew
-
-
-def _random_states() -> list[torch.Tensor]:
-    gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-    return [torch.get_rng_state(), *gpus]
+    return Call(Snapshot(), Snapshot.of(results.items()), set(results))
 
 
 def _is_repeatable(call: FrozenCall, tolerance: Tolerance) -> bool:
     try:
-        return not any(_differences(results_of(call)[0], results_of(call)[0], tolerance))
+        return not any(_differences(call, results_of(call)[0], results_of(call)[0], tolerance))
     except Exception:
         return False
 
 
-def _differences(expected: Call, actual: Call, tolerance: Tolerance) -> Iterator[str]:
+def _differences(
+    call: FrozenCall, expected: Call, actual: Call, tolerance: Tolerance
+) -> Iterator[str]:
+    def rerun(mode: EveryOp) -> list[Call]:
+        tensors = call.tensors()
+        args, kwargs = call.bind(tensors)
+        with isolated(), torch.no_grad():
+            seed(0)
+            with mode:
+                result = call.op(*args, **kwargs)
+        return [_results(KernelRun(call, tensors, {}, set(), result))]
+
     # Another layout may well mean other strides, and another order of summation.
-    for each in compare_calls(expected, actual, tolerance):
+    for each in Comparison(expected, actual, tolerance, Reruns([expected], rerun)).run().found:
         if each.kind != "aliasing" and each.code not in ("strides", ROUNDING):
             yield each.headline
 
@@ -185,7 +192,7 @@ def _other_values(
 ) -> Iterator[Finding]:
     (expected, drew), (actual, _) = results_of(call), results_of(variant)
     # Random numbers are dealt out in the order of memory.
-    if not drew and (differences := list(_differences(expected, actual, tolerance))):
+    if not drew and (differences := list(_differences(call, expected, actual, tolerance))):
         yield breach(
             variant,
             rules.LAYOUT,

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from harness._torch.ops import library
-from harness._torch.ops.library import Op
+from harness._torch.ops.library import Op, by_name
 from harness._torch.pytree import plain_tensors, tree_map
 from harness._torch.tensors import storage_bytes
-from harness.checks.contracts.calls import FrozenCall, by_name
+from harness.checks.contracts.calls import FrozenCall
 from harness.checks.contracts.effects import KernelRun
 from harness.compare.values import has_arithmetic
 

@@ -5,11 +5,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from harness._torch.compiler.printing import kernel_name
-from harness._torch.ops.library import find_overloads, is_custom, name_of
-from harness.checks.counting import NO_PASS, Count, Parts, parse_count, pass_hints, tally, unmet
+from harness._torch.ops.library import find_op, find_overloads, is_torchs, name_of
+from harness.checks.counting import (
+    NO_PASS,
+    Count,
+    Parts,
+    Times,
+    parse_count,
+    pass_hints,
+    tally,
+    unmet,
+)
 from harness.engine.cell import Cell, Expectation
 from harness.graphs.canonical import NAMESPACE_SUFFIX, display_op_name, stable_op_name
-from harness.graphs.parse import Node
+from harness.graphs.parse import OP_WRAPPERS, Node
 from harness.model.errors import DeclarationError, did_you_mean, points_at_user
 from harness.model.findings import Finding
 from harness.model.modes import Mode, Selector
@@ -42,14 +51,19 @@ class Callee:
         if self.is_op:
             op = stable_op_name(node.op) if self.by_name else node.op
             return f"{op}.".startswith(f"{self.name}.")
+        # `auto_functionalized` stands for both versions, so that a count of 0 holds in neither.
+        if self.name in OP_WRAPPERS:
+            return node.wrapper in (self.name, f"{self.name}_v2")
         # A function also stands for the method and the built-in op of its name.
-        is_users = node.submodule or (node.op and is_custom(node.op.partition(".")[0]))
+        is_users = node.submodule or (node.op and not is_torchs(find_op(node.op)))
         return not is_users and node.function == self.name
 
 
 def parse_callee(taker: str, value: object) -> Callee:
     if isinstance(value, str) and re.fullmatch(r"\w+::\w+(\.\w+)?", value):
         return Callee(value.replace("::", "."), by_name=True)
+    if isinstance(value, str) and value in OP_WRAPPERS:
+        return Callee(value)
     if name := name_of(value) or kernel_name(value):
         return Callee(name)
     home = getattr(getattr(value, "__objclass__", value), "__module__", None)
@@ -64,11 +78,12 @@ def parse_callee(taker: str, value: object) -> Callee:
 
 @points_at_user
 def calls(
-    op: object, n: int, *, modes: Selector | None = None, at: str | None = None
+    op: object, n: Times, *, modes: Selector | None = None, at: str | None = None
 ) -> Expectation:
-    """Expects that the final graph, or that of the stage `at`, calls `op` exactly `n` times.
+    """Expects that the final graph, or that of the stage `at`, calls `op` `n` times.
 
     `op` is an op, "namespace::name", a Triton kernel, or a function such as `torch.sigmoid`.
+    As in every expectation, `n` may be a `range`, or (least, most).
     """
     if at is not None and at not in STAGES:
         raise DeclarationError(
@@ -96,11 +111,11 @@ class Calls(Count):
         if not any(each.counted_graphs(at) for each in parts):
             return unmet("no_such_graph", title, _why_no_graph(at))
         nodes, is_after_passes = _nodes(parts, at), at in (None, "after_pass", "post_grad")
-        if not self.n and is_after_passes and self._is_decomposed(parts):
+        if 0 in self.n and is_after_passes and self._is_decomposed(parts):
             problem = "torch takes it apart before your pass runs, so this would always hold"
             advice = f"Count one of its parts. The pass gets: {tally(_nodes(parts, 'before_pass'))}"
             return unmet("decomposed", title, problem, [advice])
-        if (found := sum(map(self.callee.is_called_by, nodes))) == self.n:
+        if (found := sum(map(self.callee.is_called_by, nodes))) in self.n:
             return None
         hints = [f"It calls: {tally(nodes)}", *(pass_hints(parts) if is_after_passes else ())]
         if at == "rewritten" and not any(at in each.logs for each in parts):
@@ -131,7 +146,7 @@ def _why_no_graph(stage: str | None) -> str:
 
 @points_at_user
 def pieces(
-    n: int, *, outside: Sequence[object] | None = None, modes: Selector | None = None
+    n: Times, *, outside: Sequence[object] | None = None, modes: Selector | None = None
 ) -> Expectation:
     """Expects that the backend splits off `n` submodules, with just `outside` around them."""
     if not isinstance(outside, list | tuple | set | None):
@@ -155,7 +170,7 @@ class Pieces(Count):
         nodes = [node for graph in outer for node in graph.nodes]
         found = sum(bool(node.submodule) for node in nodes)
         outside = [node for node in nodes if node.function and not node.submodule]
-        problems = [] if found == self.n else [f"the backend made {count(found, 'piece')}"]
+        problems = [] if found in self.n else [f"the backend made {count(found, 'piece')}"]
         if wanted is not None:
             if extra := [node for node in outside if not any(c.is_called_by(node) for c in wanted)]:
                 problems.append(f"it left {tally(extra)} outside")

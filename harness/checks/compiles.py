@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.checks.counting import parse_count, unmet
+from harness.checks.counting import Counts, Times, parse_count, unmet
 from harness.engine.cell import Cell, Compiled, Expectation
 from harness.model.errors import display_path, points_at_user
 from harness.model.findings import Finding
@@ -14,18 +14,18 @@ from harness.model.report import count
 
 
 @points_at_user
-def compiles(n: int, *, modes: Selector | None = None) -> Expectation:
+def compiles(n: Times, *, modes: Selector | None = None) -> Expectation:
     """Expects that `n` of the cell's calls, at the case's sizes, make torch compile."""
     return Compiles(modes, parse_count("compiles", n, least=1))
 
 
 @dataclass(frozen=True, eq=False)
 class Compiles(Expectation):
-    n: int
+    n: Counts
 
     def judge(self, cell: Cell, compiled: Compiled) -> Finding | None:
         calls = {each.call for each in compiled.compilations}
-        if len(calls) == self.n:
+        if len(calls) in self.n:
             return None
         details = [
             f"Again{cell.scenario.label(each.call)}: {_reason(each.recompile_reasons)}"
@@ -46,11 +46,11 @@ def _reason(reasons: Sequence[str]) -> str:
 
 @dataclass(frozen=True, eq=False)
 class GraphBreaks(Expectation):
-    n: int
+    n: Counts
 
     def judge(self, cell: Cell, compiled: Compiled) -> Finding | None:
         breaks = compiled.graph_breaks
-        if len(breaks) == self.n:
+        if len(breaks) in self.n:
             return None
         details = [f"{display_path(Path(place))}: {reason}" for place, reason in breaks.items()]
         problem = f"the graph breaks in {count(len(breaks), 'place')}"

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import sys
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -24,11 +25,29 @@ NO_PASS = (
 Parts = Sequence[Compilation]
 
 
+# A number, a `range`, or (least, most), where None leaves that end open.
+Times = int | range | tuple[int | None, int | None]
+
+
+@dataclass(frozen=True)
+class Counts:
+    """The numbers that an expectation allows."""
+
+    allowed: range
+    text: str  # As the user wrote it.
+
+    def __contains__(self, number: int) -> bool:
+        return number in self.allowed
+
+    def __str__(self) -> str:
+        return self.text
+
+
 @dataclass(frozen=True, eq=False)
 class Count(Expectation):
     """A number that must hold again each time that the function is compiled."""
 
-    n: int
+    n: Counts
 
     def judge(self, cell: Cell, compiled: Compiled) -> Finding | None:
         latest: dict[int, Compilation] = {}
@@ -52,10 +71,22 @@ def unmet(
     return Finding("expectation", code, headline, [*details], subject=title, observed=str(observed))
 
 
-def parse_count(taker: str, n: object, least: int = 0) -> int:
-    if not isinstance(n, int) or isinstance(n, bool) or n < least:
-        raise DeclarationError(f"{taker} takes a count of {least} or more; got {n!r}.")
-    return n
+def parse_count(taker: str, n: object, least: int = 0) -> Counts:
+    match n:
+        case int() if not isinstance(n, bool):
+            allowed = range(n, n + 1)
+        case (int() | None as low, int() | None as high) if isinstance(n, tuple):
+            allowed = range(
+                least if low is None else low, sys.maxsize if high is None else high + 1
+            )
+        case _:
+            allowed = n if isinstance(n, range) else range(0)
+    if not allowed or min(allowed[0], allowed[-1]) < least:
+        raise DeclarationError(
+            f"{taker} takes a count of {least} or more, a range of counts, or (least, most); "
+            f"got {n!r}."
+        )
+    return Counts(allowed, repr(n))
 
 
 def tally(nodes: Iterable[Node]) -> str:

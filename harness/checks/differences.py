@@ -1,66 +1,103 @@
 """Compares all of a cell's calls with eager's."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field, replace
 
-from harness.compare.calls import compare_backward, compare_calls, place_of
-from harness.compare.snapshot import Call, Undefined
+from harness.checks.effects import EFFECT, effect_differences, generator_differences, with_remedy
+from harness.compare.calls import Comparison, compare_backward, place_of
+from harness.compare.reruns import Noise, Reruns
+from harness.compare.snapshot import Call
 from harness.compare.writes import map_writes
 from harness.engine.cell import Cell
-from harness.engine.play import Observation
-from harness.engine.reference import find_undefined
+from harness.engine.play import Observation, PlayError
+from harness.engine.reference import shows_garbage, undefined_parts, with_undefined
+from harness.model.errors import first_line
 from harness.model.findings import Finding
+from harness.model.unchecked import Unchecked
 
-_UNREPEATABLE = (
-    "Eager itself gives other values here each time: the case uses randomness or state that "
-    "the harness cannot seed or reset."
-)
+# The noise of the latest case alone is kept, since it is as large as that case's results.
+_latest: list[tuple[object, dict[Hashable, Noise]]] = []
 
 
-def find_differences(
-    cell: Cell, eager: Observation, compiled: Observation, notes: list[str]
-) -> Iterator[Finding]:
-    """Yields what differs, for the first call in which it does. A crash cuts `compiled` short."""
-    reported, tolerance = set(), cell.spec.tolerance
-    probed: list[tuple[Call, Undefined]] = []
-    for index, actual in enumerate(compiled.calls):
-        expected, undefined = eager.calls[index], Undefined()
-        found = compare_calls(expected, actual, tolerance)
-        in_backward = compare_backward(expected, actual, tolerance, found)
-        if any(each.kind in ("output", "mutation") for each in found):
-            # Only now, so that a passing cell does not pay for the reruns.
-            probed = probed or _probe(cell, eager, notes)
-            expected, undefined = probed[index]
-            left = compare_calls(expected, actual, tolerance, undefined)
-            notes += _excuses(found, left)
-            found = left
-        found += in_backward
-        for each in found:
-            if (each.kind, place_of(each)) not in reported:
-                is_unrepeatable = each.subject in undefined.unrepeatable
-                is_written = each.kind == "mutation"
-                yield replace(
-                    each,
-                    headline=each.headline + cell.scenario.label(index),
-                    details=[*each.details, *[_UNREPEATABLE] * is_unrepeatable],
-                    call=index,
-                    writes=map_writes(each.subject, expected, actual) if is_written else None,
-                )
+@dataclass
+class Differences:
+    found: list[Finding] = field(default_factory=list)  # Each for the first call that shows it.
+    unchecked: list[Unchecked] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def find_differences(cell: Cell, eager: Observation, compiled: Observation) -> Differences:
+    """Judges the calls. A crash cuts `compiled` short."""
+    first = _compare(cell, eager, compiled, None)
+    if not first.found:
+        return first
+    # Only now, so that a cell which agrees does not pay for any rerun.
+    listed = []
+    if shows_garbage(cell):
+        try:
+            eager = with_undefined(cell, eager)
+            listed = list(undefined_parts(eager))
+        except PlayError as stop:
+            text = (
+                f"Could not look for uninitialised memory, so none is excused: {first_line(stop)}"
+            )
+            first.notes.append(text)
+    if not _latest or _latest[0][0] is not cell.shared:
+        _latest[:] = [(cell.shared, {})]
+    reruns = Reruns(
+        eager.passes,
+        lambda mode: cell.play_eager(reference=eager, under=lambda: mode).passes,
+        _latest[0][1],
+    )
+    second = _compare(cell, eager, compiled, reruns)
+    return Differences(second.found, listed + second.unchecked, first.notes + second.notes)
+
+
+def _compare(
+    cell: Cell, eager: Observation, compiled: Observation, reruns: Reruns | None
+) -> Differences:
+    result, reported, state = Differences(), set(), cell.scenario.state
+    for index, (expected, actual) in enumerate(zip(eager.calls, compiled.calls, strict=False)):
+        forward = Comparison(expected, actual, cell.spec.tolerance, reruns).run()
+        found: list[Finding] = []
+        for each in filter(None, [forward, compare_backward(forward)]):
+            result.unchecked += each.unchecked
+            result.notes += each.notes
+            for item in _with_effects(cell, each, index, is_wrong=bool(found or result.found)):
+                if isinstance(item, Finding):
+                    found.append(item)
+                else:
+                    result.unchecked.append(item)
+        result.found += [
+            _in_call(with_remedy(each, state), cell, index, expected, actual)
+            for each in found
+            if (each.kind, place_of(each)) not in reported
+        ]
         reported |= {(each.kind, place_of(each)) for each in found}
+    return result
 
 
-def _probe(cell: Cell, eager: Observation, notes: list[str]) -> list[tuple[Call, Undefined]]:
-    try:
-        return find_undefined(cell, eager)
-    except Exception as error:
-        cause = str(error).partition("\n")[0]
-        notes.append(f"Could not look for uninitialised memory, so none is excused: {cause}")
-        return [(call, Undefined()) for call in eager.calls]
+def _with_effects(
+    cell: Cell, values: Comparison, index: int, is_wrong: bool
+) -> Iterator[Finding | Unchecked]:
+    state, eager, compiled = cell.scenario.state, values.eager, values.compiled
+    effects = list(effect_differences(eager, compiled, state))
+    yield from effects
+    for each in values.found:
+        if each.subject in state.scratch and each.subject in eager.hidden:
+            text = f"`{each.subject}` differs. It is taken for scratch memory, which kernels fill"
+            yield Unchecked("state", f"{text} before they read it. state= has it compared.")
+        elif not (effects and each.subject in state.given):  # Those are other calls' values.
+            yield each
+    if not (is_wrong or values.found or effects):  # Other draws are no news beside other results.
+        yield from generator_differences(eager, compiled, state, may_compile=index != 1)
 
 
-def _excuses(found: list[Finding], left: list[Finding]) -> list[str]:
-    return [
-        f"{'The storage of ' * is_around}`{path}` holds uninitialised memory; those elements were "
-        "not compared."
-        for path, is_around in sorted(set(map(place_of, found)) - set(map(place_of, left)))
-    ]
+def _in_call(finding: Finding, cell: Cell, index: int, eager: Call, compiled: Call) -> Finding:
+    is_written = finding.kind == "mutation" and finding.code != EFFECT
+    return replace(
+        finding,
+        headline=finding.headline + cell.scenario.label(index),
+        call=index,
+        writes=map_writes(finding.subject, eager, compiled) if is_written else None,
+    )

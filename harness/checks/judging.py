@@ -11,17 +11,21 @@ from harness._torch.isolation import dispatch_state_restored, isolated
 from harness._torch.triton_interpreter import interpreting_triton
 from harness.checks.contracts import rules
 from harness.checks.differences import find_differences
+from harness.checks.effects import EFFECT, unwatched
 from harness.checks.verdict import CellResult
+from harness.engine.arguments import Arguments
 from harness.engine.cell import Cell, Compiled, Expectation
 from harness.engine.crashes import compiled_crash, death
 from harness.engine.executor import Died, safest_executor, start_compiler
 from harness.engine.play import Observation, PlayError, play
-from harness.engine.recording import Arguments, UnrepeatableInputsError
+from harness.engine.recording import UnrepeatableInputsError
 from harness.engine.reference import run_reference
+from harness.engine.survey import survey
 from harness.graphs.compilation import canonical_by_stage
 from harness.graphs.parse import UnreadableGraphError
 from harness.model.findings import Finding
 from harness.model.report import INTERPRETED, REPLAYED, TRITON_NOTES
+from harness.model.unchecked import Unchecked
 from harness.runners.runner import Settings
 from harness.system.heap import collecting_only_new_objects, with_room_for_frames
 
@@ -36,7 +40,8 @@ def run_cell_safely(cell: Cell, breaches: Sequence[Finding]) -> CellResult:
         return run()
     # Where even eager writes out of bounds, there is no reference to compare with.
     if codes & (rules.OUT_OF_BOUNDS if executor.isolates else rules.CORRUPTING):
-        result = CellResult(notes=["The mode was not run, since the op could corrupt memory."])
+        why = "The mode was not run, since the op could corrupt memory."
+        result = CellResult(unchecked=[Unchecked("not_run", why)])
         return result.judged(cell.mode, breaches, cell.known_bugs)
     executor.warm_up(start_compiler, cell.runner.may_use_inductor)
     return result_or_death(cell, executor.run(run), breaches)
@@ -58,13 +63,19 @@ def run_cell(cell: Cell, breaches: Sequence[Finding] = ()) -> CellResult:
         found = run.findings()
     if triton.unsound:
         reason = f"Triton's interpreter gets {triton.unsound} wrong, so this needs a GPU."
-        return CellResult(skipped=reason).judged(cell.mode, breaches, [])
+        skipped = CellResult(skipped=reason, unchecked=[Unchecked("not_run", reason)])
+        return skipped.judged(cell.mode, breaches, [])
     result, overruns = run.result, map(rules.triton_overrun, sorted(triton.overruns))
     if triton.launches:
         result.triton = result.triton or INTERPRETED
         result.notes.append(TRITON_NOTES[result.triton])
+    if result.triton == REPLAYED:
+        result.unchecked.append(Unchecked("replayed", TRITON_NOTES[REPLAYED]))
     if cell.spec.cuda_graphs and cell.spec.device == "cpu":
-        result.notes.append("On the CPU there are no CUDA graphs.")
+        result.unchecked.append(Unchecked("mode", "On the CPU there are no CUDA graphs."))
+    # An op that writes behind its schema is dropped for that reason, which has been said.
+    broken = {each.op for each in breaches}
+    found = [each for each in found if each.code != EFFECT or each.op not in broken]
     result.notes = list(dict.fromkeys(result.notes))
     return result.judged(cell.mode, [*breaches, *overruns, *found], cell.known_bugs)
 
@@ -79,10 +90,11 @@ class _CellRun:
     observed: dict[Expectation, object] = field(default_factory=dict)
 
     def findings(self) -> list[Finding]:
+        cut_short = survey(self.cell)
         eager = run_reference(self.cell)
         if isinstance(eager, Finding):
             return [eager]
-        self.result.notes += [call.remark for call in eager.calls if call.remark]
+        self._list_gaps(eager, cut_short)
         self.result.argument_order = eager.inputs.order
         settings = self.cell.settings(eager.inputs)
         with dispatch_state_restored():
@@ -90,7 +102,10 @@ class _CellRun:
                 gc.collect()
         if stop and stop.at_fault == "setup":
             return [stop]
-        found = list(find_differences(self.cell, eager, self.seen, self.result.notes))
+        differences = find_differences(self.cell, eager, self.seen)
+        found = differences.found
+        self.result.notes += differences.notes
+        self.result.unchecked += differences.unchecked
         if stop:
             # A call that left a module's state wrong is the news, not that the next can't start.
             return found if found and stop.at_fault == "case" else [stop, *found]
@@ -100,6 +115,18 @@ class _CellRun:
             headline = f"The harness cannot read a graph that torch logged: {error}"
             found.append(Finding("crash", "unreadable_graph", headline, at_fault="setup"))
         return found
+
+    def _list_gaps(self, eager: Observation, cut_short: PlayError | None) -> None:
+        cell, result = self.cell, self.result
+        remarks = [call.remark for call in eager.calls if call.remark]
+        result.notes += remarks
+        # Inference has no gradients to miss, unless no other mode of the case checks them.
+        if not cell.mode.inference or all(mode.inference for mode in cell.spec.modes):
+            result.unchecked += [Unchecked("gradient", text) for text in remarks]
+        if cut_short and cut_short.call < len(eager.calls):
+            text = f"No hidden state was looked for, as a watched run raised {cut_short.error}"
+            result.unchecked.append(Unchecked("state", text.partition("\n")[0]))
+        result.unchecked += unwatched(cell.scenario.state)
 
     def _run_compiled(self, eager: Observation, settings: Settings) -> Finding | None:
         """Makes the compiled calls, and returns what stopped them, if anything."""
@@ -142,6 +169,7 @@ class _CellRun:
         order = result.argument_order
         result.graphs = canonical_by_stage(compilations, cell.name, order, cell.spec.device)
         result.notes += cell.runner.notes(compilations, settings)
+        result.unchecked += cell.runner.unchecked(compilations, cell.mode)
         for expectation, observed in self.observed.items():
             if found := expectation.judge(cell, replace(self.compiled, observed=observed)):
                 yield found

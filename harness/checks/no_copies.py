@@ -10,9 +10,9 @@ from harness._torch.ops.kernels import KernelArg, watching
 from harness._torch.ops.library import BUILTIN_NAMESPACES, Op, find_op, find_overloads, schema_of
 from harness.checks.counting import unmet
 from harness.compare.leaves import address
+from harness.engine.arguments import Arguments
 from harness.engine.cell import Cell, Compiled, Expectation
 from harness.engine.play import Observer
-from harness.engine.recording import Arguments
 from harness.graphs.canonical import stable_op_name
 from harness.graphs.compilation import Compilation
 from harness.graphs.flow import copies_written_back, memory_owners

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from harness._torch.compiler import counters
-from harness.checks.counting import NO_PASS, Count, Parts, parse_count, pass_hints, unmet
+from harness.checks.counting import NO_PASS, Count, Parts, Times, parse_count, pass_hints, unmet
 from harness.engine.cell import Cell, Expectation
 from harness.model.errors import DeclarationError, did_you_mean, points_at_user
 from harness.model.findings import Finding
@@ -14,7 +14,7 @@ from harness.model.report import count
 
 
 @points_at_user
-def matches(n: int, *, modes: Selector | None = None) -> Expectation:
+def matches(n: Times, *, modes: Selector | None = None) -> Expectation:
     """Expects `n` matches of the pattern matcher inside your passes. torch's own do not count."""
     return Matches(modes, parse_count("matches", n))
 
@@ -28,9 +28,9 @@ class Matches(Count):
         title, runs = f"matches({self.n})", [run for each in parts for run in each.passes]
         if not runs:
             return unmet("no_such_graph", title, NO_PASS)
-        if (found := sum(run.matches for run in runs)) == self.n:
+        if (found := sum(run.matches for run in runs)) in self.n:
             return None
-        hints = list(pass_hints(parts)) if found < self.n else []
+        hints = list(pass_hints(parts)) if found < self.n.allowed[0] else []
         if not found and any(run.before != run.after for run in runs):
             hints += ["The pass changed the graph without the pattern matcher: count with `calls`."]
         problem = f"your patterns matched {count(found, 'time')}"
@@ -38,7 +38,7 @@ class Matches(Count):
 
 
 @points_at_user
-def counter(name: str, n: int, *, modes: Selector | None = None) -> Expectation:
+def counter(name: str, n: Times, *, modes: Selector | None = None) -> Expectation:
     """Expects that compiling the forward graph adds `n` to Inductor's counter `name`."""
     if not isinstance(name, str) or not name:
         raise DeclarationError(f'counter takes a name such as "split_cat_pass"; got {name!r}.')
@@ -60,7 +60,7 @@ class InductorCounter(Count):
             if name not in known:
                 problem = f"there is no such counter.{did_you_mean(name, known)}"
                 return unmet("no_such_counter", title, problem)
-        if moved[name] == self.n:
+        if moved[name] in self.n:
             return None
         listed = ", ".join(f"{each} ({number})" for each, number in sorted(moved.items()))
         hints = [f"The compile counted: {listed or 'nothing'}"]

@@ -10,6 +10,7 @@ from harness.graphs.compilation import Compilation
 from harness.model.findings import BUG_IS_GONE, Failure, Finding, failures_by_kind
 from harness.model.known_bugs import KnownBug
 from harness.model.modes import Mode
+from harness.model.unchecked import Unchecked
 
 
 @dataclass
@@ -18,6 +19,7 @@ class CellResult:
     known: list[Failure] = field(default_factory=list)
     known_reasons: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    unchecked: list[Unchecked] = field(default_factory=list)
     graphs: dict[str, str] = field(default_factory=dict)  # Canonical text, by stage.
     log: str = ""
     triton: str = ""  # INTERPRETED or REPLAYED, where Triton ran on the CPU.

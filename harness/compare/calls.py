@@ -1,84 +1,61 @@
 """Everything that differs between an eager call and a compiled one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
+from harness.compare.elements import UNREPEATABLE, Difference, Elements
 from harness.compare.layout import aliasing_differences, label, metadata_differences
 from harness.compare.memory import equal, slabs, unequal
-from harness.compare.snapshot import AS_PASSED, Call, Plain, Undefined, View, whole_elements
+from harness.compare.reruns import Reruns
+from harness.compare.snapshot import AS_PASSED, Call, Plain, View, whole_elements
 from harness.compare.tolerance import Tolerance, largest
-from harness.compare.values import differing, has_arithmetic, list_elements, rounding_hint, widened
+from harness.compare.values import has_arithmetic, is_inexact, list_elements, widened
 from harness.model.findings import Finding
 from harness.model.report import count
+from harness.model.unchecked import Unchecked
 
-# The codes of findings that others tell apart. ROUNDING is VALUES, but small enough to be that.
-VALUES, ROUNDING, OUTSIDE_VIEW = "values", "rounding", "outside_view"
-
-
-def compare_calls(
-    eager: Call, compiled: Call, tolerance: Tolerance, undefined: Undefined | None = None
-) -> list[Finding]:
-    return _Comparison(eager, compiled, tolerance, undefined or Undefined(), label).run()
-
-
-def place_of(finding: Finding) -> tuple[str, bool]:
-    """The memory that a finding is about: a value's own, or that around it."""
-    return finding.subject, finding.code == OUTSIDE_VIEW
-
-
-def compare_backward(
-    eager: Call, compiled: Call, tolerance: Tolerance, forward: list[Finding]
-) -> list[Finding]:
-    """Compares the gradients, and finds what only the backward pass made different."""
-    if not (eager.backward and compiled.backward):
-        return []
-    gradients, old = eager.backward.outputs, set(map(place_of, forward))
-    # The largest of all, since a gradient that is zero on paper holds the others' rounding noise.
-    left = eager.backward.after
-    views = [view for path in gradients if (view := left.view(path)) and has_arithmetic(view.dtype)]
-    scale = max((largest(left.values(view)) for view in views), default=0.0)
-    tolerance = replace(tolerance, gradient_scales=dict.fromkeys(gradients, scale))
-
-    def later(path: str, call: Call) -> str:
-        return f"`{path}`" if path in gradients else f"After the backward pass, `{path}`"
-
-    found = _Comparison(eager.backward, compiled.backward, tolerance, Undefined(), later).run()
-    return [
-        replace(each, kind="gradient")
-        for each in found
-        if each.kind != "aliasing" and place_of(each) not in old
-    ]
+OUTSIDE_VIEW, FLAG = "outside_view", "flag"  # The codes of findings that others tell apart.
+_NOTHING = "nothing"
 
 
 @dataclass
-class _Comparison:
+class Comparison:
+    """One call on both sides. With no `reruns`, a value that needs them is found `IN_DOUBT`."""
+
     eager: Call
     compiled: Call
     tolerance: Tolerance
-    undefined: Undefined
-    label: Callable[[str, Call], str]
+    reruns: Reruns | None = None
+    label: Callable[[str, Call], str] = label
+    settled: Sequence[tuple[str, bool]] = ()  # The places that the forward pass has left different.
     found: list[Finding] = field(default_factory=list)
+    unchecked: list[Unchecked] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
-    def run(self) -> list[Finding]:
+    def run(self) -> "Comparison":
         expected, actual = self.eager.after.leaves, self.compiled.after.leaves
         unlike: list[str] = []  # Below a container that differs, more would be noise.
         for path in {**expected, **actual}:
-            one, other = expected.get(path, "nothing"), actual.get(path, "nothing")
+            one, other = expected.get(path, _NOTHING), actual.get(path, _NOTHING)
+            if (path, False) in self.settled:
+                continue
             if isinstance(one, View) and isinstance(other, View):
                 self._tensor(path, one, other)
+            elif path in self.eager.hidden or path in self.compiled.hidden:
+                continue  # One side's kernel has made or kept something that the other's has not.
             elif path.endswith(AS_PASSED):
                 side = "in eager" if path in expected else "when compiled"
                 text = f"is moved to other memory only {side}"
                 self._add(path.removesuffix(AS_PASSED), "moved", text)
-            elif not self._same(path, one, other) and not path.startswith(tuple(unlike)):
-                text = f"is {_describe(one)} in eager, {_describe(other)} compiled"
-                self._add(path, "other_object", text)
+            elif not path.startswith(tuple(unlike)) and self._differs(path, one, other):
                 unlike += [f"{path}[", f"{path}."]
+        self._flags()
         self._outside_views()
-        return [*self.found, *aliasing_differences(self.eager, self.compiled)]
+        self.found += aliasing_differences(self.eager, self.compiled)
+        return self
 
     def _add(self, path: str, code: str, text: str, kind: str = "", **more: Any) -> None:
         call = self.eager if path in self.eager.after.leaves else self.compiled
@@ -86,68 +63,115 @@ class _Comparison:
         headline = f"{self.label(path, call)} {text}"
         self.found.append(Finding(kind, code, headline, subject=path, **more))
 
-    def _same(self, path: str, one: View | Plain, other: View | Plain) -> bool:
-        for kind, dtype in ((float, torch.float64), (complex, torch.complex128)):
-            if isinstance(one, kind) and isinstance(other, kind):
-                pair = torch.tensor([one, other], dtype=dtype)
-                # A Python float most often comes from `.item()` of a float32.
-                bounds = self.tolerance.bounds(path, torch.zeros((), dtype=torch.float32))
-                return not differing(pair[0], pair[1], *bounds)
-        return type(one) is type(other) and one == other
+    def _differs(self, path: str, one: View | Plain, other: View | Plain) -> bool:
+        """Compares two Python values, and adds a finding if they differ."""
+        eager, compiled = self.eager, self.compiled
+        was = eager.plain_before.get(path, _NOTHING), compiled.plain_before.get(path, _NOTHING)
+        source = eager.passed_on.get(path)
+        is_passed_on = source is not None and source == compiled.passed_on.get(path)
+        if (type(one) is type(other) and one == other) or was == (one, other) or is_passed_on:
+            return False
+        if path in eager.captured and self.reruns and path in self.reruns.unrepeatable(eager):
+            self.unchecked.append(Unchecked("state", f"`{path}` differs between runs of eager."))
+            return False
+        code, details = "other_object", []
+        numbers = eager.after.numbers(path), compiled.after.numbers(path)
+        if type(one) is type(other) and numbers[0] is not None and numbers[1] is not None:
+            # A Python float most often comes from `.item()` of a float32.
+            dtype = torch.int64 if isinstance(one, int) else torch.float32
+            values = Elements(
+                path, numbers[0], numbers[1], None, eager, self.reruns, self.unchecked, dtype
+            )
+            if (difference := values.judge(self.tolerance)) is None:
+                return False
+            code = difference.code
+            details = difference.details[-1:] * (code == UNREPEATABLE or isinstance(one, float))
+        text = f"is {_describe(one)} in eager, {_describe(other)} compiled"
+        self._add(path, code, text, details=details)
+        return True
+
+    def _flags(self) -> None:
+        for path, one in self.eager.flags.items():
+            other = self.compiled.flags.get(path, one)
+            if one.requires_grad != other.requires_grad:
+                side = "in eager" if one.requires_grad else "when compiled"
+                kind = "gradient" if one.requires_grad else "metadata"
+                self._add(path, FLAG, f"requires grad only {side}", kind, observed="requires_grad")
+            if one.is_inference != other.is_inference:
+                side = "in eager" if one.is_inference else "when compiled"
+                text = f"is an inference tensor only {side}"
+                self._add(path, FLAG, text, "metadata", observed="is_inference()")
 
     def _tensor(self, path: str, one: View, other: View) -> None:
         for part, was, now in metadata_differences(one, other):
-            text = f"has {part} {was} in eager, {now} compiled"
-            self._add(path, part, text, "metadata", observed=str(now))
+            if part == "shape" and self._rounding_decides_shape(path):
+                text = f"Rounding decides the shape of `{path}`, so it was not compared."
+                self.unchecked.append(Unchecked("noise", text))
+            elif part != "strides" or path not in self.eager.hidden:
+                text = f"has {part} {was} in eager, {now} compiled"
+                self._add(path, part, text, "metadata", observed=str(now))
         if not one.fits(self.eager.after.storage(one)):
             return  # Its storage was freed on purpose, as FSDP does.
         if not other.fits(self.compiled.after.storage(other)):
             text = "reaches past the end of its storage when compiled"
             self._add(path, "overrun", text, "metadata")
         elif (one.shape, one.dtype) == (other.shape, other.dtype) and not one.is_empty:
-            self._elements(path, one, other)
+            self._note_all_nan(path, one, other)
+            if difference := self._elements(path, one, other):
+                self._add(
+                    path,
+                    difference.code,
+                    difference.text,
+                    details=difference.details,
+                    **difference.more,
+                )
 
-    def _elements(self, path: str, one: View, other: View) -> None:
+    def _rounding_decides_shape(self, path: str) -> bool:
+        if self.reruns is None or path in self.reruns.unrepeatable(self.eager):
+            return False
+        spreads = (noise.spreads.get(path) for noise in self.reruns.stages(self.eager))
+        return any(spread and spread.changes_shape for spread in spreads)
+
+    def _note_all_nan(self, path: str, one: View, other: View) -> None:
+        if not is_inexact(one.dtype):
+            return
+        sides = [self.eager.after.values(one), self.compiled.after.values(other)]
+        if not all(map(_is_all_nan, sides)):
+            return
+        if (before := self.eager.numbers_before(path)) is None or not _is_all_nan(before):
+            text = f"`{path}` is all NaN on both sides, so agreeing shows nothing."
+            self.unchecked.append(Unchecked("all_nan", text))
+
+    def _elements(self, path: str, one: View, other: View) -> Difference | None:
         eager_bytes, compiled_bytes = self.eager.after.bytes(one), self.compiled.after.bytes(other)
         same_signs = (one.conjugated, one.negated) == (other.conjugated, other.negated)
         if same_signs and equal(eager_bytes, compiled_bytes):
-            return
-        start = self._start(path, one)
+            return None
+        start = self.eager.start(path)
         start_bytes = self.eager.before.bytes(start) if start else None
-        if has_arithmetic(one.dtype):
-            eager, compiled = self.eager.after.values(one), self.compiled.after.values(other)
-            before = self.eager.before.values(start) if start else None
-        else:
+        skipped, open_to_nan = self.eager.undefined.elements(path, one)
+        if is_bytes := not has_arithmetic(one.dtype):
             eager, compiled, before = eager_bytes, compiled_bytes, start_bytes
-
-        rtol, atol = self.tolerance.bounds(path, eager)
-        reason = f" (rtol {rtol:.2g}, atol {atol:.2g})" if rtol or atol else ""
-        if start_bytes is not None and not self.tolerance.named(path):
-            unlike = _unlike_writes(start_bytes, eager_bytes, compiled_bytes)
-            if unlike:
-                rtol, atol, reason = 0, 0, f"; {unlike}"
-
-        mask = differing(eager, compiled, rtol, atol)
-        for masks in (self.undefined.uninitialised, self.undefined.open_to_nan):
-            if path in masks:
-                garbage = one.bytes_in(masks[path])
-                garbage = garbage if garbage.shape == mask.shape else garbage.any(-1)
-                if masks is self.undefined.open_to_nan and eager.is_floating_point():
-                    garbage = garbage & ~widened(compiled).isfinite()
-                mask &= ~garbage
-        if number := int(mask.count_nonzero()):
-            text = f"differs in {number} of {count(mask.numel(), 'element')}{reason}"
-            details = list_elements(path, mask, eager, compiled, before)
-            hint = rounding_hint(eager, compiled, rtol, atol)
-            code = ROUNDING if hint else VALUES
-            self._add(path, code, text, details=details + hint, bounds=(rtol, atol))
-
-    def _start(self, path: str, view: View) -> View | None:
-        """The argument as it was passed, if it can be compared element by element."""
-        start = self.eager.before.view(path)
-        fits = start and start.fits(self.eager.before.storage(start))
-        is_alike = start and (start.shape, start.dtype) == (view.shape, view.dtype)
-        return start if fits and is_alike else None
+            skipped = None if skipped is None else skipped[..., None]
+        else:
+            eager, compiled = self.eager.after.values(one), self.compiled.after.values(other)
+            before = self.eager.numbers_before(path)
+        if open_to_nan is not None and not is_bytes:
+            open_to_nan &= ~widened(compiled).isfinite() if eager.is_floating_point() else True
+            skipped = open_to_nan if skipped is None else skipped | open_to_nan
+        unlike = (
+            "" if start_bytes is None else _unlike_writes(start_bytes, eager_bytes, compiled_bytes)
+        )
+        context = self.eager, self.reruns, self.unchecked, eager.dtype
+        elements = Elements(path, eager, compiled, before, *context, skipped, is_bytes)
+        difference = elements.judge(self.tolerance, unlike)
+        if (
+            difference is None
+            and eager.is_floating_point()
+            and _flips_a_zero(eager, compiled, skipped)
+        ):
+            self.notes.append(f"`{path}` has a zero whose sign differs from eager's.")
+        return difference
 
     def _outside_views(self) -> None:
         """Compares, exactly, the bytes behind the arguments that no argument covers."""
@@ -175,8 +199,8 @@ class _Comparison:
         for each in covering.values():
             if each.fits(mask):
                 each.bytes_in(mask).fill_(False)
-        if path in self.undefined.uninitialised:
-            mask &= ~self.undefined.uninitialised[path]
+        if path in self.eager.undefined.uninitialised:
+            mask &= ~self.eager.undefined.uninitialised[path]
         if not mask.any():
             return
         whole = has_arithmetic(view.dtype) and len(eager) % view.dtype.itemsize == 0
@@ -195,6 +219,67 @@ class _Comparison:
         text = f"its storage differs outside its view, in {elements}"
         headline = f"{self.label(path, self.eager)}: {text}"
         self.found.append(Finding("mutation", OUTSIDE_VIEW, headline, details, subject=path))
+
+
+def place_of(finding: Finding) -> tuple[str, bool]:
+    """The memory that a finding is about: a value's own, or that around it."""
+    return finding.subject, finding.code == OUTSIDE_VIEW
+
+
+def compare_backward(forward: Comparison) -> Comparison | None:
+    """Compares the gradients, and finds what only the backward pass made different."""
+    eager, compiled, tolerance = (
+        forward.eager.backward,
+        forward.compiled.backward,
+        forward.tolerance,
+    )
+    if not (eager and compiled):
+        return None
+    if tolerance != Tolerance():
+        # The largest of all, since a gradient that is zero on paper holds the others' noise.
+        values = (eager.after.numbers(path) for path in eager.outputs if eager.after.view(path))
+        scale = max((largest(each) for each in values if each is not None), default=0.0)
+        tolerance = replace(tolerance, gradient_scales=dict.fromkeys(eager.outputs, scale))
+
+    def later(path: str, call: Call) -> str:
+        return f"`{path}`" if path in call.outputs else f"After the backward pass, `{path}`"
+
+    settled = [*map(place_of, forward.found), *((path, False) for path in _untouched(forward))]
+    done = Comparison(eager, compiled, tolerance, forward.reruns, later, settled).run()
+    done.found = [replace(each, kind="gradient") for each in done.found if each.kind != "aliasing"]
+    return done
+
+
+def _untouched(forward: Comparison) -> Iterator[str]:
+    """The values that each side's backward pass has left as its forward pass did."""
+
+    def is_same(call: Call, path: str) -> bool:
+        assert call.backward
+        one, other = call.after.leaves.get(path), call.backward.after.leaves.get(path)
+        if not (isinstance(one, View) and isinstance(other, View)):
+            return one == other
+        is_alike = replace(one, storage=0) == replace(other, storage=0)
+        return is_alike and equal(call.after.storage(one), call.backward.after.storage(other))
+
+    for path in {**forward.eager.after.leaves, **forward.compiled.after.leaves}:
+        if is_same(forward.eager, path) and is_same(forward.compiled, path):
+            yield path
+
+
+def _is_all_nan(values: torch.Tensor) -> bool:
+    first = values[(0,) * values.dim()].item()
+    return first != first and all(widened(values[slab]).isnan().all() for slab in slabs(values))
+
+
+def _flips_a_zero(
+    eager: torch.Tensor, compiled: torch.Tensor, skipped: torch.Tensor | None
+) -> bool:
+    for slab in slabs(eager):
+        one, other = widened(eager[slab]), widened(compiled[slab])
+        flipped = (one == 0) & (other == 0) & (one.signbit() != other.signbit())
+        if (flipped if skipped is None else flipped & ~skipped[slab]).any():
+            return True
+    return False
 
 
 def _unlike_writes(start: torch.Tensor, eager: torch.Tensor, compiled: torch.Tensor) -> str:

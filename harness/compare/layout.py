@@ -7,7 +7,11 @@ from harness.model.findings import Finding
 
 
 def label(path: str, call: Call) -> str:
-    return f"`{path}`" if path in call.outputs else f"argument `{path}`"
+    return (
+        f"`{path}`"
+        if path in call.outputs or path in call.hidden or path in call.captured
+        else f"argument `{path}`"
+    )
 
 
 def metadata_differences(eager: View, compiled: View) -> Iterator[tuple[str, object, object]]:
@@ -33,7 +37,7 @@ def aliasing_differences(eager: Call, compiled: Call) -> Iterator[Finding]:
     paths = [
         path
         for path, view in eager.after.views.items()
-        if path in theirs and not (view.is_empty or theirs[path].is_empty)
+        if path in theirs and not (view.is_empty or theirs[path].is_empty or path in eager.hidden)
     ]
     expected, actual = _anchors(eager.after, paths), _anchors(compiled.after, paths)
     for path in paths:

@@ -4,7 +4,10 @@ import argparse
 import dataclasses
 import enum
 import inspect
+import itertools
+import threading
 import types
+import zlib
 from collections import UserList, deque
 from collections.abc import Iterator, Mapping, Sequence, Set
 
@@ -19,10 +22,12 @@ _PRIMITIVES = (type(None), bool, int, float, complex, str, bytes, enum.Enum)
 # The classes of Python and torch that only hold data.
 _RECORDS = (
     types.SimpleNamespace,
+    threading.local,
     argparse.Namespace,
     torch.optim.Optimizer,
     torch.distributions.Distribution,
 )
+_DEEPEST = 32
 _MODULE_INTERNALS = {*vars(torch.nn.Module()), "_is_torch_compile"}
 
 
@@ -38,18 +43,27 @@ def children(value: object) -> dict[str, object] | None:
     if isinstance(value, torch.Tensor) or held is not None:
         # Tensors also hang on tensors (`weight.scale`), on containers and on classes.
         known = {id(item) for item in (held or {}).values()}
-        extra = {name: item for name, item in _attached(value).items() if id(item) not in known}
+        extra = {
+            name: item
+            for name, item in _attached(value).items()
+            if id(item) not in known or isinstance(item, _PRIMITIVES)
+        }
         held = {**_attributes(extra), **(held or {})} if extra else held
     return held
 
 
-def _attached(value: object) -> dict[str, object]:
+def _attached(value: object) -> Mapping[str, object]:
     owners = filter(is_under_test, type(value).__mro__[::-1])
     members = {name: item for owner in owners for name, item in vars(owner).items()}
     members.update(getattr(value, "__dict__", {}))
     if isinstance(value, torch.Tensor) and value.is_leaf:
         members["grad"] = value.grad
-    return {name: item for name, item in members.items() if isinstance(item, torch.Tensor)}
+    found = {name: item for name, item in members.items() if isinstance(item, torch.Tensor)}
+    if isinstance(value, torch.Tensor) and is_under_test(type(value)) and is_plain(value):
+        # A subclass that holds its own data has no `__tensor_flatten__` to name its metadata.
+        own = {name: item for name, item in vars(value).items() if not name.startswith("_")}
+        return {**found, **own, "__class__.__name__": type(value).__name__}
+    return found
 
 
 def _contents(value: object) -> dict[str, object] | None:
@@ -70,19 +84,46 @@ def _contents(value: object) -> dict[str, object] | None:
     return _attributes(_members(value)) if _is_data_object(value) else None
 
 
-def walk(value: object, path: str, seen: set[int] | None = None) -> Iterator[tuple[str, object]]:
-    """Every value inside `value`, containers included, with its path."""
-    seen = set() if seen is None else seen
-    yield path, value
-    held = children(value)
-    if held is None or id(value) in seen:
-        return
-    seen.add(id(value))
-    for suffix, child in held.items():
-        yield from walk(child, path + suffix, seen)
-    # A container counts again wherever it recurs; only cycles, and graphs of objects, are cut.
-    if isinstance(value, Mapping | Sequence | Set | torch.Tensor):
-        seen.remove(id(value))
+def walk(value: object, path: str) -> Iterator[tuple[str, object]]:
+    """Every value inside `value`, containers included, with its path.
+
+    What lies very deep, as in a linked list, is numbered, unless a shorter way leads to it.
+    """
+    seen: set[int] = set()
+    deep: dict[int, object] = {}
+    pending: deque[object] = deque()
+
+    def visit(value: object, path: str, depth: int) -> Iterator[tuple[str, object]]:
+        yield path, value
+        held = None if id(value) in seen else children(value)
+        if held is None:
+            return
+        if depth == _DEEPEST:
+            pending.extend([] if id(value) in deep else [value])
+            deep[id(value)] = value
+            return
+        seen.add(id(value))
+        for suffix, child in held.items():
+            yield from visit(child, path + suffix, depth + 1)
+        # A container counts again wherever it recurs; only cycles, and graphs of objects, are cut.
+        if isinstance(value, Mapping | Sequence | Set | torch.Tensor):
+            seen.remove(id(value))
+
+    yield from visit(value, path, 0)
+    for number in itertools.count():
+        if not pending:
+            return
+        if id(found := pending.popleft()) not in seen:
+            yield from visit(found, f"{path}.<object {number}>", 0)
+
+
+def outermost(tensors: Mapping[str, object]) -> Iterator[str]:
+    """Of the paths of tensors, in the order of a walk, those that are no subclass's parts."""
+    inside = "\0"
+    for path, tensor in tensors.items():
+        if not path.startswith(inside):
+            yield path
+            inside = "\0" if as_tensor(tensor) is not None else f"{path}."
 
 
 def as_tensor(value: object) -> torch.Tensor | None:
@@ -111,7 +152,10 @@ def summary(value: object) -> int | float | complex | str:
         return value
     if isinstance(value, torch.Tensor):
         shape = "" if value.is_nested or is_lazy(value) else f"{list(value.shape)} "
-        return f"a {shape}{value.dtype} tensor ({value.layout}, {value.device})"
+        name = type(value).__name__ if is_under_test(type(value)) else "tensor"
+        return f"a {shape}{value.dtype} {name} ({value.layout}, {value.device})"
+    if isinstance(value, torch.Generator):
+        return f"a generator in state {zlib.crc32(value.get_state().numpy().data):08x}"
     if isinstance(value, Mapping):
         return f"a mapping of {len(value)}"
     if isinstance(value, list | tuple | deque | UserList | set | frozenset):

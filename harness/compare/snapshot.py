@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 
 from harness._torch.tensors import storage_bytes
 from harness.compare.leaves import as_tensor, summary
 from harness.compare.memory import kept, slabs
+from harness.compare.values import has_arithmetic
 
 Plain = int | float | complex | str
 
@@ -111,8 +113,42 @@ class Snapshot:
     def values(self, view: View) -> torch.Tensor:
         return view.values_in(self.storage(view))
 
+    def numbers(self, path: str) -> torch.Tensor | None:
+        """A tensor's or a Python number's values, if they can be subtracted."""
+        leaf = self.leaves.get(path)
+        if isinstance(leaf, View):
+            usable = has_arithmetic(leaf.dtype) and leaf.fits(self.storage(leaf))
+            return self.values(leaf) if usable else None
+        if isinstance(leaf, float | complex):
+            dtype = torch.float64 if isinstance(leaf, float) else torch.complex128
+            return torch.tensor(leaf, dtype=dtype, device="cpu")
+        is_int = isinstance(leaf, int) and abs(leaf) < 2**63
+        return torch.tensor(leaf, device="cpu") if is_int else None
+
     def bytes(self, view: View) -> torch.Tensor:
         return view.bytes_in(self.storage(view))
+
+
+Masks = dict[str, torch.Tensor]  # By path, a flag for each byte of the tensor's whole storage.
+
+
+@dataclass
+class Undefined:
+    """The bytes of a call's results that eager itself does not pin down."""
+
+    uninitialised: Masks = field(default_factory=dict)
+    # These change only if uninitialised memory holds NaN, as masked-out attention rows do.
+    open_to_nan: Masks = field(default_factory=dict)
+
+    def elements(self, path: str, view: View) -> tuple[torch.Tensor | None, ...]:
+        """Which of a tensor's elements are uninitialised, and which are open to NaN."""
+        both = self.uninitialised, self.open_to_nan
+        return tuple(view.bytes_in(each[path]).any(-1) if path in each else None for each in both)
+
+
+class Flags(NamedTuple):
+    requires_grad: bool
+    is_inference: bool
 
 
 @dataclass(frozen=True)
@@ -128,19 +164,27 @@ class Call:
     backward: Call | None = None
     roots: Sequence[str] = ()  # The paths that it started from.
     remark: str = ""  # Why there was no backward pass, though something requires grad.
+    # This side's own Python values before the call, and where it has passed one of them on.
+    plain_before: Mapping[str, Plain] = field(default_factory=dict)
+    passed_on: Mapping[str, str] = field(default_factory=dict)
+    captured: Set[str] = frozenset()  # The Python values outside its arguments that eager changed.
+    hidden: Set[str] = frozenset()  # What no caller sees. Only its values count.
+    flags: Mapping[str, Flags] = field(default_factory=dict)  # Of the results.
+    # By name, a digest of each global generator's state before the call and after it.
+    generators: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    # The ops that were called for their effect, in order, each with its strings and integers.
+    effects: Sequence[tuple[str, str]] = ()
+    undefined: Undefined = field(default_factory=Undefined)  # Once eager has been probed.
 
+    def start(self, path: str) -> View | None:
+        """The argument as it was passed, if it can be compared element by element."""
+        start, view = self.before.view(path), self.after.view(path)
+        fits = start and start.fits(self.before.storage(start))
+        is_alike = start and view and (start.shape, start.dtype) == (view.shape, view.dtype)
+        return start if fits and is_alike else None
 
-Masks = dict[str, torch.Tensor]  # By path, a flag for each byte of the tensor's whole storage.
-
-
-@dataclass
-class Undefined:
-    """The bytes of a call's results that eager itself does not pin down."""
-
-    uninitialised: Masks = field(default_factory=dict)
-    # These change only if uninitialised memory holds NaN, as masked-out attention rows do.
-    open_to_nan: Masks = field(default_factory=dict)
-    unrepeatable: set[str] = field(default_factory=set)
+    def numbers_before(self, path: str) -> torch.Tensor | None:
+        return self.before.numbers(path) if self.start(path) else None
 
 
 def unstable_bytes(runs: Sequence[Snapshot]) -> Masks:

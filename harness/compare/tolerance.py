@@ -1,4 +1,4 @@
-"""How close is close enough. The defaults are explained in docs/comparing.md."""
+"""A case's `tolerance=`, and the fixed bounds that complete one which is given in part."""
 
 from __future__ import annotations
 
@@ -31,6 +31,7 @@ class Tolerance:
     overall: Bounds = Bounds()
     by_dtype: Mapping[torch.dtype, Bounds] = field(default_factory=dict)
     by_name: Mapping[int | str, Bounds] = field(default_factory=dict)
+    is_fixed: bool = False  # Whether even a value with no bounds of its own gets the defaults.
     # By path, the size that a gradient's error is measured against.
     gradient_scales: Mapping[str, float] = field(default_factory=dict)
 
@@ -59,6 +60,11 @@ class Tolerance:
 
     def unused_names(self, paths: Collection[str]) -> list[int | str]:
         return [key for key in self.by_name if not any(_reach(key, path) for path in paths)]
+
+    def covers(self, path: str, dtype: torch.dtype) -> bool:
+        """Whether the value is held to bounds. If not, it is held to the measured noise."""
+        is_named = self.named(path) is not None or dtype in self.by_dtype
+        return is_named or self.overall != Bounds() or self.is_fixed
 
     def bounds(self, path: str, eager: torch.Tensor) -> tuple[float, float]:
         """The rtol and atol for one tensor. Integers are exact unless they are singled out."""

@@ -1,5 +1,6 @@
 """Compares elements, and says which differ."""
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -35,35 +36,27 @@ def _differing(eager: Tensor, compiled: Tensor, rtol: float, atol: float) -> Ten
     return ~torch.isclose(widened(compiled), widened(eager), rtol, atol, equal_nan=True)
 
 
+@functools.cache
 def has_arithmetic(dtype: torch.dtype) -> bool:
     """Whether values can be subtracted. Packed dtypes cannot, and are compared as bytes."""
     try:
-        widened(torch.empty(1, dtype=dtype))
+        widened(torch.empty(1, dtype=dtype, device="cpu"))
     except RuntimeError:
         return False
     return True
 
 
-def rounding_hint(eager: Tensor, compiled: Tensor, rtol: float, atol: float) -> list[str]:
-    """Says what tolerance would pass, if the differences are small enough to be rounding."""
-    largest = scale = 0.0
-    for slab in slabs(eager):
-        expected = widened(eager[slab])
-        gaps = (widened(compiled[slab]) - expected).abs()
-        finite = gaps.isfinite()
-        if not finite.all() and _differing(eager[slab], compiled[slab], rtol, atol)[~finite].any():
-            return []
-        largest = max(largest, float(gaps.where(finite, 0).max()))
-        scale = max(scale, float(expected.abs().where(finite, 0).max()))
-    # Up to a hundred times the tolerance, but no more than a twentieth, of the largest value.
-    limit = min(100 * rtol, 0.05) * scale
-    is_quantised = eager.dtype in (torch.int8, torch.uint8)
-    if largest > (1 if is_quantised else limit):
-        return []
-    return [
-        f"The largest difference is {largest:.2g}. If that is rounding (Inductor fuses ops and "
-        "reorders sums), set tolerance=."
-    ]
+@functools.cache
+def is_inexact(dtype: torch.dtype) -> bool:
+    """Whether the dtype rounds. One that holds only powers of two, as scales do, does not."""
+    is_number = (dtype.is_floating_point or dtype.is_complex) and has_arithmetic(dtype)
+    return is_number and torch.finfo(dtype).eps < 1
+
+
+def step_of(dtype: torch.dtype) -> float:
+    """How far, for its size, one op may move a number. Wide kernels round several times inside."""
+    steps = {1: 0.5, 2: 0.8, 4: 4, 8: 32}[dtype.to_real().itemsize]
+    return steps * torch.finfo(dtype).eps
 
 
 def list_elements(

@@ -6,8 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from harness.checks.verdict import CellResult
-from harness.diagnose.blame import CODEGEN, OP, UNKNOWN, Locator
+from harness.compare.elements import ROUNDING, UNREPEATABLE
+from harness.diagnose.blame import CODEGEN, Locator
 from harness.diagnose.catalogue import Entry, look_up
+from harness.diagnose.habits import OP
 from harness.diagnose.reproducer.confirming import Reproducer, reproduce
 from harness.diagnose.tracing import Trace
 from harness.engine.cell import Cell
@@ -26,7 +28,8 @@ def explain(cell: Cell, result: CellResult, folder: _Folder, op_is_broken: bool 
     """Adds to the result's failures. What takes seconds is done once for each cause in a case."""
     others = [each for each in result.findings if each.is_verdict and not each.is_miscompile]
     try:
-        if result.miscompiles:
+        # No stage is at fault for rounding, or for what eager itself does differently each time.
+        if any(each.code not in (ROUNDING, UNREPEATABLE) for each in result.miscompiles):
             suspect = _OP if op_is_broken else Locator(cell, result).locate()
             _explain_miscompile(cell, result, suspect, folder)
         if others and (known := _look_up(cell, result, "", others)):
@@ -36,10 +39,11 @@ def explain(cell: Cell, result: CellResult, folder: _Folder, op_is_broken: bool 
 
 
 def _explain_miscompile(cell: Cell, result: CellResult, suspect: Suspect, folder: _Folder) -> None:
-    wrong, culprit, details = result.miscompiles, suspect.culprit, list(suspect.details)
+    wrong = sorted(result.miscompiles, key=lambda each: each.code in (ROUNDING, UNREPEATABLE))
+    culprit, details = suspect.culprit, list(suspect.details)
     known = _look_up(cell, result, culprit or suspect.stage, wrong) if suspect.is_torchs else []
     reproducer = Reproducer("", "")
-    if folder and suspect.stage != UNKNOWN:
+    if folder:
         if suspect.stage == CODEGEN:
             lowering = cell.once(CODEGEN, Locator(cell, result).wrong_lowering)
             if lowering and lowering in result.log:
@@ -50,7 +54,8 @@ def _explain_miscompile(cell: Cell, result: CellResult, suspect: Suspect, folder
         reproducer = cell.once(cause, lambda: reproduce(cell, wrong[0], folder() / f"{stem}.py"))
         details.append(reproducer.remark)
     blame = Blame(suspect.stage, culprit, tuple(each.name for each in known), reproducer.path)
-    text = paragraph(f"It first goes wrong in {suspect.place}", details)
+    headline = f"It first goes wrong in {suspect.place}" if suspect.place else "No stage is blamed"
+    text = paragraph(headline, details)
     _append(result, wrong, [text, *known], blame)
 
 

@@ -11,14 +11,13 @@ import torch
 
 from harness._torch.isolation import isolated
 from harness._torch.ops.interception import Args, Kwargs, Recording
-from harness._torch.ops.library import Argument, Op, is_custom, schema_of
+from harness._torch.ops.library import Argument, Op, by_name, is_custom, schema_of
 from harness._torch.pytree import plain_tensors
 from harness._torch.triton_interpreter import interpreting_triton
-from harness.checks.contracts.calls import by_name
 from harness.compare.leaves import address
 from harness.compare.overlap import overlap
+from harness.engine.arguments import Arguments
 from harness.engine.cell import Cell
-from harness.engine.recording import Arguments
 from harness.engine.target import Target
 
 _Tensors = list[torch.Tensor]
@@ -69,7 +68,7 @@ class Trace:
         named, mutated = by_name(op, args, kwargs), schema_of(op).mutated
         written = _tensors([value for name, value in named.items() if name in mutated])
         read = _tensors([value for name, value in named.items() if name not in mutated])
-        name = "" if is_custom(op.namespace) else op.name().partition("::")[2].partition(".")[0]
+        name = "" if is_custom(op) else op.name().partition("::")[2].partition(".")[0]
         results = _tensors(result)
         is_idle = bool(name) and not written and _is_copy(read, results)
         self.steps.append(Step(name, written, read, results, op, named, is_idle))

@@ -1,12 +1,17 @@
 """The backward pass of one call."""
 
+import functools
 import re
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 
 import torch
 
+from harness._torch.tensors import with_parts
+from harness.compare.leaves import outermost
 from harness.compare.snapshot import GRADIENT
+from harness.compare.values import is_inexact
 
 # autograd's own refusals. They mean that the program is not for training, in eager either.
 _FORWARD_ONLY = re.compile(
@@ -14,9 +19,16 @@ _FORWARD_ONLY = re.compile(
     "|backward through the graph a second time"
 )
 
+# Gives a context for just the case's own code: a call, or its backward pass.
+Under = Callable[[], AbstractContextManager[object]]
+
 
 class ForwardOnlyError(Exception):
     """autograd cannot go through this program. The message is its reason."""
+
+
+class BackwardError(Exception):
+    """The backward pass itself raised, not the harness's work around it. The cause is chained."""
 
 
 class Backward:
@@ -36,13 +48,9 @@ class Backward:
     def roots(outputs: dict[str, object], state: dict[str, object]) -> dict[str, torch.Tensor]:
         """Where the pass starts: the results, and the arguments that the call has written."""
         written = {path: each for path, each in _tracked(state).items() if not each.is_leaf}
-        return {
-            path: tensor
-            for path, tensor in {**written, **_tracked(outputs)}.items()
-            if tensor.layout == torch.strided and not tensor.is_nested
-        }
+        return {**written, **_tracked(outputs)}
 
-    def run(self, roots: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    def run(self, roots: Mapping[str, torch.Tensor], under: Under) -> dict[str, torch.Tensor]:
         """The gradients, by path. Every `.grad` is left as it was."""
         reached = [*self.leaves.values(), *_leaves_behind(roots.values())]
         earlier = [(leaf, leaf.grad) for leaf in reached]
@@ -50,16 +58,30 @@ class Backward:
             for leaf in reached:
                 leaf.grad = None
             if roots:
-                cotangents = [_cotangent(root, path) for path, root in roots.items()]
-                torch.autograd.backward(list(roots.values()), cotangents)
+                starts = {path: _dense(root) for path, root in roots.items()}
+                cotangents = [_cotangent(root, path) for path, root in starts.items()]
+                with under():
+                    _backward(list(starts.values()), cotangents)
             return {path + GRADIENT: _gradient(leaf) for path, leaf in self.leaves.items()}
-        except RuntimeError as error:
-            if _FORWARD_ONLY.search(str(error)):
-                raise ForwardOnlyError(str(error).partition("\n")[0]) from error
-            raise
         finally:
             for leaf, grad in earlier:
                 leaf.grad = grad
+
+
+def _backward(roots: list[torch.Tensor], cotangents: list[torch.Tensor]) -> None:
+    try:
+        torch.autograd.backward(roots, cotangents)
+    except Exception as error:
+        if isinstance(error, RuntimeError) and _FORWARD_ONLY.search(str(error)):
+            raise ForwardOnlyError(str(error).partition("\n")[0]) from error
+        raise BackwardError from error
+
+
+def _dense(root: torch.Tensor) -> torch.Tensor:
+    """A nested or sparse result as one that takes a dense cotangent, through autograd."""
+    if root.is_nested:
+        return root.values() if root.layout == torch.jagged else root.to_padded_tensor(0)
+    return root if root.layout == torch.strided else root.to_dense()
 
 
 def cotangent_seed(path: str) -> int:
@@ -69,23 +91,34 @@ def cotangent_seed(path: str) -> int:
 def _cotangent(root: torch.Tensor, path: str) -> torch.Tensor:
     """A seeded cotangent near one. Equal ones would hide a transposed or summed gradient."""
     generator = torch.Generator().manual_seed(cotangent_seed(path))
-    dtype = torch.cfloat if root.is_complex() else torch.float32
-    noise = torch.rand(root.shape, generator=generator, dtype=dtype, device="cpu")
-    return torch.empty_like(root).copy_(noise + 0.5)
+
+    def draw(part: torch.Tensor) -> torch.Tensor:
+        if not is_inexact(part.dtype):  # A subclass's indices, or its quantised data.
+            return part
+        dtype = torch.cfloat if part.is_complex() else torch.float32
+        noise = torch.rand(part.shape, generator=generator, dtype=dtype, device="cpu")
+        return torch.empty_like(part).copy_(noise + 0.5)
+
+    return with_parts(root, draw)
 
 
 def _gradient(leaf: torch.Tensor) -> torch.Tensor:
     """The leaf's gradient, dense and contiguous. No gradient counts as zeros."""
-    grad = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad.detach()
-    return grad.to_dense().clone(memory_format=torch.contiguous_format)
+    grad = with_parts(leaf, _zeros) if leaf.grad is None else leaf.grad
+    with torch.no_grad():
+        if grad.is_nested:
+            return _dense(grad).contiguous()
+        dense = functools.partial(torch.clone, memory_format=torch.contiguous_format)
+        return with_parts(grad, lambda part: dense(_dense(part)))
+
+
+def _zeros(part: torch.Tensor) -> torch.Tensor:
+    return torch.zeros_like(part) if is_inexact(part.dtype) else part
 
 
 def _tracked(values: Mapping[str, object]) -> dict[str, torch.Tensor]:
-    return {
-        path: value
-        for path, value in values.items()
-        if isinstance(value, torch.Tensor) and value.requires_grad
-    }
+    tensors = {path: each for path, each in values.items() if isinstance(each, torch.Tensor)}
+    return {path: tensors[path] for path in outermost(tensors) if tensors[path].requires_grad}
 
 
 def _leaves_behind(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:

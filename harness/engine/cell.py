@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from harness.compare.tolerance import Tolerance
 from harness.engine.play import Observation, Observer, Wrap, play
 from harness.engine.scenario import Inputs, Params, Scenario
+from harness.engine.state import State
 from harness.engine.target import Target
 from harness.graphs.compilation import Compilation
 from harness.model.findings import Finding
@@ -72,6 +73,8 @@ class Spec:
     device: str  # The one to run on.
     only_device: str | None
     cuda_graphs: bool
+    state: Callable[[], object] | None
+    unchecked: str | None  # None leaves it to --harness-unchecked.
 
     @property
     def inductor_modes(self) -> list[Mode]:
@@ -119,7 +122,9 @@ class Cell:
         graphs = spec.cuda_graphs and spec.device == "cuda" and self.runner.may_use_inductor
         # For CUDA graphs, one call warms up, one records, and two replay.
         calls = [each for each in sizes for _ in range(4)] if graphs else [sizes[0], *sizes]
-        return Scenario(self.target, spec.params, calls, spec.device, self.mode.inference, graphs)
+        inference = self.mode.inference
+        state = self.once((State, inference), lambda: State(spec.state))
+        return Scenario(self.target, spec.params, calls, spec.device, inference, graphs, state)
 
     def settings(self, inputs: InputSummary) -> Settings:
         spec, scenario = self.spec, self.scenario
@@ -146,6 +151,13 @@ class Cell:
             self.shared[key] = make()
         result: _T = self.shared[key]
         return result
+
+    def longest(self, inference: bool) -> Cell:
+        """The case's cell that makes the most calls, in that grad mode if it has one."""
+        modes = [self.mode, *self.spec.modes]
+        mode = max(modes, key=lambda each: (each.inference == inference, each.dynamic))
+        runner = self.spec.runners.get(mode.runner, self.runner)
+        return self if mode == self.mode else replace(self, mode=mode, runner=runner)
 
     def play_eager(
         self, scenario: Scenario | None = None, wrap: Wrap = lambda plain: plain, **options: Any

@@ -1,6 +1,7 @@
 """Findings for exceptions: short for the case's own, with a traceback for torch's."""
 
 import re
+import traceback
 from dataclasses import replace
 
 from harness._torch.compiler import crashes
@@ -12,6 +13,7 @@ from harness.model.findings import NO_CXX_COMPILER, Finding
 from harness.runners.confirm import NOTHING_COMPILED
 from harness.system.origins import Origin, frames_of
 
+DIED = "died"  # The code of a finding.
 _MESSAGE_LINES = 20
 _FRAMES = 6
 # Advice that torch appends to every compiler error.
@@ -41,11 +43,14 @@ _HINTS = [
 
 
 def eager_crash(stop: PlayError, scenario: Scenario) -> Finding:
+    if stop.phase == "harness":
+        return _own_fault(stop)
     size = scenario.calls[stop.call].label
     context = (f" at {size}" if size else "") + " under inference mode" * scenario.inference
     where = {
         "constructor": "building the module",
         "factory": f"its inputs factory{context}",
+        "state": "its state= function",
         "forward": f"run in eager{context}, it",
         "backward": f"run in eager{context}, its backward pass",
     }[stop.phase]
@@ -57,6 +62,8 @@ def eager_crash(stop: PlayError, scenario: Scenario) -> Finding:
 
 
 def compiled_crash(stop: PlayError, scenario: Scenario) -> Finding:
+    if stop.phase == "harness":
+        return _own_fault(stop)
     if crashes.lacks_compiler(stop.error):
         return _NO_COMPILER
     if crashes.found_no_frames(stop.error):
@@ -73,9 +80,17 @@ def compiled_crash(stop: PlayError, scenario: Scenario) -> Finding:
     return replace(raised, subject=type(stop.error).__name__)
 
 
+def _own_fault(stop: PlayError) -> Finding:
+    first, *rest = _lines(stop.error)
+    frames = show_frames(traceback.extract_tb(stop.error.__traceback__)[-_FRAMES:])
+    headline = f"The harness could not record a call, so nothing was judged: {first}"
+    details = [*rest, "Neither the case nor the compiler is at fault. Please report it.", *frames]
+    return Finding("crash", "cannot_record", headline, details, at_fault="harness", observed=first)
+
+
 def death(died: Died, scenario: Scenario) -> Finding:
     headline, last = f"The process that ran this mode {died.how}", len(scenario.calls) - 1
-    return Finding("crash", "died", headline, subject="Error", observed=died.how, call=last)
+    return Finding("crash", DIED, headline, subject="Error", observed=died.how, call=last)
 
 
 def _lines(error: BaseException) -> list[str]:

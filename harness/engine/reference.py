@@ -1,18 +1,19 @@
 """The eager runs of a case: the reference, and what it leaves undefined."""
 
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
 
-from harness._torch.tensors import FillEmpty, storage_bytes
+from harness._torch.ops.dispatching import Dispatched, EveryOp
+from harness._torch.tensors import storage_bytes
 from harness.compare.snapshot import GRADIENT, Call, Masks, Snapshot, Undefined, unstable_bytes
 from harness.engine.cell import Cell
 from harness.engine.crashes import eager_crash
 from harness.engine.play import Observation, PlayError
 from harness.model.errors import did_you_mean
 from harness.model.findings import Finding
+from harness.model.unchecked import Unchecked
 
 # As floats: zero, positive, negative and NaN, so that `relu`, `< 0` or `* 0` of garbage shows too.
 _FINITE, _NAN = (0x00, 0x41, 0xC1), 0xFF
@@ -33,25 +34,44 @@ def run_reference(cell: Cell) -> Observation | Finding:
     return eager
 
 
-def find_undefined(cell: Cell, eager: Observation) -> list[tuple[Call, Undefined]]:
+def shows_garbage(cell: Cell) -> bool:
+    """Whether anything that the case leaves depends on what `torch.empty`'s memory holds."""
+
+    def look() -> bool:
+        longest = cell.longest(cell.mode.inference)
+        clean = play_with_garbage(longest, 0)
+        others = (play_with_garbage(longest, byte, clean) for byte in (_NAN, *_FINITE[1:]))
+        pairs = (pair for other in others for pair in zip(clean.passes, other.passes, strict=True))
+        return any(unstable_bytes([one.after, other.after]) for one, other in pairs)
+
+    def safely() -> bool:
+        try:
+            return look()
+        except PlayError:  # Garbage as an index, say.
+            return True
+
+    return cell.scenario.state.allocates and cell.once((shows_garbage, cell.mode.inference), safely)
+
+
+def with_undefined(cell: Cell, eager: Observation) -> Observation:
     """Reruns eager with other garbage in `torch.empty`'s memory, and sees which bytes follow it.
 
     Each call comes back as it would be with zeros there, since its own garbage may have been NaN.
     """
-    probes = [
-        cell.play_eager(wrap=functools.partial(_with_garbage, byte), reference=eager)
-        for byte in (0, *_FINITE, _NAN)
-    ]
-    return [
-        _undefined(call, *(probe.calls[index].after for probe in probes))
-        for index, call in enumerate(eager.calls)
-    ]
+    probes = [play_with_garbage(cell, byte, eager) for byte in (0, *_FINITE, _NAN)]
+    calls = []
+    for index, call in enumerate(eager.calls):
+        twins = [probe.calls[index] for probe in probes]
+        backward = call.backward and _undefined(call.backward, *(x.backward or x for x in twins))
+        calls.append(replace(_undefined(call, *twins), backward=backward))
+    return replace(eager, calls=tuple(calls))
 
 
-def _undefined(call: Call, again: Snapshot, *filled: Snapshot) -> tuple[Call, Undefined]:
+def _undefined(call: Call, again: Call, *others: Call) -> Call:
     reference = Snapshot(call.after.leaves, list(call.after.storages))
+    filled = [each.after for each in others]
     # What varies even with the same garbage must not pass as uninitialised.
-    unrepeatable = set(unstable_bytes([again, filled[0]]))
+    unrepeatable = set(unstable_bytes([again.after, filled[0]]))
 
     def usable(masks: Masks) -> Masks:
         return {
@@ -67,16 +87,38 @@ def _undefined(call: Call, again: Snapshot, *filled: Snapshot) -> tuple[Call, Un
         clean = filled[0].storage(filled[0].views[path])
         index = reference.views[path].storage
         reference.storages[index] = torch.where(mask, clean, reference.storages[index])
-    undefined = Undefined(usable(unstable_bytes(filled[:-1])), open_to_nan, unrepeatable)
-    return replace(call, after=reference), undefined
+    undefined = Undefined(usable(unstable_bytes(filled[:-1])), open_to_nan)
+    return replace(call, after=reference, undefined=undefined)
 
 
-def _with_garbage(byte: int, function: Callable[..., object]) -> Callable[..., object]:
+def undefined_parts(eager: Observation) -> Iterator[Unchecked]:
+    """Lists what `with_undefined` has found."""
+    for call in eager.passes:
+        for path, around in call.undefined.open_to_nan.items():
+            view = call.after.views[path]
+            sure, possible = (
+                call.undefined.elements(path, view) if view.fits(around) else (None, None)
+            )
+            if sure is not None and sure.any():
+                text = f"`{path}` holds uninitialised memory; those elements were not compared."
+            elif possible is not None and possible.any():
+                text = f"`{path}` is NaN if uninitialised memory is; a NaN there was let pass."
+            elif path in call.in_place:
+                text = (
+                    f"The storage of `{path}` holds uninitialised memory, which was not compared."
+                )
+            else:
+                continue
+            yield Unchecked("uninitialised", text)
+
+
+def play_with_garbage(
+    cell: Cell,
+    byte: int,
+    reference: Observation | None = None,
+    around: Callable[[Dispatched], object] | None = None,
+) -> Observation:
     def fill(tensor: torch.Tensor) -> None:
         storage_bytes(tensor).fill_(byte & 1 if tensor.dtype == torch.bool else byte)
 
-    def call(*args: object, **kwargs: object) -> object:
-        with FillEmpty(fill):
-            return function(*args, **kwargs)
-
-    return call
+    return cell.play_eager(reference=reference, under=lambda: EveryOp(around, fill))

@@ -1,9 +1,10 @@
 """Undoes what a run does to state that outlives it."""
 
 import copy
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -14,45 +15,82 @@ from harness.compare.memory import copy_into, equal, kept
 from harness.engine.captured import Variable, captured_variables
 
 
-@contextmanager
-def preserved(
-    owner: object, variables: list[Variable], factory: object
-) -> Iterator[Callable[[object], None]]:
-    """Covers the function's state. Yields a function that covers what the factory hands out.
+class Undo(ExitStack):
+    """Puts back, on exit, each value as it was when it was first saved."""
 
-    Only objects that the factory reuses need that. Its own state, such as a count of its calls,
-    is left alone.
+    def __init__(self) -> None:
+        super().__init__()
+        self._objects: dict[int, object] = {}
+        self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def save_all(self, owner: object, variables: list[Variable]) -> None:
+        for _, value in walk(owner, ""):
+            self.save(value)
+        for variable in variables:
+            self.save_variable(variable)
+
+    def save_variable(self, variable: Variable) -> None:
+        self.save_binding(variable)
+        for _, value in walk(variable.get(), ""):
+            self.save(value)
+
+    def save_binding(self, variable: Variable) -> None:
+        self.callback(_rebind, variable, variable.get())
+
+    def save_tensors(self, root: object) -> None:
+        """Saves the tensors and generators in a value, and leaves its containers alone."""
+        for _, value in walk(root, ""):
+            if isinstance(value, torch.Generator) or as_tensor(value) is not None:
+                self.save(value)
+
+    def save(self, value: object) -> None:
+        if id(value) in self._objects:
+            return
+        self._objects[id(value)] = value
+        if isinstance(value, torch.Generator):
+            self.callback(value.set_state, value.get_state())
+        elif (tensor := as_tensor(value)) is not None:
+            self.save_bytes(tensor)
+            self.callback(_restore_layout, tensor, tensor.data)
+        else:
+            self.save_container(value)
+
+    def save_container(self, value: object) -> None:
+        for container in _containers(value):
+            self.callback(_refill, container, copy.copy(container))
+
+    def save_bytes(self, tensor: torch.Tensor) -> None:
+        """Saves the storage, and does not keep it alive."""
+        if (storage := tensor.untyped_storage()) not in self._storages:
+            self._storages.add(storage)
+            self.callback(_restore_bytes, weakref.ref(storage), kept(storage_bytes(tensor)))
+
+
+def save_reused(factory: object, undo: Undo) -> Callable[[object], None]:
+    """Covers what the factory may reuse. Returns a function for the arguments that it hands out.
+
+    The factory's own state, such as a count of its calls, is left alone.
     """
     reusable = [variable.get() for variable in captured_variables(factory)]
     outliving = {id(value): value for _, value in walk(reusable, "")}
-    with ExitStack() as undo:
-        for variable in variables:
-            undo.callback(variable.set, variable.get())
-        for _, value in walk([owner, *(variable.get() for variable in variables)], ""):
-            _save(value, undo)
-        for value in outliving.values():
-            if isinstance(value, torch.Generator) or as_tensor(value) is not None:
-                _save(value, undo)
+    undo.save_tensors(reusable)
 
-        def cover(arguments: object) -> None:
-            for _, value in walk(arguments, ""):
-                if as_tensor(value) is None and outliving.pop(id(value), None) is not None:
-                    _save(value, undo)
+    def cover(arguments: object) -> None:
+        for _, value in walk(arguments, ""):
+            if id(value) in outliving:
+                undo.save(value)
 
-        yield cover
+    return cover
 
 
-def _save(value: object, undo: ExitStack) -> None:
-    if isinstance(value, torch.Generator):
-        undo.callback(value.set_state, value.get_state())
-    elif (tensor := as_tensor(value)) is not None:
-        undo.callback(_restore_tensor, tensor, tensor.data, kept(storage_bytes(tensor)))
-    else:
-        for container in _containers(value):
-            undo.callback(_refill, container, copy.copy(container))
+def _rebind(variable: Variable, value: object) -> None:
+    if variable.get() is not value:
+        variable.set(value)
 
 
 def _containers(value: object) -> Iterator[Any]:
+    if isinstance(value, torch.Tensor):
+        return
     if isinstance(value, list | dict | set | deque):
         yield value
     elif children(value) is not None and hasattr(value, "__dict__"):
@@ -70,11 +108,16 @@ def _refill(container: Any, saved: Any) -> None:
         (container.update if isinstance(container, dict | set) else container.extend)(saved)
 
 
-def _restore_tensor(tensor: torch.Tensor, original: torch.Tensor, saved: torch.Tensor) -> None:
+def _restore_layout(tensor: torch.Tensor, original: torch.Tensor) -> None:
     if not tensor.is_set_to(original):
         tensor.data = original
-    if original.untyped_storage().nbytes() < len(saved):
-        original.untyped_storage().resize_(len(saved))
-    memory = storage_bytes(original)[: len(saved)]
+
+
+def _restore_bytes(held: weakref.ref[torch.UntypedStorage], saved: torch.Tensor) -> None:
+    if (storage := held()) is None:
+        return
+    if storage.nbytes() < len(saved):
+        storage.resize_(len(saved))
+    memory = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)[: len(saved)]
     if not equal(memory, saved):
         copy_into(memory, saved)

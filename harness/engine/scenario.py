@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from harness._torch.devices import running_on
 from harness._torch.isolation import seed
-from harness._torch.tensors import FillEmpty, storage_bytes
+from harness._torch.ops.dispatching import EveryOp
+from harness._torch.tensors import storage_bytes
 from harness.compare.memory import slabs
 from harness.compare.snapshot import whole_elements
 from harness.compare.values import has_arithmetic
+from harness.engine.state import Made, State
 from harness.engine.target import Target
 
 Params = Mapping[str, object]
@@ -48,6 +50,7 @@ class Scenario:
     device: str
     inference: bool
     cuda_graphs: bool
+    state: State = field(default_factory=State)
 
     def up_to(self, index: int) -> Scenario:
         return replace(self, calls=self.calls[: index + 1])
@@ -59,10 +62,10 @@ class Scenario:
 
 
 @contextmanager
-def making_tensors(device: str, random_seed: int) -> Iterator[None]:
+def making_tensors(device: str, random_seed: int, made: Made | None = None) -> Iterator[None]:
     """The context of a factory or a constructor, in which each run makes the same tensors."""
     seed(random_seed)
-    with running_on(device), FillEmpty(fill_with_pattern):
+    with running_on(device), EveryOp(made, fill_with_pattern):
         yield
 
 

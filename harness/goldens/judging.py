@@ -58,8 +58,9 @@ def judge_golden(
     if not (expected or cell.graphs):  # Its runner makes none.
         return GoldenVerdict()
     if is_update:
+        is_failing = any(each.kind != "unchecked" for each in failures)
         lost = list(_lost_edits(cell, expected, is_stated))[:1]
-        return GoldenVerdict(lost, update=refused if lost or failures else cell)
+        return GoldenVerdict(lost, update=refused if lost or is_failing else cell)
     if not expected:
         state = "is missing" if golden.is_empty else "has no graph for this mode"
         headline = f"The golden {cell.slot} {state}. Record it with --update-goldens."

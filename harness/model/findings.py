@@ -12,7 +12,7 @@ from harness.model.modes import EAGER, Mode
 # The compiled code did not do what eager does.
 WRONG_KINDS = ("crash", "output", "mutation", "metadata", "aliasing", "gradient")
 # With only these kinds of failure, a cell still computed what eager did.
-KINDS_WITH_RIGHT_VALUES = ("expectation", "golden")
+KINDS_WITH_RIGHT_VALUES = ("expectation", "golden", "unchecked")
 KINDS = ("contract", *WRONG_KINDS, *KINDS_WITH_RIGHT_VALUES)  # Worst first.
 
 # "compiler" includes the user's passes and backend. With "setup", the machine or a setting kept the
@@ -56,6 +56,7 @@ class Finding:
     call: int = 0
     partner: str = ""  # For aliasing, what the subject shares memory with.
     bounds: Sequence[float] = (0, 0)  # The rtol and atol that the values exceed.
+    element: Sequence[int] | None = None  # Where they hold for this one alone.
     writes: Writes | None = None
 
     def __str__(self) -> str:

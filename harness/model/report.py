@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from harness.model.findings import Failure, label_prefix
 from harness.model.modes import EAGER, Mode, describe
+from harness.model.unchecked import Unchecked, count_by_cause
 
 # How Triton kernels ran on the CPU, and what the user is told of it.
 INTERPRETED, REPLAYED = "interpreted", "replayed"
@@ -28,6 +29,7 @@ class Report:
     device: str = "cpu"
     replayed: list[str] = field(default_factory=list)  # Inductor made no code for these.
     not_run: dict[str, str] = field(default_factory=dict)  # With the reason.
+    unchecked: list[Unchecked] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
@@ -39,6 +41,17 @@ class Report:
         return self.ok
 
     def __repr__(self) -> str:
+        return "\n".join([self._verdict(), *self._gaps()])
+
+    def _gaps(self) -> Iterator[str]:
+        """A line for each cause, unless the entries are failures and so have been shown."""
+        if not any(each.kind == "unchecked" for each in self.failures):
+            for code in count_by_cause([self.unchecked]):
+                first, *rest = (each for each in self.unchecked if each.code == code)
+                more = f" (and {len(rest)} more in .unchecked)" if rest else ""
+                yield f"not checked [{code}]: {first}{more}"
+
+    def _verdict(self) -> str:
         if not self.failures:
             known = len({failure.mode for failure in self.known})
             others = {
@@ -78,7 +91,7 @@ class AuditReport(Report):
     variants: list[str] = field(default_factory=list)  # Those that ran.
     skipped: dict[str, str] = field(default_factory=dict)  # With the reason.
 
-    def __repr__(self) -> str:
+    def _verdict(self) -> str:
         lines = self.explanations(self.failures) or ["No fault was found in the op."]
         if uses := [each for each in self.torch_faults if each not in self.failures]:
             lines.append("torch miscompiles these uses of any op (see .torch_faults):")

@@ -77,7 +77,8 @@ class AuditSession:
         strict = self._config.getoption("--harness-audit-strict")
         blame = not self._config.getoption("--harness-no-blame")
         unsupported = self._config.getini("harness_audit_unsupported")
-        for name, report in recorder.audits(unsupported, strict, blame):
+        unchecked = self._config.getoption("--harness-unchecked")
+        for name, report in recorder.audits(unsupported, strict, blame, unchecked):
             calls = recorder.calls[name]
             ops[name] = OpResult.of(report, len(calls.to_audit), len(calls.to_check))
             if terminal:

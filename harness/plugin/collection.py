@@ -39,7 +39,9 @@ def collect_cases(module: pytest.Module, session: HarnessSession) -> list[pytest
         for text in spec.idle_expectations():
             warnings.warn_explicit(text, UserWarning, case.location.file, case.location.line)
         blame = spec.blame and not module.config.getoption("--harness-no-blame")
-        chosen = replace(spec, blame=blame, device=module.config.getoption("--harness-device"))
+        unchecked = spec.unchecked or module.config.getoption("--harness-unchecked")
+        device = module.config.getoption("--harness-device")
+        chosen = replace(spec, blame=blame, device=device, unchecked=unchecked)
         scripts = _reproducer_folder(module)
         of_spec = chosen.cells(case.target, name).values()
         cells[name] += [CellTest(case, cell, slot, scripts) for cell in of_spec]

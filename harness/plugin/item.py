@@ -40,6 +40,7 @@ class CellTest:
         if spec.only_device not in (None, spec.device):
             pytest.skip(f"The case runs only with --harness-device {spec.only_device}.")
         result = judge_cell(self.cell, self.reproducer_folder)
+        item.stash[RECORD].unchecked = result.unchecked
         if result.skipped and not result.failures:
             pytest.skip(result.skipped)
         golden, record = self._judge_golden(result, is_update(item.config)), item.stash[RECORD]
@@ -72,7 +73,8 @@ class CellTest:
         file = Path(os.path.relpath(item.path, item.config.invocation_params.dir)).as_posix()
         device = self.cell.spec.device
         command = "pytest" if device == "cpu" else f"pytest --harness-device {device}"
-        record.rerun = f"{command} {shlex.quote(f'{file}::{item.name}')}"
+        flags = " --harness-unchecked=fail" * any(x.kind == "unchecked" for x in record.failures)
+        record.rerun = f"{command}{flags} {shlex.quote(f'{file}::{item.name}')}"
         replay = [TRITON_NOTES[REPLAYED]] * (record.triton == REPLAYED)
         lines = [*map(str, record.failures), *replay, "", f"rerun:  {record.rerun}"]
         if record.findings[0].code == CHANGED:

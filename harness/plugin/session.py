@@ -1,6 +1,5 @@
 """The hooks of a run that has cases. On xdist's controller, none of this imports torch."""
 
-import gc
 import shutil
 from collections.abc import Generator
 from pathlib import Path
@@ -23,8 +22,8 @@ from harness.reporting.data import report_data
 from harness.reporting.grid import grid
 from harness.reporting.group_lines import group_lines
 from harness.reporting.groups import Group
-from harness.reporting.terminal import each_failure_once, what_ran
-from harness.system.heap import exit_without_collecting
+from harness.reporting.terminal import each_failure_once, not_checked, what_ran
+from harness.system.heap import stop_collecting
 from torch_op_harness_plugin.discovery import root_of
 
 
@@ -41,7 +40,6 @@ class HarnessSession:
         self._listed_failures: list[Any] = []
         config.pluginmanager.register(self, "torch-op-harness-session")
         config.pluginmanager.register(Faults(config, self._cells.__contains__))
-        exit_without_collecting()
 
     def pytest_deselected(self) -> None:
         self.inventory.deselected = True
@@ -83,7 +81,7 @@ class HarnessSession:
         if self._is_worker:
             inventory = self.inventory.to_wire(root_of(self._config))
             vars(self._config)["workeroutput"]["harness_inventory"] = inventory
-            gc.freeze()  # pytest's last collections take a second, and nobody hears of them.
+            stop_collecting()
             return
         records = [cell.record for cell in self._cells.values()]
         passed = exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
@@ -152,6 +150,10 @@ class HarnessSession:
                 terminalreporter.line(line)
             for line in self._news.errors:
                 terminalreporter.line(line, red=True)
+        if lines := list(not_checked(self._cells, self._config.option.verbose > 0)):
+            terminalreporter.section("not checked")
+            for line in lines:
+                terminalreporter.line(line)
         if lines := grid(self._cells):
             terminalreporter.section("failing cases by mode")
             for line in lines:

@@ -25,6 +25,7 @@ class OpResult:
     skipped: dict[str, str] = field(default_factory=dict)
     failed: bool = False
     left_out: str = ""
+    unchecked: list[str] = field(default_factory=list)
 
     @classmethod
     def of(cls, report: AuditReport, audited: int, checked: int) -> OpResult:
@@ -44,6 +45,7 @@ class OpResult:
             sorted({name for blame in blames for name in blame.looks_like}),
             report.skipped,
             not report.ok,
+            unchecked=list(map(str, report.unchecked)),
         )
 
     def add(self, other: OpResult) -> None:
@@ -55,6 +57,7 @@ class OpResult:
         self.known_bugs = sorted({*self.known_bugs, *other.known_bugs})
         self.skipped |= other.skipped
         self.failed |= other.failed
+        self.unchecked = sorted({*self.unchecked, *other.unchecked})
         self.left_out = self.left_out or other.left_out
 
     @property
@@ -102,6 +105,9 @@ class AuditResults:
         if idle := [name for name, each in ops.items() if not (each.was_tested or each.left_out)]:
             lines += ["", f"{count(len(idle), 'op')} that no test called:"]
             lines += textwrap.wrap(" ".join(idle), 100, initial_indent="  ", subsequent_indent="  ")
+        lines += [
+            f"not checked in {n}: {text}" for n, each in ops.items() for text in each.unchecked
+        ]
         if not verbose and any(each.torch_faults or each.skipped for each in ops.values()):
             lines += ["", "-v shows what was skipped, and what torch miscompiles for any op."]
         yield "audit by op", "\n".join([*lines, *self._problems()])

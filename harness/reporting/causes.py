@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from harness.goldens.judging import LOST_EDIT, MISSING, UNREADABLE
 from harness.model.findings import BUG_IS_GONE, NO_CXX_COMPILER, WRONG_KINDS, Failure
+from harness.model.unchecked import CAUSES
 from harness.reporting import groups
 from harness.reporting.cells import CellReport
 from harness.reporting.groups import Group, Member
@@ -46,6 +47,9 @@ def _causes(cell: CellReport) -> Iterator[_Cause]:
         elif failure.kind == "expectation":
             title = f"{first.subject} does not hold" if first.subject else first.headline
             yield groups.EXPECTATION, title, failure.message
+        elif failure.kind == "unchecked":
+            for code in dict.fromkeys(each.code for each in failure.findings):
+                yield groups.EXPECTATION, f"not checked: {CAUSES[code]}", failure.message
         elif failure.kind == "golden" and not record.changes:
             yield (*_OF_GOLDENS[first.code], failure.message)
 

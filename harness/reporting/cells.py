@@ -16,6 +16,7 @@ from harness.graphs.diff.changes import GraphChange
 from harness.model.findings import NO_CXX_COMPILER, Failure, Finding
 from harness.model.modes import Mode
 from harness.model.report import REPLAYED
+from harness.model.unchecked import Unchecked
 
 # What became of a cell, with its letter in a grid.
 OUTCOME_LETTERS = {
@@ -28,6 +29,7 @@ OUTCOME_LETTERS = {
     "gradient": "R",
     "expectation": "E",
     "golden": "G",
+    "unchecked": "U",
     "error": "!",
     "passed": ".",
     "accepted": "+",
@@ -46,6 +48,7 @@ class CellRecord:
     case: str  # The node id, less the mode.
     mode: str
     failures: list[Failure] = field(default_factory=list)
+    unchecked: list[Unchecked] = field(default_factory=list)
     log: str = ""
     ran_on: str = ""  # The device's own name. Empty until the cell has been judged.
     triton: str = ""
@@ -68,6 +71,7 @@ class CellRecord:
     def from_wire(cls, data: Mapping[str, Any], root: Path) -> CellRecord:
         record = cls(**data)
         record.failures = list(map(Failure.from_dict, data["failures"]))
+        record.unchecked = [Unchecked(each["code"], each["sentence"]) for each in data["unchecked"]]
         record.changes = list(map(GraphChange.from_dict, data["changes"]))
         if update := data["update"]:
             slot, mode = slot_from_wire(update["slot"], root), Mode.parse(record.mode)

@@ -6,6 +6,7 @@ from typing import Any
 
 from harness.graphs.diff.changes import GraphChange
 from harness.model.findings import Failure, Finding
+from harness.model.unchecked import count_by_cause
 from harness.reporting.cells import CellReport
 from harness.reporting.groups import Group, Member
 
@@ -31,6 +32,7 @@ def report_data(
         "devices": sorted({cell.record.ran_on for cell in ordered} - {""}),
         "update": is_update,
         "exit_status": int(status),
+        "unchecked": count_by_cause(cell.record.unchecked for cell in ordered),
         "groups": [
             {
                 "severity": group.severity,
@@ -51,6 +53,9 @@ def report_data(
                 "reason": cell.text,
                 "rerun": cell.record.rerun,
                 "failures": list(map(_failure, cell.record.failures)),
+                "unchecked": [
+                    {"code": each.code, "sentence": each.sentence} for each in cell.record.unchecked
+                ],
                 "diffs": [diffs[change] for change in cell.record.changes],
                 "writes": _writes(cell.record.findings),
             }

@@ -14,6 +14,7 @@ import jinja2
 from harness.graphs.diff.rows import marked, side_by_side
 from harness.model.modes import Mode, columns_for, describe
 from harness.model.report import count
+from harness.model.unchecked import CAUSES
 from harness.reporting.cells import FINE_OUTCOMES, OUTCOME_LETTERS
 
 _Data = Mapping[str, Any]
@@ -41,6 +42,7 @@ def render(data: _Data) -> str:
         tables=_tables(cells),
         details=list(map(json.loads, details)),
         outcomes=Counter(cell["outcome"] for cell in data["cells"]),
+        gaps=_gaps(data),
         letters=OUTCOME_LETTERS,
         fine=FINE_OUTCOMES,
         style=style,
@@ -49,10 +51,19 @@ def render(data: _Data) -> str:
     )
 
 
+def _gaps(data: _Data) -> list[tuple[str, int, list[tuple[str, str]]]]:
+    """For each cause of something unchecked: its title, its cells, and each case's sentences."""
+    said: dict[str, dict[tuple[str, str], None]] = {}
+    for cell in data["cells"]:
+        for each in cell["unchecked"]:
+            said.setdefault(each["code"], {})[cell["case"], each["sentence"]] = None
+    return [(CAUSES[code], cells, list(said[code])) for code, cells in data["unchecked"].items()]
+
+
 def _with_detail(cell: _Data, details: dict[str, int]) -> dict[str, Any]:
     # A changed graph is shown side by side, in place of its message.
     failures = [each for each in cell["failures"] if each["kind"] != "golden" or not cell["diffs"]]
-    detail = {key: cell[key] for key in ("reason", "diffs", "writes")}
+    detail = {key: cell[key] for key in ("reason", "diffs", "writes", "unchecked")}
     detail["failures"] = [(each["kind"], each["message"]) for each in failures]
     outcome = "accepted" if cell["outcome"] == "passed" and cell["diffs"] else cell["outcome"]
     number = details.setdefault(json.dumps(detail), len(details))

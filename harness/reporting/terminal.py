@@ -2,7 +2,7 @@
 
 import collections
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from harness.model.findings import NO_CXX_COMPILER
 from harness.model.limits import NEWEST_TESTED_TORCH
 from harness.model.modes import describe
 from harness.model.report import INTERPRETED, REPLAYED, count
+from harness.model.unchecked import CAUSES, count_by_cause
 from harness.reporting.cells import CellReport
 from harness.reporting.groups import Group
 
@@ -79,6 +80,18 @@ def _stand_in(group: list[Any], cells: Mapping[str, CellReport]) -> Any:
         text += f"\n{len(group)} modes fail alike: {describe(modes, ran)}"
     report.longrepr = _Explanation(text, getattr(report.longrepr, "reprcrash", None))
     return report
+
+
+def not_checked(cells: Mapping[str, CellReport], whole: bool) -> Iterator[str]:
+    """Each cause with its number of cells, and one example or with `whole` all."""
+    records = sorted((cell.record for cell in cells.values()), key=lambda record: record.case)
+    for code, number in count_by_cause(record.unchecked for record in records).items():
+        said = {(r.case, str(x)): None for r in records for x in r.unchecked if x.code == code}
+        cases = count(len({case for case, _ in said}), "case")
+        yield f"{CAUSES[code]}: {count(number, 'cell')} of {cases}"
+        yield from (f"  {case}: {text}" for case, text in list(said)[: None if whole else 1])
+        if len(said) > 1 and not whole:
+            yield f"  and {len(said) - 1} more; -v lists them"
 
 
 def what_ran(cells: Mapping[str, CellReport]) -> list[str]:

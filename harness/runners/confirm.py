@@ -12,6 +12,8 @@ from harness.graphs.compilation import Compilation
 from harness.graphs.inputs import user_name
 from harness.graphs.types import has_symbols
 from harness.model.findings import Finding
+from harness.model.modes import Mode
+from harness.model.unchecked import Unchecked
 from harness.runners.runner import Runner, Settings
 
 # The codes of what one program can bring about by itself, on a machine where others are tested.
@@ -59,7 +61,8 @@ def _ineffective(code: str, word: str, evidence: str, *details: str) -> Finding:
 def _shapes(first: Compilation, settings: Settings) -> Iterator[Finding]:
     inputs, summary = first.graphs("dynamo")[0].inputs, settings.inputs
     if not settings.mode.dynamic:
-        if any(has_symbols(item.type) for item in inputs) and not summary.is_marked_dynamic:
+        is_excused = summary.is_marked_dynamic or summary.has_nested
+        if any(has_symbols(item.type) for item in inputs) and not is_excused:
             yield _ineffective(SHAPES, "static", "the graph's inputs have symbolic sizes")
         return
     arguments = [item for item in inputs if item.name.startswith("L_")]
@@ -69,24 +72,30 @@ def _shapes(first: Compilation, settings: Settings) -> Iterator[Finding]:
         yield _ineffective(SHAPES, "dynamic", "every size was static from the start", advice)
 
 
+def _wrapped_ops(compiled: Sequence[Compilation], version: str) -> set[str]:
+    return {
+        node.op
+        for compilation in compiled
+        for graph in compilation.graphs("aot")
+        for node in graph.all_nodes()
+        if node.wrapper == _WRAPPERS[version] and not node.op.startswith("higher_order.")
+    }
+
+
+def _is_exempt(name: str) -> bool:
+    return bool((op := find_op(name)) and always_takes_v2(op))
+
+
 def _functionalization(compiled: Sequence[Compilation], settings: Settings) -> Iterator[Finding]:
-    wrapped: dict[str, set[str]] = {"v1": set(), "v2": set()}
-    for graph in (graph for each in compiled for graph in each.graphs("aot")):
-        for node in graph.all_nodes():
-            for version, wrapper in _WRAPPERS.items():
-                if node.wrapper == wrapper and not node.op.startswith("higher_order."):
-                    wrapped[version].add(node.op)
     asked, other = settings.mode.functionalization, "v1" if settings.mode.v2 else "v2"
-    if not asked or wrapped[asked] or not wrapped[other]:
+    strays = [name for name in _wrapped_ops(compiled, other) if not _is_exempt(name)]
+    if not asked or not strays or _wrapped_ops(compiled, asked):
         return
-    name = min(wrapped[other])
-    if (op := find_op(name)) and always_takes_v2(op):
-        cause = "torch uses v2 for an op tagged `out` or `inplace`, whatever the setting."
-    elif V2_SETTING in settings.inductor_config:
+    if V2_SETTING in settings.inductor_config:
         cause = f"The case's inductor_config sets {V2_SETTING}."
     else:
         cause = f"Something, such as the backend's config_patches, overrides {V2_SETTING}."
-    evidence = f"the graph calls {stable_op_name(name)} through {_WRAPPERS[other]}"
+    evidence = f"the graph calls {stable_op_name(min(strays))} through {_WRAPPERS[other]}"
     advice = f'If that is intended, give the case modes="{other}".'
     yield _ineffective("functionalization", asked, evidence, cause, advice)
 
@@ -104,9 +113,17 @@ def notes_on_shapes(compiled: Sequence[Compilation], settings: Settings) -> Iter
         yield f"The case was compiled {times} times; `compiles(1)` would say why."
     if settings.mode.dynamic and settings.inputs.is_marked_dynamic:
         yield "An input is marked dynamic, so only the marked dimensions start out symbolic."
+
+
+def overridden_by_torch(compiled: Sequence[Compilation], mode: Mode) -> Iterator[Unchecked]:
     inputs = compiled[0].graphs("dynamo")[0].inputs
-    if settings.mode.dynamic and not any(has_symbols(item.type) for item in inputs):
-        yield "No size is symbolic here: the program fixes them all, or they are 0 or 1."
+    if mode.dynamic and not any(has_symbols(item.type) for item in inputs):
+        why = "the program fixes them all, or they are 0 or 1"
+        yield Unchecked("mode", f"No size is symbolic in the dynamic modes: {why}.")
+    if mode.functionalization == "v1":
+        for name in sorted(filter(_is_exempt, _wrapped_ops(compiled, "v2"))):
+            why = "torch uses v2 for an op tagged `out` or `inplace`, whatever the setting"
+            yield Unchecked("mode", f"v1 did not apply to {stable_op_name(name)}: {why}.")
 
 
 def _letters(path: str) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 from harness.graphs.compilation import Compilation
 from harness.model.findings import Finding
 from harness.model.modes import AXES, Mode, matrix
+from harness.model.unchecked import Unchecked
 
 Function = Callable[..., Any]
 
@@ -22,6 +23,7 @@ class InputSummary:
     order: Sequence[str] = ()  # The names of the function's parameters.
     is_marked_dynamic: bool = False
     resizable: Sequence[str] = ()  # The paths of the tensors whose sizes torch can make symbolic.
+    has_nested: bool = False  # A nested tensor's ragged size is symbolic in every mode.
 
 
 @dataclass(frozen=True)
@@ -87,4 +89,8 @@ class Runner(ABC):
         """Yields each way in which the mode did not take effect, with the fault on the setup."""
 
     def notes(self, compilations: Sequence[Compilation], settings: Settings) -> Iterable[str]:
+        return ()
+
+    def unchecked(self, compilations: Sequence[Compilation], mode: Mode) -> Iterable[Unchecked]:
+        """Yields each part of the mode that did not apply, by nobody's fault."""
         return ()

@@ -12,7 +12,8 @@ from typing import Any
 
 from harness.graphs.compilation import Compilation
 from harness.model.findings import Finding
-from harness.model.modes import AXIS_WORDS
+from harness.model.modes import AXIS_WORDS, Mode
+from harness.model.unchecked import Unchecked
 from harness.runners.runner import Function, Runner, Settings, Suspect
 
 
@@ -62,10 +63,16 @@ class TorchCompile(Runner):
 
         return notes_on_shapes(compilations, settings)
 
+    def unchecked(self, compilations: Sequence[Compilation], mode: Mode) -> Iterable[Unchecked]:
+        from harness.runners.confirm import overridden_by_torch
+
+        return overridden_by_torch(compilations, mode)
+
 
 _TRACED = 'It is wrong with backend="eager" too, which runs just what Dynamo traced.'
 _FUNCTIONAL = "The traced graph is right, and the one that AOTAutograd makes of it is not."
-_DECOMPOSED = "aot_eager is right, and the graph that the passes start from is not."
+_PARTS = "aot_eager is right, and it is wrong with Inductor's decompositions and partitioner."
+_REST = "Its decompositions are right, and it is wrong with each pass that can be skipped left out."
 
 DYNAMO_ALONE = TorchCompile(
     name="eager",
@@ -81,20 +88,22 @@ AOT_EAGER = TorchCompile(
     suspect=Suspect("functionalization", "functionalization", [_FUNCTIONAL], ["aot"]),
     may_use_inductor=False,
 )
+DECOMPOSED = TorchCompile(
+    name="aot_eager_decomp_partition",
+    backend="aot_eager_decomp_partition",
+    stages=["aot"],
+    simpler=AOT_EAGER,
+    suspect=Suspect("decomposition", "the decompositions or the partitioner", [_PARTS], ["aot"]),
+    may_use_inductor=False,
+)
 INDUCTOR = TorchCompile(
     name="inductor",
     backend="inductor",
     stages=["aot", "post_grad"],
-    simpler=AOT_EAGER,
-    suspect=Suspect(
-        "decomposition", "the decompositions or the partitioner", [_DECOMPOSED], ["aot"]
-    ),
+    simpler=DECOMPOSED,
+    suspect=Suspect("unknown", "Inductor, at no step that could be singled out", [_REST], ["aot"]),
 )
-_TORCHS_OWN = {
-    "aot_eager": AOT_EAGER,
-    "inductor": INDUCTOR,
-    "aot_eager_decomp_partition": replace(INDUCTOR, stages=["aot"]),
-}
+_TORCHS_OWN = {each.name: each for each in (AOT_EAGER, DECOMPOSED, INDUCTOR)}
 
 
 def runner_for(backend: str | Function) -> Runner:

@@ -1,6 +1,7 @@
 """Stands between Inductor and each of its graph passes, the user's included."""
 
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import torch
 from harness._torch.compiler.settings import CONFIGS
 from harness._torch.patches import Patch
 
-_PRE_GRAD = "pre_grad_custom_pass"
+_PRE_GRAD, _EARLY = "pre_grad_custom_pass", "early_patterns"
 
 
 @dataclass(frozen=True)
@@ -49,11 +50,23 @@ def intercepting_passes(around: AroundPass) -> Iterator[None]:
         step = _identify(observer.subsystem or "pre_grad", observer.passname, function)
         return outermost(step, observer.gm.graph, lambda: apply(observer, function))
 
+    def unobserved(apply: Callable[..., Any], patterns: Any, graph: Any) -> Any:
+        home = sys.modules.get("torch._inductor.fx_passes.joint_graph")
+        if patterns is not getattr(home, _EARLY, None):
+            return apply(patterns, graph)
+        step = Pass("joint-graph", _EARLY)
+        return outermost(step, getattr(graph, "graph", graph), lambda: apply(patterns, graph)) or 0
+
     # Older versions call the user's pre-grad pass past the observer.
     is_old = _PRE_GRAD not in pre_grad_passes.__code__.co_consts
     late = functools.partial(_with_pre_grad_pass, outermost)
     pre_grad = Patch.OLD_PRE_GRAD.wrap(late) if is_old else nullcontext()
-    with Patch.GRAPH_PASS.wrap(observed), Patch.MODULE_PASS.wrap(observed), pre_grad:
+    with (
+        Patch.GRAPH_PASS.wrap(observed),
+        Patch.MODULE_PASS.wrap(observed),
+        Patch.PATTERNS.wrap(unobserved),
+        pre_grad,
+    ):
         yield
 
 

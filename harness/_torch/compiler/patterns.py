@@ -80,7 +80,7 @@ def _why_not(entry: Any, wanted: _Calls, emitted: _Calls, graph: torch.fx.Graph)
             forms = [f"`{each}`" if each else "a direct call" for each in (wrapper, emitted[op])]
             return [f"the pattern is written for {forms[0]} and this mode emits {forms[1]}"]
     if absent := wanted.keys() - emitted.keys():
-        if not any(is_custom(op.namespace) for op in wanted.keys() - absent) and len(absent) > 1:
+        if not any(map(is_custom, wanted.keys() - absent)) and len(absent) > 1:
             return []
         return [f"the pattern calls {_names(absent)}, which the graph does not"]
     anchors = [node for node in graph.nodes if node.target in entry.pattern.fns]

@@ -10,7 +10,7 @@ import torch._functorch.config
 import torch._inductor.config
 from packaging.version import Version
 
-from harness._torch.compiler.shortcuts import remembered_probe, without_bookkeeping
+from harness._torch.compiler.shortcuts import without_bookkeeping
 from harness._torch.patches import Patch
 
 V2_SETTING = "enable_auto_functionalized_v2"
@@ -53,9 +53,15 @@ def settings_as_code(
     v2: bool, inductor: Mapping[str, object], dynamo: Mapping[str, object]
 ) -> dict[str, object]:
     """What a script assigns, by the expression that it assigns to, to compile as a cell does."""
+    # A hit in a cache would skip the passes, and go on failing after a fix.
+    configs = {
+        "inductor": {**_for_mode(v2, inductor), "fx_graph_cache": False},
+        "functorch": {"enable_autograd_cache": False},
+        "dynamo": dynamo,
+    }
     return {
         f"torch._{config}.config.{name}": value
-        for config, values in (("inductor", _for_mode(v2, inductor)), ("dynamo", dynamo))
+        for config, values in configs.items()
         for name, value in values.items()
     }
 
@@ -79,6 +85,5 @@ def configured(
                 # A patch would lose to TORCHINDUCTOR_FX_GRAPH_CACHE=1 and to a backend's own.
                 stack.enter_context(Patch.SETTING.replace(False, on=entry))
         stack.enter_context(without_bookkeeping())
-        stack.enter_context(Patch.PROBE.wrap(remembered_probe))
         torch.compiler.reset()
         yield

@@ -1,7 +1,7 @@
 """Sees the calls that Python code makes to ops."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -19,8 +19,8 @@ Around = Callable[[Op, Args, Kwargs, Callable[[], Any]], Any]
 
 
 @contextmanager
-def intercepting(wanted: Callable[[str], bool], around: Around) -> Iterator[None]:
-    """Calls `around` in the place of each op whose namespace is `wanted`.
+def intercepting(wanted: Callable[[Op], bool], around: Around) -> Iterator[None]:
+    """Calls `around` in the place of each op that is `wanted`.
 
     A dispatch mode would miss composite ops, freeze version counters and make Dynamo skip the
     caller's frames. A kernel per op would miss the ops that are registered later.
@@ -30,19 +30,19 @@ def intercepting(wanted: Callable[[str], bool], around: Around) -> Iterator[None
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def report(op: Op | None, call: Any, target: Any, args: Args, kwargs: Kwargs) -> Any:
         op = op or chosen_overload(target, args, kwargs)
-        if op is None:
+        if op is None or not wanted(op):
             return call(target, *args, **kwargs)
         return around(op, args, kwargs, lambda: call(target, *args, **kwargs))
 
     @skip
     def overload(self: Op, /, *args: Any, **kwargs: Any) -> Any:
-        if not wanted(self.namespace):
+        if self.namespace == "aten":
             return call_overload(self, *args, **kwargs)
         return report(self, call_overload, self, args, kwargs)
 
     @skip
     def packet(self: OpOverloadPacket, /, *args: Any, **kwargs: Any) -> Any:
-        if not wanted(self._qualified_op_name.partition("::")[0]):
+        if self._qualified_op_name.startswith("aten::"):
             return call_packet(self, *args, **kwargs)
         return report(None, call_packet, self, args, kwargs)
 
@@ -55,6 +55,11 @@ def unobserved() -> Iterator[None]:
     """Keeps the harness's own tensor work out of whatever the user is tracing."""
     with _disable_current_modes(), torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
         yield
+
+
+def without_modes() -> AbstractContextManager[object]:
+    modes_off: AbstractContextManager[object] = _disable_current_modes()
+    return modes_off
 
 
 def chosen_overload(packet: Any, args: Args, kwargs: Kwargs) -> Op | None:

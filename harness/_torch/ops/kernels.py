@@ -1,12 +1,14 @@
-"""Watches which memory the kernels of custom ops receive."""
+"""Stands between the dispatcher and the kernels of custom ops."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from harness._torch.ops.interception import Args, Kwargs
 from harness._torch.ops.library import Op, schema_of
 from harness._torch.pytree import leaves_by_path
 from harness._torch.tensors import is_plain
@@ -15,6 +17,11 @@ from harness._torch.tensors import is_plain
 _KEY = torch._C.DispatchKey.BackendSelect
 # An op with a kernel of its own at that key takes no tensors; a composite op is only its parts.
 _NOT_WATCHED = (_KEY, torch._C.DispatchKey.CompositeImplicitAutograd)
+
+Run = Callable[[Args, Kwargs], Any]
+Around = Callable[[Op, Run, Args, Kwargs], Any]
+_arounds: dict[Op, list[Around]] = {}
+_running: list[Op] = []
 
 
 @dataclass(frozen=True)
@@ -28,34 +35,52 @@ class KernelArg:
     nbytes: int
 
 
+def can_be_watched(op: Op) -> bool:
+    return op in _arounds or not any(map(op.has_kernel_for_dispatch_key, _NOT_WATCHED))
+
+
+@contextmanager
+def around_kernels(ops: Iterable[Op], around: Around) -> Iterator[None]:
+    """Calls `around` in the place of these ops' kernels, in compiled code too."""
+    with ExitStack() as undo:
+        for op in filter(can_be_watched, ops):
+            if op not in _arounds:
+                library = torch.library.Library(op.namespace, "IMPL")
+                library.impl(op, functools.partial(_enter, op), _KEY.name, with_keyset=True)
+                undo.callback(library._destroy)
+                undo.callback(_arounds.pop, op)
+            _arounds.setdefault(op, []).append(around)
+            undo.callback(_arounds[op].pop)
+        yield
+
+
+def _enter(op: Op, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def below(args: Args, kwargs: Kwargs) -> Any:
+        return op.redispatch(keys & torch._C._dispatch_keyset_full_after(_KEY), *args, **kwargs)
+
+    # What one kernel hands another, and what runs during a compile, is not the compiled call's.
+    if _running or torch._guards.TracingContext.try_get():
+        return below(args, kwargs)
+    run: Run = below
+    for around in _arounds[op]:
+        run = functools.partial(around, op, run)
+    _running.append(op)
+    try:
+        return run(args, kwargs)
+    finally:
+        _running.pop()
+
+
 @contextmanager
 def watching(ops: Iterable[Op]) -> Iterator[list[KernelArg]]:
     received: list[KernelArg] = []
-    running: list[Op] = []
 
-    def watcher(op: Op) -> Callable[..., Any]:
-        def watch(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if not running:  # What one kernel hands another is not the compiler's doing.
-                received.extend(_tensors(op, args, kwargs))
-            running.append(op)
-            try:
-                below = keys & torch._C._dispatch_keyset_full_after(_KEY)
-                return op.redispatch(below, *args, **kwargs)
-            finally:
-                running.pop()
+    def watch(op: Op, run: Run, args: Args, kwargs: Kwargs) -> Any:
+        received.extend(_tensors(op, args, kwargs))
+        return run(args, kwargs)
 
-        return watch
-
-    libraries = []
-    try:
-        for op in ops:
-            if not any(map(op.has_kernel_for_dispatch_key, _NOT_WATCHED)):
-                libraries.append(torch.library.Library(op.namespace, "IMPL"))
-                libraries[-1].impl(op, watcher(op), _KEY.name, with_keyset=True)
+    with around_kernels(ops, watch):
         yield received
-    finally:
-        for library in libraries:
-            library._destroy()
 
 
 def _tensors(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[KernelArg]:

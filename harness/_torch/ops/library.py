@@ -1,5 +1,6 @@
 """Schemas, and registering and finding ops."""
 
+import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,15 +10,16 @@ import torch
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
 
+from harness.system.origins import Origin, origin_of_file, origin_of_module
+
 Op = OpOverload
 FOREACH = "torch._foreach_"  # How generated source starts the name of a list op.
 
 BUILTIN_NAMESPACES = ("aten", "prim", "prims", "higher_order", "inductor", "profiler")
-# Other ops that come with torch. Their contracts are not the user's to mend.
-_TORCHS_OWN = re.compile(
-    r"_?(c10d|quantiz|mkl|onednn|dtensor|inductor_test)\w*|fsdp|symm_mem|streams|sparse|export"
-    r"|(rng|debug)prims|debug_mode_ops"
-)
+_REGISTERED_AT = re.compile(r"^debug: registered at (.*):\d+$", re.MULTILINE)
+_TORCHS_SOURCES = re.compile(r"[/\\](aten[/\\]src[/\\]ATen|torch[/\\]csrc)[/\\]")
+# torch's ops that wait for other ranks or streams, and so cannot be run an extra time.
+_COORDINATING = re.compile(r"_?(c10d|dtensor)\w*|fsdp|symm_mem|streams")
 
 # A Library unregisters its ops when it is collected.
 _LIBRARIES: list[torch.library.Library] = []
@@ -89,6 +91,12 @@ def parse_schema(text: str) -> Schema:
 
 def schema_of(op: Op) -> Schema:
     return _read(op._schema)
+
+
+def by_name(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    names = [argument.name for argument in op._schema.arguments]
+    given = {**dict(zip(names, args, strict=False)), **kwargs}
+    return {name: given[name] for name in names if name in given}
 
 
 def _read(schema: torch.FunctionSchema) -> Schema:
@@ -193,8 +201,48 @@ def overloads_of(op: object) -> list[Op]:
     return [op] if isinstance(op, OpOverload) else []
 
 
-def is_custom(namespace: str) -> bool:
-    return namespace not in BUILTIN_NAMESPACES and not _TORCHS_OWN.fullmatch(namespace)
+def is_torchs(op: Op | None) -> bool:
+    """Whether torch itself has registered the op. A namespace does not tell."""
+    if op is None or op in KERNELS:
+        return False
+    return op.namespace in ("aten", "prim") or _is_registered_by_torch(op)
+
+
+@functools.cache
+def _is_registered_by_torch(op: Op) -> bool:
+    if definition := torch._library.custom_ops._maybe_get_opdef(op.name()):
+        return origin_of_module(getattr(definition._init_fn, "__module__", "")) is Origin.TORCH
+    place = _REGISTERED_AT.search(torch._C._dispatch_dump(op.name()))
+    file = place[1] if place else ""
+    if file.endswith("library.py") or not re.search(r"\.\w+$", file):
+        # Only torch's own helper was noted, so its kernels or its namespace have to tell.
+        return op.namespace in BUILTIN_NAMESPACES or bool(_COORDINATING.fullmatch(op.namespace))
+    return bool(_TORCHS_SOURCES.search(file)) or origin_of_file(file) is Origin.TORCH
+
+
+def is_custom(op: Op) -> bool:
+    return not is_torchs(op)
+
+
+def is_opaque(op: Op) -> bool:
+    """Whether the compiler knows only the op's schema and fake kernel, whoever registered it."""
+    return op.namespace not in BUILTIN_NAMESPACES or is_custom(op)
+
+
+def coordinates(op: Op) -> bool:
+    return bool(_COORDINATING.fullmatch(op.namespace)) and is_torchs(op)
+
+
+def has_registered_effect(op: Op) -> bool:
+    from torch._higher_order_ops import effects
+
+    if hasattr(effects, "_get_effect"):
+        return effects._get_effect(op) is not None
+    return op in vars(effects)["SIDE_EFFECTS"]
+
+
+def is_tagged_random(op: Op) -> bool:
+    return torch.Tag.nondeterministic_seeded in op.tags
 
 
 def is_composite(op: Op) -> bool:

@@ -1,5 +1,6 @@
 """The ways in which torch runs an op: for real, on fake tensors, and functionalized."""
 
+import functools
 import logging
 import warnings
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensorMode, UnsupportedOperatorException
 from torch._subclasses.functional_tensor import dispatch_functionalize
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map, tree_map_only
 
 from harness._torch.ops.interception import Args, Kwargs
@@ -56,11 +58,11 @@ def run_fake(op: Op, args: Args, kwargs: Kwargs) -> Any:
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     mode = FakeTensorMode(shape_env=ShapeEnv())
-    args, kwargs = tree_map_only(
-        torch.Tensor, lambda tensor: mode.from_tensor(tensor, static_shapes=True), (args, kwargs)
-    )
-    with _quiet(), torch.no_grad(), enable_python_dispatcher(), mode:
-        return tree_map(_promise, op(*args, **kwargs))
+    fake = functools.partial(mode.from_tensor, static_shapes=True)
+    with _quiet():
+        args, kwargs = tree_map_only(torch.Tensor, fake, (args, kwargs))
+        with torch.no_grad(), enable_python_dispatcher(), mode:
+            return tree_map(_promise, op(*args, **kwargs))
 
 
 def _promise(value: object) -> object:
@@ -114,8 +116,12 @@ def opcheck_complaints(op: Op, args: Args, kwargs: Kwargs, tests: list[str]) -> 
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """Hides the traceback that torch logs for the errors that are looked for here."""
+    """Hides this work from the harness's modes, and torch's log of the errors that it looks for."""
     logger = logging.getLogger("torch._subclasses.fake_tensor")
-    with warnings.catch_warnings(), Patch.LOG_SWITCH.replace(True, on=logger):
+    with (
+        _disable_current_modes(),
+        warnings.catch_warnings(),
+        Patch.LOG_SWITCH.replace(True, on=logger),
+    ):
         warnings.simplefilter("ignore")
         yield

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from harness._torch.ops.interception import Args, Kwargs
-from harness._torch.ops.library import Op, schema_of
+from harness._torch.ops.library import Op, by_name, schema_of
 from harness._torch.pytree import tree_map
 from harness._torch.tensors import is_plain, negated_view
 from harness.compare.memory import copy_into
@@ -131,12 +131,6 @@ class Guarded:
 
     def holds(self, address: int) -> bool:
         return self.block.data_ptr() <= address < self.block.data_ptr() + len(self.block)
-
-
-def by_name(op: Op, args: Args, kwargs: Kwargs) -> dict[str, Any]:
-    names = [argument.name for argument in schema_of(op).arguments]
-    given = {**dict(zip(names, args, strict=False)), **kwargs}
-    return {name: given[name] for name in names if name in given}
 
 
 def argument_of(path: str) -> str:

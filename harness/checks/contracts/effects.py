@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,8 @@ from harness.compare.memory import unequal
 from harness.model.findings import Finding
 from harness.model.report import count
 
+# Gets the kernel's tensors, and gives a context for just its run.
+Under = Callable[[Tensors], AbstractContextManager[object]]
 _RETURN_A_COPY = "Return a new tensor (`.clone()`), or nothing and let the caller use its own."
 
 
@@ -33,10 +36,12 @@ class KernelRun:
     result: Any
 
     @classmethod
-    def of(cls, call: FrozenCall) -> KernelRun:
+    def of(cls, call: FrozenCall, under: Under = nullcontext) -> KernelRun:
         tensors, blocks = call.guarded_tensors()
         versions = {path: version(tensor) for path, tensor in tensors.items()}
-        result = run_kernel(call.op, *call.bind(tensors))
+        args, kwargs = call.bind(tensors)
+        with under(tensors):
+            result = run_kernel(call.op, args, kwargs)
         bumped = {path for path, tensor in tensors.items() if version(tensor) != versions[path]}
         return cls(call, tensors, blocks, bumped, result)
 

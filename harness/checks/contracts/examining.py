@@ -1,6 +1,7 @@
 """All the contract checks of one call."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 
 import torch
 
@@ -23,9 +24,9 @@ class RefusedError(Exception):
     """The real kernel raised. The cause is chained."""
 
 
-def examine(call: FrozenCall) -> list[Finding]:
+def examine(call: FrozenCall, under: effects.Under = nullcontext) -> list[Finding]:
     try:
-        run = effects.KernelRun.of(call)
+        run = effects.KernelRun.of(call, under)
     except Exception as error:
         raise_if_moved(error)
         if "not resizable" in str(error) and call.views:

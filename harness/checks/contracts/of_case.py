@@ -1,29 +1,36 @@
 """Examines each call that a case makes to a custom op in eager."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from harness._torch.isolation import isolated
 from harness._torch.ops.interception import Args, Kwargs, intercepting
-from harness._torch.ops.library import Op, is_composite, is_custom
+from harness._torch.ops.library import Op, coordinates, is_composite, is_opaque
 from harness._torch.triton_interpreter import interpreting_triton
 from harness.checks.contracts import rules
 from harness.checks.contracts.calls import CannotFreezeError, FrozenCall
 from harness.checks.contracts.examining import RefusedError, examine
+from harness.checks.contracts.garbage import garbage_breaches
 from harness.checks.contracts.rules import distinct
 from harness.engine.cell import Cell
+from harness.engine.finding_state import StateFinder
 from harness.engine.play import PlayError
+from harness.engine.reference import shows_garbage, undefined_parts, with_undefined
+from harness.engine.survey import survey
 from harness.graphs.canonical import display_op_name
+from harness.model.errors import first_line
 from harness.model.findings import Finding
+from harness.model.unchecked import Unchecked
 from harness.system.heap import collecting_only_new_objects
 
 
 @dataclass
 class Contracts:
     breaches: list[Finding] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    unchecked: list[Unchecked] = field(default_factory=list)
 
 
 class _UnsafeError(BaseException):
@@ -32,28 +39,63 @@ class _UnsafeError(BaseException):
 
 def check_contracts(cell: Cell) -> Contracts:
     """Checks the calls of the whole case, of which the cell is one."""
-    # The mode that makes the most calls, outside inference mode if the case runs there.
-    mode = max(cell.spec.modes, key=lambda mode: (mode.dynamic, not mode.inference))
-    examiner = _Examiner()
-    with (
-        collecting_only_new_objects(),
-        isolated(),
-        interpreting_triton(cell.spec.device) as triton,
-        suppress(PlayError, _UnsafeError),  # If the case raises, its eager run will say so.
-    ):
-        longest = cell.spec.cells(cell.target, cell.name)[mode]
-        longest.play_eager(observer=lambda _: intercepting(is_custom, examiner.around))
+    longest = cell.longest(inference=False)
+    with collecting_only_new_objects(), isolated(), interpreting_triton(cell.spec.device) as triton:
+        found = _examine_calls(longest)
+        if not (triton.unsound or {each.code for each in found.breaches} & rules.CORRUPTING):
+            memory = check_memory(longest)
+            found.breaches += memory.breaches
+            found.unchecked += memory.unchecked
     if triton.unsound:  # Garbage values are no evidence of anything but where the kernel writes.
-        examiner.breaches = [each for each in examiner.breaches if each.code != rules.FAKE_LIES]
+        doubtful = rules.FAKE_LIES, rules.GARBAGE
+        found.breaches = [each for each in found.breaches if each.code not in doubtful]
+    return Contracts(distinct(found.breaches), list(dict.fromkeys(found.unchecked)))
+
+
+def check_memory(cell: Cell) -> Contracts:
+    """Looks for uninitialised memory in the results. Both sides may happen to get the same."""
+    if survey(cell) or not shows_garbage(cell):
+        return Contracts()
+    try:
+        breaches = list(garbage_breaches(cell))
+        listed = [] if breaches else [*undefined_parts(with_undefined(cell, cell.play_eager()))]
+    except PlayError as stop:
+        text = f"Eager raises if uninitialised memory holds other bytes: {first_line(stop.error)}"
+        return Contracts([], [Unchecked("uninitialised", text)])
+    return Contracts(breaches, listed)
+
+
+def _examine_calls(cell: Cell) -> Contracts:
+    finder = StateFinder(cell.scenario.state, learns_habits=False)
+    examiner, problem = _Examiner(finder), ""
+
+    @contextmanager
+    def watching() -> Iterator[None]:
+        with intercepting(is_opaque, examiner.around), finder.watching():
+            yield
+
+    try:
+        cell.play_eager(observer=finder, under=watching, notes_made=True)
+    except PlayError as stop:
+        problem = first_line(stop.error)
+    except _UnsafeError:
+        pass
+    finder.finish()
+    finder.undo_python_values(also_set_up=bool(problem))
     if examiner.error:
         raise examiner.error
-    return Contracts(distinct(examiner.breaches), list(dict.fromkeys(examiner.notes)))
+    is_safe = not {each.code for each in examiner.breaches} & rules.CORRUPTING
+    if problem and is_safe and not survey(cell):  # If the case itself raises, eager will say so.
+        text = f"Contracts were checked only until the kernels' extra runs led to {problem}"
+        examiner.unchecked.append(Unchecked("contract", text))
+    return Contracts(examiner.breaches, examiner.unchecked)
 
 
 @dataclass
 class _Examiner:
+    finder: StateFinder
     breaches: list[Finding] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    unchecked: list[Unchecked] = field(default_factory=list)
     error: Exception | None = None  # The harness's own, which must not pass for the case's.
     busy: bool = False
 
@@ -62,7 +104,8 @@ class _Examiner:
             return proceed()
         self.busy = True
         try:
-            self._examine(op, args, kwargs)
+            with self.finder.paused():
+                self._examine(op, args, kwargs)
             self.busy = not is_composite(op)
             return proceed()
         finally:
@@ -70,10 +113,13 @@ class _Examiner:
 
     def _examine(self, op: Op, args: Args, kwargs: Kwargs) -> None:
         try:
-            found = examine(FrozenCall.of(op, args, kwargs))
+            if coordinates(op):
+                raise CannotFreezeError("it waits for other ranks or streams")
+            found = examine(FrozenCall.of(op, args, kwargs), partial(self.finder.in_kernel, op))
         except (CannotFreezeError, RefusedError) as error:
             name = display_op_name(op.name())
-            self.notes.append(f"The contract of {name} was not checked in some calls: {error}.")
+            text = f"The contract of {name} was not checked in some calls: {error}."
+            self.unchecked.append(Unchecked("contract", text))
         except Exception as error:
             self.error = error
         else:

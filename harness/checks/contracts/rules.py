@@ -13,6 +13,7 @@ NO_FAKE = "no_fake"  # Or none that works.
 FAKE_REFUSES = "fake_refuses"  # On purpose.
 FAKE_LIES = "fake_lies"
 LAYOUT = "layout"  # Other values for another layout.
+GARBAGE = "garbage"  # Uninitialised memory in a result.
 DEATH = "death"
 
 # Even eager cannot safely make such a call.

@@ -1,6 +1,7 @@
-"""Writes a reproducer, and runs it in a clean process to see that it fails."""
+"""Writes a reproducer, and runs it as its reader will, to see that it fails."""
 
 import os
+import re
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -15,12 +16,11 @@ from harness.model.findings import Finding
 from harness.system.files import write_atomically
 
 _TIMEOUT = 600  # Seconds.
-# None in sys.modules makes an import fail.
-_WITHOUT_HARNESS = (
-    "import runpy, sys; sys.modules['harness'] = None; sys.argv.pop(0); del sys.path[0]; "
-    "runpy.run_path(sys.argv[0], run_name='__main__')"
+# What finds Python, libraries, compilers, devices and folders. A script sets all else that it needs.
+_OF_THE_MACHINE = re.compile(
+    r"\w*PATH|HOME|USER\w*|LOGNAME|LANG|LC_\w+|TMPDIR|TE?MP|SYSTEMROOT|CC|CXX|LD_PRELOAD|PYTHONHOME"
+    r"|VIRTUAL_ENV|CONDA_PREFIX|\w+_VISIBLE_DEVICES|(CUDA|ROCM|HF)_HOME|\w+_CACHE_(DIR|HOME)"
 )
-_NO_GRAPH_CACHES = {"TORCHINDUCTOR_FX_GRAPH_CACHE": "0", "TORCHINDUCTOR_AUTOGRAD_CACHE": "0"}
 
 
 @dataclass(frozen=True)
@@ -55,9 +55,11 @@ def _run(path: Path, finding: Finding) -> tuple[bool, str]:
     """Whether the eager half ran, and why the script is no reproducer, if it is not."""
     try:
         done = subprocess.run(
-            [sys.executable, "-c", _WITHOUT_HARNESS, str(path)],
+            [sys.executable, str(path.absolute())],
             cwd=path.parent,
-            env={**os.environ, **_NO_GRAPH_CACHES, "PYTHON_COLORS": "0"},
+            env={
+                name: text for name, text in os.environ.items() if _OF_THE_MACHINE.fullmatch(name)
+            },
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,

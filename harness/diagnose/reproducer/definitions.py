@@ -77,7 +77,7 @@ class Source:
         return call_source(function, listed, {k: self.expression(v) for k, v in kwargs.items()})
 
     def op(self, op: Op) -> str:
-        if op not in self._ops and is_custom(op.namespace):
+        if op not in self._ops and is_custom(op):
             self._ops.add(op)
             self.body += filter(None, ["\n".join(registration(op, self))])
         return f"torch.ops.{op}"

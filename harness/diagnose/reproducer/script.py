@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
@@ -15,16 +16,18 @@ from harness._torch.isolation import isolated
 from harness._torch.ops.definitions import Definition, watch_call
 from harness._torch.ops.interception import Args, Kwargs, intercepting
 from harness._torch.ops.library import Op, is_custom
-from harness.compare.calls import OUTSIDE_VIEW
+from harness.checks.effects import EFFECT, GENERATOR
+from harness.compare.calls import FLAG, OUTSIDE_VIEW
+from harness.compare.elements import BIAS
 from harness.compare.snapshot import GRADIENT, Call, Snapshot
 from harness.compare.values import has_arithmetic
 from harness.diagnose.reproducer.definitions import Source
 from harness.diagnose.reproducer.syntax import UnportableError
+from harness.engine.arguments import Arguments
 from harness.engine.backward import cotangent_seed
 from harness.engine.captured import captured_variables
 from harness.engine.cell import Cell
 from harness.engine.play import Observation
-from harness.engine.recording import Arguments
 from harness.engine.scenario import CALL_SEEDS, INPUT_SEEDS, MODULE_SEED, Inputs, Scenario
 from harness.engine.target import constructor_params, own_name
 from harness.model.findings import Finding
@@ -38,6 +41,21 @@ _OWN_NAMES = (
     *("expected", "actual", "same", "compiled", "memory", "start", "STARTS", "one", "other"),
     *("roots", "cotangents", "cotangent"),
 )
+# Less folders, logs and the number of compile workers, which change no result.
+_OF_TORCH = re.compile(
+    r"(TORCH|PYTORCH|TRITON|ATEN|MKL|ONEDNN|DNNL)(?!\w*(DIR|PATH|HOME|LOGS|TRACE|COMPILE_THREADS|KEY|TOKEN))\w+|OMP_NUM_THREADS"
+)
+_NEXT_DRAWS = {
+    "torch": "torch.rand(()).item()",
+    "CUDA": "torch.rand((), device='cuda').item()",
+    "NumPy": "__import__('numpy').random.rand()",
+    "Python": "__import__('random').random()",
+}
+_BIASES = {
+    "scale": "((one - other) * other.sign()).sum().abs() / other.abs().sum()",
+    "offset": "(one - other).sum().abs() / other.abs().sum()",
+    "distance": "(one - other).norm() / other.norm()",
+}
 _COTANGENT = """\
 def cotangent(root, seed):
     generator = torch.Generator().manual_seed(seed)
@@ -92,7 +110,7 @@ class Script:
         parts = [
             f"# Under torch.compile this does not do what it does in eager ({self.finding.kind}).\n"
             f"# Seen on torch {torch.__version__}. It exits with an error while that is so.\n"
-            + "\n".join(dict.fromkeys(source.imports)),
+            + "\n".join([*_environment(), *dict.fromkeys(source.imports)]),
             *source.body,
             "\n".join(assignments),
             f"{decorator}def run(wrap):\n" + "\n".join(f"    {line}" for line in run),
@@ -166,6 +184,10 @@ class Script:
         kind, path = self.finding.kind, self.finding.subject
         if kind == "crash":
             return "'no error'"
+        if self.finding.code == GENERATOR:
+            return _NEXT_DRAWS[path]
+        if self.finding.code == EFFECT:
+            raise UnportableError("no assertion of plain torch shows an op's effect")
         value, view = self._path(source, path), self._left_by(eager).view(path)
         if kind == "aliasing":
             partner = self.finding.partner
@@ -173,12 +195,16 @@ class Script:
             address = "{}.untyped_storage().data_ptr()".format
             distance = f"{value}.data_ptr() - {other}.data_ptr()"
             return f"f'shared, {{{distance}}} bytes apart' if {address(value)} == {address(other)} else 'not shared'"  # noqa: E501
+        if self.finding.code == FLAG:
+            return f"{value}.{self.finding.observed}"
         if view is None:
             return f"repr({value})"
         if kind == "metadata":
             return f"str(({value}.shape, {value}.stride(), {value}.dtype))"
         if self.finding.code == OUTSIDE_VIEW:
             value = f"{value}.new_empty(0).set_({value}.untyped_storage())"
+        if self.finding.element:
+            value += str(list(self.finding.element))
         if not has_arithmetic(view.dtype):
             return f"{value}.view(torch.uint8).clone()"
         # assert_close takes no tolerance for fp8.
@@ -191,10 +217,15 @@ class Script:
 
     def _path(self, source: Source, path: str) -> str:
         """A path, as messages write it, as an expression in the script."""
+        state = self._scenario.state
         owner = "module" if inspect.isclass(self.cell.target) else ""
         roots: dict[str, Callable[[], str]] = {
             variable.name: lambda variable=variable: source.name(variable.get(), variable.name)  # type: ignore[misc]
-            for variable in captured_variables(self.cell.target)
+            for variable in (
+                *state.of_kernels.values(),
+                *state.variables.values(),
+                *captured_variables(self.cell.target),
+            )
         }
         arguments = self._arguments[-1]
         known = {arguments.order[at]: f"args[{at}]" for at in range(len(arguments.args))}
@@ -210,7 +241,13 @@ class Script:
     def _verdict(self, eager: Call, as_it_is: str, compile_it: str) -> str:
         bounds = "rtol={:.2g}, atol={:.2g}".format(*self.finding.bounds)
         same, view = "assert one == other", self._left_by(eager).view(self.finding.subject)
-        if view and self.finding.kind in ("output", "mutation", "gradient"):
+        if self.finding.code == BIAS:
+            same = f"one, other = one.double(), other.double()\n    assert {_BIASES[self.finding.observed]} <= {self.finding.bounds[0]:.2g}"
+        elif (
+            view
+            and self.finding.code != FLAG
+            and self.finding.kind in ("output", "mutation", "gradient")
+        ):
             same = f"torch.testing.assert_close(one, other, {bounds}, equal_nan=True)"
         return "\n".join(
             [
@@ -223,6 +260,13 @@ class Script:
                 "same(actual, expected)",
             ]
         )
+
+
+def _environment() -> list[str]:
+    """The lines that set the variables with which torch has been configured here."""
+    names = sorted(name for name in os.environ if _OF_TORCH.fullmatch(name))
+    lines = [f"os.environ[{name!r}] = {os.environ[name]!r}" for name in names]
+    return ["import os", *lines] if lines else []
 
 
 def _only_looks_up(text: str) -> bool:

@@ -1,0 +1,162 @@
+"""A dispatch mode that sees every op that runs on plain tensors, inside kernels too."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from harness._torch.ops.interception import Args, Kwargs
+from harness._torch.ops.library import Op, is_composite, is_opaque, is_tagged_random, schema_of
+from harness._torch.tensors import is_plain, kernel_keys
+
+_ALLOCATORS = re.compile("(new_)?empty(_like|_permuted|_strided)?")
+# The higher-order ops that only call the functions which they are given.
+_CONTROL_FLOW = ("cond", "while_loop", "scan", "map_impl", "invoke_subgraph")
+_TRACERS = list(torch._C._TorchDispatchModeKey.__members__.values())
+
+
+@dataclass(frozen=True)
+class OpFacts:
+    name: str  # With no namespace or overload.
+    is_kernel: bool = False  # The compiler does not look into it.
+    is_view: bool = False
+    is_random: bool = False
+    allocates: bool = False  # It returns uninitialised memory.
+    mutated: tuple[tuple[int, str], ...] = ()  # Positions and names.
+
+
+@functools.cache
+def facts_of(op: Op) -> OpFacts:
+    arguments, is_kernel = enumerate(schema_of(op).arguments), is_opaque(op)
+    return OpFacts(
+        op._opname,
+        is_kernel,
+        op.is_view or torch.Tag.inplace_view in op.tags,
+        is_tagged_random(op),
+        not is_kernel and bool(_ALLOCATORS.fullmatch(op._opname)),
+        tuple((position, each.name) for position, each in arguments if each.mutated),
+    )
+
+
+@dataclass(frozen=True)
+class Dispatched:
+    """One call of an op, which `run` makes, on these arguments or on others."""
+
+    op: Any
+    facts: OpFacts
+    args: Args
+    kwargs: Kwargs
+    run: Callable[[Args, Kwargs], Any]
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return list(tensors_in([self.args, self.kwargs]))
+
+    @property
+    def written(self) -> list[torch.Tensor]:
+        args, kwargs = self.args, self.kwargs
+        values = [args[at] if at < len(args) else kwargs.get(n) for at, n in self.facts.mutated]
+        return list(tensors_in(values))
+
+    def changed(self, change: Callable[[torch.Tensor], torch.Tensor]) -> tuple[Args, Kwargs]:
+        """The arguments, with `change` applied to each plain tensor."""
+
+        def visit(value: Any) -> Any:
+            if type(value) in (list, tuple):
+                return type(value)(map(visit, value))
+            return change(value) if isinstance(value, torch.Tensor) and is_plain(value) else value
+
+        return visit(self.args), {name: visit(value) for name, value in self.kwargs.items()}
+
+
+def tensors_in(value: object) -> Iterator[torch.Tensor]:
+    """The plain tensors that have elements. For each op, pytree would be too slow."""
+    if isinstance(value, torch.Tensor):
+        if is_plain(value) and value.numel():
+            yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(item)
+
+
+class EveryOp(TorchDispatchMode):
+    """Calls `around` in the place of each op, and `fill` on what `torch.empty` and its kin make."""
+
+    supports_higher_order_operators = True
+
+    def __init__(
+        self,
+        around: Callable[[Dispatched], Any] | None = None,
+        fill: Callable[[torch.Tensor], None] | None = None,
+    ) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._around, self._fill = around, fill
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if any(torch._C._get_dispatch_mode(each) is not None for each in _TRACERS):
+            return func(*args, **kwargs)
+        if not isinstance(func, OpOverload):
+            return self._higher_order(func, args, kwargs)
+        if any(each is not torch.Tensor for each in types):
+            return NotImplemented  # The subclass goes first, and its parts come back here.
+        if torch.is_inference_mode_enabled() and _is_only_composite(func):
+            with self:  # Outside inference mode, autograd has taken these apart already.
+                # Not `decompose`, whose Python forms copy where eager returns its argument.
+                return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        return self._call(func, facts_of(func), args, kwargs)
+
+    def _call(self, op: Any, facts: OpFacts, args: Args, kwargs: Kwargs) -> Any:
+        def run(args: Args, kwargs: Kwargs) -> Any:
+            if facts.is_kernel:
+                with self:  # A mode is off while it handles a call, so enter it and step below it.
+                    return op.redispatch(kernel_keys(op, args, kwargs), *args, **kwargs)
+            result = op(*args, **kwargs)
+            if self._fill and facts.allocates and is_plain(result):
+                self._fill(result)
+            return result
+
+        if self._around is None:
+            return run(args, kwargs)
+        return self._around(Dispatched(op, facts, args, kwargs, run))
+
+    def _higher_order(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+        def seen(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            with self:
+                return function(*args, **kwargs)
+
+        if op.name() in _CONTROL_FLOW:
+            args = tuple(functools.partial(seen, each) if callable(each) else each for each in args)
+        elif op.name().startswith("flex_attention"):  # Others may write, and have no schema.
+            return self._call(op, OpFacts(op.name()), args, kwargs)
+        return op(*args, **kwargs)
+
+
+@functools.cache
+def _is_only_composite(op: Op) -> bool:
+    keys = torch._C.DispatchKey
+    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    is_dispatched = op.namespace != "prim" and is_composite(op)
+    own = (keys.CPU, keys.CUDA, keys.CompositeExplicitAutograd)
+    return is_dispatched and has(keys.CompositeImplicitAutograd) and not any(map(has, own))
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() >= 0
+
+
+def decomposition_of(op: object) -> Callable[..., Any] | None:
+    """The ops into which Inductor takes this one apart."""
+    from torch._inductor.decomposition import select_decomp_table
+
+    found: Callable[..., Any] | None = select_decomp_table().get(op)
+    return found

@@ -1,0 +1,59 @@
+"""What a verdict leaves out."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from harness.model.findings import Finding
+
+POLICIES = ("list", "fail")
+
+# By code, what a summary calls it. docs/unchecked.md explains each.
+CAUSES = {
+    "not_run": "the whole mode",
+    "mode": "a mode that did not apply",
+    "replayed": "generated code",
+    "contract": "an op's contract",
+    "gradient": "gradients",
+    "state": "hidden state",
+    "effect": "an op's effect",
+    "uninitialised": "uninitialised memory",
+    "all_nan": "results that are all NaN",
+    "noise": "differences within large rounding noise",
+    "tolerance": "rounding noise that could not be measured",
+    "expectation": "an expectation",
+}
+
+
+@dataclass(frozen=True)
+class Unchecked:
+    """One thing that was not checked."""
+
+    code: str
+    sentence: str
+    modes: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return self.sentence
+
+    @property
+    def finding(self) -> Finding:
+        """The entry as a failure, for `unchecked="fail"`."""
+        text = self.sentence
+        return Finding("unchecked", self.code, text, at_fault="setup", observed=text)
+
+
+def add_unchecked(listed: list[Unchecked], new: Iterable[Unchecked], mode: str) -> None:
+    """Adds one mode's entries. An entry that is there already gets the mode."""
+    for entry in new:
+        alike = (at for at, each in enumerate(listed) if replace(each, modes=()) == entry)
+        if (index := next(alike, None)) is None:
+            listed.append(replace(entry, modes=(mode,)))
+        elif mode not in listed[index].modes:
+            listed[index] = replace(entry, modes=(*listed[index].modes, mode))
+
+
+def count_by_cause(of_cells: Iterable[Iterable[Unchecked]]) -> dict[str, int]:
+    """For each code that occurs, the number of cells that have it."""
+    codes = [{each.code for each in entries} for entries in of_cells]
+    counts = {code: sum(code in each for each in codes) for code in CAUSES}
+    return {code: number for code, number in counts.items() if number}
