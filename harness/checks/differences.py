@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
 
 from harness.checks.effects import EFFECT, effect_differences, generator_differences, with_remedy
-from harness.compare.calls import Comparison, compare_backward, place_of
+from harness.compare.calls import NOT_MADE, Comparison, compare_backward, place_of
 from harness.compare.reruns import Noise, Reruns
 from harness.compare.snapshot import Call
 from harness.compare.writes import map_writes
@@ -74,6 +74,8 @@ def _compare(
             if (each.kind, place_of(each)) not in reported
         ]
         reported |= {(each.kind, place_of(each)) for each in found}
+    first = {(x.code, x.subject or x.sentence): x for x in reversed(result.unchecked)}
+    result.unchecked = [each for each in result.unchecked if each in first.values()]
     return result
 
 
@@ -84,7 +86,13 @@ def _with_effects(
     effects = list(effect_differences(eager, compiled, state))
     yield from effects
     for each in values.found:
-        if each.subject in state.scratch and each.subject in eager.hidden:
+        if each.code == NOT_MADE and each.subject not in state.written - state.scratch:
+            if not (effects or each.subject in state.given):
+                text = (
+                    f"`{each.subject}` is made by a kernel only in eager. It is taken for a memo."
+                )
+                yield Unchecked("state", text)
+        elif each.subject in state.scratch and each.subject in eager.hidden:
             text = f"`{each.subject}` differs. It is taken for scratch memory, which kernels fill"
             yield Unchecked("state", f"{text} before they read it. state= has it compared.")
         elif not (effects and each.subject in state.given):  # Those are other calls' values.

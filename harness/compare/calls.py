@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from harness.compare.elements import UNREPEATABLE, Difference, Elements
+from harness.compare.elements import ROUNDING, UNREPEATABLE, Difference, Elements
 from harness.compare.layout import aliasing_differences, label, metadata_differences
 from harness.compare.memory import equal, slabs, unequal
 from harness.compare.reruns import Reruns
@@ -17,7 +17,8 @@ from harness.model.findings import Finding
 from harness.model.report import count
 from harness.model.unchecked import Unchecked
 
-OUTSIDE_VIEW, FLAG = "outside_view", "flag"  # The codes of findings that others tell apart.
+# The codes of findings that others tell apart.
+OUTSIDE_VIEW, FLAG, NOT_MADE = "outside_view", "flag", "not_made"
 _NOTHING = "nothing"
 
 
@@ -45,7 +46,8 @@ class Comparison:
             if isinstance(one, View) and isinstance(other, View):
                 self._tensor(path, one, other)
             elif path in self.eager.hidden or path in self.compiled.hidden:
-                continue  # One side's kernel has made or kept something that the other's has not.
+                if isinstance(one, View):
+                    self._add(path, NOT_MADE, "is made by a kernel in eager, and not when compiled")
             elif path.endswith(AS_PASSED):
                 side = "in eager" if path in expected else "when compiled"
                 text = f"is moved to other memory only {side}"
@@ -85,7 +87,7 @@ class Comparison:
             if (difference := values.judge(self.tolerance)) is None:
                 return False
             code = difference.code
-            details = difference.details[-1:] * (code == UNREPEATABLE or isinstance(one, float))
+            details = difference.details[-1:] * (code in (UNREPEATABLE, ROUNDING))
         text = f"is {_describe(one)} in eager, {_describe(other)} compiled"
         self._add(path, code, text, details=details)
         return True

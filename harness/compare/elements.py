@@ -162,7 +162,7 @@ class Elements:
         else:
             return
         text = f"`{self.path}` differs within the rounding noise, but {what}, so that says little."
-        self.unchecked.append(Unchecked("noise", f"{text} {advice}"))
+        self.unchecked.append(Unchecked("noise", f"{text} {advice}", subject=self.path))
 
     def _biased(self, name: str, value: float, limit: float, reruns: int) -> Difference:
         details = self._listed(self._differing(0, 0), "").details
@@ -177,7 +177,7 @@ class Elements:
         allowed = max(excess.allowed, rtol * abs(self.eager[excess.element].item()) + atol)
         place = f"{self.path}{list(excess.element) if excess.element else ''}"
         if not excess.allowed:
-            how = f"Rounding did not move {place} at all in {count(reruns, 'rerun')}."
+            how = f"Rounding does not move {place} at all."
         elif excess.gap < torch.inf:
             times = f"{excess.gap / allowed:.3g} times what rounding can do to it ({allowed:.2g})"
             how = f"{place} is off by {times}, measured in {reruns} reruns."

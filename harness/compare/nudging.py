@@ -57,10 +57,10 @@ class Nudging:
 
     def __call__(self, call: Dispatched) -> Any:
         facts = call.facts
-        if facts.is_view or (not facts.is_kernel and _is_exact(call)):
-            return call.run(call.args, call.kwargs)
         if not facts.is_kernel and facts.name in _CASTS:
             return self._cast(call)
+        if facts.is_view or (not facts.is_kernel and _is_exact(call)):
+            return call.run(call.args, call.kwargs)
         floats = [each for each in call.tensors if is_inexact(each.dtype)]
         if not facts.is_kernel and _COMPARES.fullmatch(facts.name):
             # Eager rounds a scalar operand to the tensor's dtype, and Inductor does not.

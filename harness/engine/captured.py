@@ -120,7 +120,8 @@ def _globals_of(code: types.CodeType, names: dict[str, object]) -> Iterator[Vari
                 break
             value = scope[name]
             if not inspect.ismodule(value):
-                read, write = (functools.partial(f, name) for f in (scope.get, scope.__setitem__))
+                read = functools.partial(scope.get, name)
+                write = functools.partial(scope.__setitem__, name)
                 yield Variable(".".join(chain[:length]), read, write, (id(scope), name))
             if inspect.isclass(value):
                 yield from filter(None, (_class_attribute(value, x) for x in chain[length:][:1]))

@@ -102,10 +102,9 @@ class StateFinder:
 
     def finish(self) -> None:
         """Takes the storages that have outlived the run, and have no other name, as state."""
-        named = set(_storages(dict(self.state.hidden())))
         for storage, sighting in list(self._sightings.items()):
             tensor = sighting.tensor()
-            if tensor is not None and storage not in named and storage not in self._known:
+            if tensor is not None and storage not in self._known:
                 name = sighting.name
                 while name in self.state.tensors:
                     name += "'"

@@ -52,6 +52,7 @@ class KernelHabits:
         self._inside: _InKernel | None = None
         self._users: weakref.WeakKeyDictionary[Storage, Op] = weakref.WeakKeyDictionary()
         self._lasting: weakref.WeakSet[Storage] = weakref.WeakSet()  # All that is not scratch.
+        self._written: weakref.WeakSet[Storage] = weakref.WeakSet()
         self.idle_ops: set[Op] = set()  # Nothing has used what some call of them returned or wrote.
 
     def see(self, call: Dispatched, run: Callable[[], Any]) -> Any:
@@ -115,7 +116,9 @@ class KernelHabits:
                 continue
             start, held = int(tensor.storage_offset()) * tensor.element_size(), weakref.ref(storage)
             place = range(start, start + span(tensor) * tensor.element_size())
-            inside.written += [held] * (id(tensor) in written)
+            if id(tensor) in written:
+                inside.written.append(held)
+                self._written.add(storage)
             if id(tensor) in written and is_overwrite and not has_gaps(tensor):
                 inside.filled.setdefault(id(held), []).append(place)
             elif any(
@@ -137,6 +140,7 @@ class KernelHabits:
         for path, value in named.items():
             if (tensor := as_tensor(value)) is not None and tensor.untyped_storage() in self._users:
                 state.users[path] = self._users[tensor.untyped_storage()]
+                state.written |= {path} if tensor.untyped_storage() in self._written else set()
                 is_declared = path.startswith(("state[", "state.")) or path == "state"
                 is_scratch = tensor.untyped_storage() not in self._lasting and not is_declared
                 (state.scratch.add if is_scratch else state.scratch.discard)(path)

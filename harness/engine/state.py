@@ -28,6 +28,7 @@ class State:
 
     users: dict[str, Op] = field(default_factory=dict)  # By path, an op whose kernel reaches it.
     given: set[str] = field(default_factory=set)  # The paths of what ops with effects are passed.
+    written: set[str] = field(default_factory=set)  # By a kernel that had not allocated them.
     scratch: set[str] = field(default_factory=set)  # Kernels fill these before they read them.
     # The ops that have effects, and whether they are called for nothing else.
     effects: dict[Op, bool] = field(default_factory=dict)

@@ -31,6 +31,7 @@ class Unchecked:
     code: str
     sentence: str
     modes: tuple[str, ...] = ()
+    subject: str = ""  # The path of the value that it is about, if any.
 
     def __str__(self) -> str:
         return self.sentence

@@ -5,7 +5,17 @@ import types
 
 import pytest
 import torch
-from planting import ONE, bump, bumped, check, check_planted, failing_modes, only_failure, vector
+from planting import (
+    ONE,
+    bump,
+    bumped,
+    check,
+    check_planted,
+    failing_modes,
+    loses_writes,
+    only_failure,
+    vector,
+)
 
 from harness import op
 from harness._torch.compiler.settings import torch_version
@@ -157,8 +167,12 @@ def test_an_op_that_always_takes_v2():
         report = check(
             lambda x: torch.ops.tagged.double_(x) + 1, vector, modes="aot_eager-static-default"
         )
-    assert failing_modes(report) == {"aot_eager-static-v1-default"}
-    assert "tagged `out` or `inplace`" in only_failure(report, "expectation")
+        wrong = check(
+            lambda x: torch.ops.tagged.double_(x) + 1, vector, backend=loses_writes, modes="v1"
+        )
+    (gap,) = report.unchecked
+    assert report.ok and (gap.code, gap.modes) == ("mode", ("aot_eager-static-v1-default",))
+    assert "v1 did not apply to tagged.double_" in gap.sentence and not wrong.ok
 
 
 @pytest.mark.parametrize(("forced", "wrong"), [(False, "dynamic"), (True, "static")])

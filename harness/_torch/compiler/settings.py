@@ -54,7 +54,7 @@ def settings_as_code(
 ) -> dict[str, object]:
     """What a script assigns, by the expression that it assigns to, to compile as a cell does."""
     # A hit in a cache would skip the passes, and go on failing after a fix.
-    configs = {
+    configs: dict[str, Mapping[str, object]] = {
         "inductor": {**_for_mode(v2, inductor), "fx_graph_cache": False},
         "functorch": {"enable_autograd_cache": False},
         "dynamo": dynamo,

@@ -57,14 +57,18 @@ class _KernelLog:
 
 def garbage_breaches(cell: Cell) -> Iterator[Finding]:
     """Puts each kernel's garbage alone into a clean run, and sees how far it gets."""
-    clean, dirty = _KernelLog(), _KernelLog()
+    clean, again, dirty = _KernelLog(), _KernelLog(), _KernelLog()
     reference = play_with_garbage(cell, 0, around=clean)
+    play_with_garbage(cell, 0, reference, again)
     play_with_garbage(cell, _GARBAGE, reference, dirty)
     unwritten: dict[Op, dict[int, list[torch.Tensor]]] = {}
     computed: dict[Op, dict[int, list[torch.Tensor]]] = {}
-    for index, (one, other) in enumerate(zip(clean.calls, dirty.calls, strict=False)):
+    calls = zip(clean.calls, again.calls, dirty.calls, strict=False)
+    for index, (one, twin, other) in enumerate(calls):
         if [x.shape for x in one.given + one.left] != [x.shape for x in other.given + other.left]:
             break
+        if not all(map(torch.equal, one.left, twin.left)):
+            break  # From here on, a difference between runs is no evidence.
         # What a kernel makes of padding that it was given is padding too.
         pairs = zip(one.given, other.given, strict=True)
         if not all(first.equal(second) or _is_raw(second).all() for first, second in pairs):

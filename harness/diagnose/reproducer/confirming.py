@@ -16,7 +16,7 @@ from harness.model.findings import Finding
 from harness.system.files import write_atomically
 
 _TIMEOUT = 600  # Seconds.
-# What finds Python, libraries, compilers, devices and folders. A script sets all else that it needs.
+# What finds Python, libraries, compilers, devices and folders. A script sets the rest itself.
 _OF_THE_MACHINE = re.compile(
     r"\w*PATH|HOME|USER\w*|LOGNAME|LANG|LC_\w+|TMPDIR|TE?MP|SYSTEMROOT|CC|CXX|LD_PRELOAD|PYTHONHOME"
     r"|VIRTUAL_ENV|CONDA_PREFIX|\w+_VISIBLE_DEVICES|(CUDA|ROCM|HF)_HOME|\w+_CACHE_(DIR|HOME)"

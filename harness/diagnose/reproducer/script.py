@@ -242,7 +242,8 @@ class Script:
         bounds = "rtol={:.2g}, atol={:.2g}".format(*self.finding.bounds)
         same, view = "assert one == other", self._left_by(eager).view(self.finding.subject)
         if self.finding.code == BIAS:
-            same = f"one, other = one.double(), other.double()\n    assert {_BIASES[self.finding.observed]} <= {self.finding.bounds[0]:.2g}"
+            bias, limit = _BIASES[self.finding.observed], self.finding.bounds[0]
+            same = f"one, other = one.double(), other.double()\n    assert {bias} <= {limit:.2g}"
         elif (
             view
             and self.finding.code != FLAG

@@ -206,7 +206,7 @@ def test_the_contract_is_checked_once_for_all_modes():
         return len(runs)
 
     per_mode = 4  # Two calls in eager, and two compiled.
-    assert count("aot_eager-static") == count(ONE) + 3 * per_mode
+    assert count("aot_eager-v2-default") == count(ONE) + per_mode
 
 
 def test_a_broken_contract_can_be_a_known_bug():

@@ -269,7 +269,7 @@ def test_nan_and_infinities(eager, compiled):
 @pytest.mark.parametrize(
     ("dtype", "close", "far"),
     [
-        (torch.float64, 1 + 1e-8, 1 + 1e-6),
+        (torch.float64, 1 + 1e-15, 1 + 1e-12),
         (torch.float32, 1 + 1e-6, 1 + 1e-4),
         (torch.complex64, 1 + 1e-6, 1 + 1e-4),
         (torch.float16, 1 + 2**-10, 1.01),
@@ -344,9 +344,12 @@ def test_tolerance_for_a_name_that_does_not_exist():
     assert "tolerance= names 'ouput'" in only_failure(report, "crash")
 
 
-def test_only_small_differences_are_called_rounding():
-    assert "rounding" in str(check_planted(doubled, lambda args, outs: outs[0].mul_(1.00005)))
-    assert "rounding" not in str(check_planted(doubled, lambda args, outs: outs[0].mul_(1.5)))
+def test_only_what_rounding_can_do_is_called_rounding():
+    def told(factor):
+        return str(check_planted(torch.sin, lambda args, outs: outs[0].mul_(factor), tolerance=0))
+
+    assert "Rounding alone can do this" in told(1 + 2e-7)
+    assert "Rounding alone" not in told(1.00005) and "times what rounding can do" in told(1.00005)
 
 
 def test_storage_behind_a_numpy_argument():

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from harness.compare.calls import VALUES
+from harness.compare.elements import VALUES
 from harness.goldens.judging import LOST_EDIT, MISSING
 from harness.model.findings import BUG_IS_GONE, NO_CXX_COMPILER, Blame, Failure, Finding, Writes
 from harness.model.modes import matrix
