@@ -12,11 +12,10 @@ from torch import Tensor
 from harness.compare.memory import equal, slabs
 from harness.compare.values import differing, is_inexact, widened
 
-MARGIN = 2  # An element may be this many times as far from eager as in any rerun.
 FIRST_RERUNS = 4
 _ELEMENTS_FOR_BIAS = 16
 # Past these, a comparison says little: noise as a share of the values, and of what a call adds.
-_LARGE_FOR_VALUES, _LARGE_FOR_UPDATES = 0.02, 0.2
+_LARGE_FOR_VALUES, _LARGE_FOR_UPDATES = 0.015, 0.2
 
 Corner = tuple[int, ...]  # Of a slab.
 
@@ -28,6 +27,14 @@ def few_steps(dtype: torch.dtype) -> tuple[float, float]:
     limits = torch.finfo(dtype)
     steps = {1: 1, 2: 2, 4: 11, 8: 64}[dtype.to_real().itemsize]
     return steps * limits.eps, steps * limits.eps * limits.tiny
+
+
+def _margin(dtype: torch.dtype) -> int:
+    """How many times as far from eager as in any rerun an element may be.
+
+    In float32, kernels' own approximations count, which no rerun sees. In less, they vanish.
+    """
+    return 4 if dtype.to_real().itemsize >= 4 else 2
 
 
 def _free_bias(dtype: torch.dtype) -> float:
@@ -134,7 +141,7 @@ class Spread:
                 allowed = (widened(torch.where(actual < values, low, high)) - widened(values)).abs()
             elif corner in self.ranges:
                 reach, wavers = self.ranges[corner]
-                allowed = MARGIN * widened(reach)
+                allowed = _margin(eager.dtype) * widened(reach)
                 mask[slab] &= ~((gaps <= allowed) | (wavers & ~gaps.isfinite()))
             most = max(most, float(allowed.nan_to_num(0, 0).max()))
             beyond = (gaps - allowed).nan_to_num(math.inf, math.inf).clamp(min=1e-300)
@@ -151,7 +158,7 @@ class Spread:
         found = []
         for name in ("scale", "offset", "distance"):
             noise = max(abs(getattr(each, name)) for each in self.drifts)
-            limit = (1.25 if name == "distance" else MARGIN) * noise + _free_bias(dtype)
+            limit = (1.25 if name == "distance" else 2) * noise + _free_bias(dtype)
             if abs(value := getattr(drift, name)) > limit:
                 found.append((name, value, limit))
         return max(found, key=lambda each: abs(each[1]) / (each[2] or 1e-300), default=None)

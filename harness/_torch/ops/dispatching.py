@@ -158,5 +158,7 @@ def decomposition_of(op: object) -> Callable[..., Any] | None:
     """The ops into which Inductor takes this one apart."""
     from torch._inductor.decomposition import select_decomp_table
 
-    found: Callable[..., Any] | None = select_decomp_table().get(op)
+    # Some, such as interpolation, are taken apart already while they are traced.
+    traced = getattr(op, "py_kernels", {}).get(torch._C.DispatchKey.Autograd)
+    found: Callable[..., Any] | None = select_decomp_table().get(op, traced)
     return found
