@@ -56,6 +56,16 @@ def versions(session: nox.Session, torch: str) -> None:
     session.run("pytest", "-n", "auto", "-o", "testpaths=cases", *session.posargs)
 
 
+@nox.session(venv_backend="uv")
+def lowest(session: nox.Session) -> None:
+    """Run a sample on the lowest version of each dependency that pyproject.toml allows."""
+    session.install("--resolution=lowest-direct", "-e", ".")
+    sample = "static and v2 and default and not known_bugs or fuzzed"
+    tests = ["tests/integration/test_devices.py", "tests/integration/test_spawning.py"]
+    session.run("pytest", "-n", "auto", "cases", "-k", sample, *session.posargs)
+    session.run("pytest", "-n", "auto", "tests/unit/graphs", *tests, *session.posargs)
+
+
 @nox.session
 def cuda(session: nox.Session) -> None:
     """Run the cases and a short fuzz on the GPU. With `-- --installed`, use the torch at hand."""

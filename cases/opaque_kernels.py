@@ -8,7 +8,10 @@ from harness import calls, case, op
 
 @op("(Tensor x, Tensor(a!) out) -> ()")
 def numpy_sine(x, out):
-    numpy.sin(x.numpy(), out=out.numpy())
+    if x.is_cpu:
+        numpy.sin(x.numpy(), out=out.numpy())
+    else:  # NumPy has no view of a GPU's memory. A write to `.data` moves no counter either.
+        out.data.copy_(torch.from_numpy(numpy.sin(x.cpu().numpy())))
 
 
 @case(inputs=lambda: (torch.randn(3),), expect=[calls(numpy_sine, 1)])
@@ -34,7 +37,7 @@ def unknown_sizes(state):
 @op("(Tensor(a!) state) -> Tensor", fake=unknown_sizes)
 def draw(state):
     state.add_(1)
-    return torch.rand(torch.randint(2, 6, (4,)).tolist())
+    return torch.rand(torch.randint(2, 6, (4,)).tolist(), device=state.device)
 
 
 @case(

@@ -3,6 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from harness.system.namesakes import SharedPath
+
+__path__ = SharedPath(__path__)
+
 if TYPE_CHECKING:
     from harness.api.case import case as case
     from harness.api.check import check as check

@@ -5,6 +5,7 @@ cannot merge them into one base.
 """
 
 import torch
+from measured import on_the_cpu
 from simple_ops import add_100
 
 from harness import case, known_bug
@@ -19,7 +20,7 @@ def inputs():
     return pool[:4].view(torch.float32), pool[2:]
 
 
-@case(inputs=inputs, known_bug=BUGS, golden=False)
+@case(inputs=inputs, known_bug=on_the_cpu(*BUGS), golden=False)
 def bug(as_float, as_int):
     add_100(as_float)
     return as_int + 1

@@ -4,6 +4,7 @@ Inductor renames `self` to `input`, and then has two of that name.
 """
 
 import torch
+from measured import on_the_cpu
 
 from harness import case, known_bug, op
 
@@ -25,7 +26,7 @@ def inputs():
     return torch.randn(4), torch.randn(4)
 
 
-@case(inputs=inputs, known_bug=BUGS, golden=False)
+@case(inputs=inputs, known_bug=on_the_cpu(*BUGS), golden=False)
 def bug(x, y):
     accumulate(x, y)
 

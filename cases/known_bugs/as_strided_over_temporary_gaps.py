@@ -4,6 +4,7 @@ as_strided reaches into the gaps of a slice, but Inductor stores only the slice.
 """
 
 import torch
+from measured import on_the_cpu
 
 from harness import case, known_bug
 
@@ -19,7 +20,7 @@ def inputs():
     return torch.tensor([[3.0, 5.0]])
 
 
-@case(inputs=inputs, known_bug=BUGS, golden=False)
+@case(inputs=inputs, known_bug=on_the_cpu(*BUGS), golden=False)
 def bug(x):
     tiled = x.repeat(2, 2)
     return tiled[:, ::2].as_strided((2, 4), (4, 1)) + 1

@@ -5,6 +5,7 @@ backward pass computes the value again, from the new state.
 """
 
 import torch
+from measured import on_the_cpu
 from simple_ops import add_100
 
 from harness import case, known_bug
@@ -21,7 +22,7 @@ def inputs():
     return torch.randn(4, requires_grad=True), torch.arange(4.0)
 
 
-@case(inputs=inputs, known_bug=BUGS, golden=False)
+@case(inputs=inputs, known_bug=on_the_cpu(*BUGS), golden=False)
 def bug(weight, state):
     out = weight * (state + 1)
     add_100(state)

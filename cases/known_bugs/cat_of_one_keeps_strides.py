@@ -4,6 +4,7 @@ Eager gives a contiguous result. Inductor makes it a clone, which keeps the layo
 """
 
 import torch
+from measured import on_the_cpu
 
 from harness import case, known_bug
 
@@ -18,7 +19,7 @@ def inputs():
     return torch.randn(3, 4)
 
 
-@case(inputs=inputs, known_bug=BUGS, golden=False)
+@case(inputs=inputs, known_bug=on_the_cpu(*BUGS), golden=False)
 def bug(x):
     return torch.cat([x.t()])
 

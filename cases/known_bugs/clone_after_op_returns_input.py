@@ -5,6 +5,7 @@ drops the clone, so the next write to the input changes the result too.
 """
 
 import torch
+from measured import on_the_cpu
 from simple_ops import add_100
 
 from harness import case, known_bug
@@ -20,7 +21,7 @@ def inputs():
     return torch.arange(4.0)
 
 
-@case(inputs=inputs, known_bug=BUGS, golden=False)
+@case(inputs=inputs, known_bug=on_the_cpu(*BUGS), golden=False)
 def bug(x):
     add_100(x)
     return x.clone()

@@ -5,6 +5,7 @@ clone, and the copy that it makes instead ignores the offset.
 """
 
 import torch
+from measured import on_the_cpu
 from simple_ops import add_100
 
 from harness import case, known_bug
@@ -21,7 +22,7 @@ def inputs():
     return torch.arange(16.0)[4:10]
 
 
-@case(inputs=inputs, known_bug=BUGS, golden=False)
+@case(inputs=inputs, known_bug=on_the_cpu(*BUGS), golden=False)
 def bug(window):
     total = window.clone()
     add_100(total)

@@ -4,6 +4,7 @@ The values are right, but the kernel works on a copy of the view, which is then 
 """
 
 import torch
+from measured import on_the_cpu
 from simple_ops import add_100
 
 from harness import case, known_bug, no_copies
@@ -17,7 +18,7 @@ def inputs():
     return torch.randn(3, 4)
 
 
-@case(inputs=inputs, known_bug=BUGS, golden=False, expect=no_copies())
+@case(inputs=inputs, known_bug=on_the_cpu(*BUGS), golden=False, expect=no_copies())
 def bug(cache):
     add_100(cache[0])
 

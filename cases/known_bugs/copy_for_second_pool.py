@@ -6,6 +6,7 @@ where it lies. In some modes the copy is also wrong: see two_halves_as_inputs.
 
 import torch
 import two_halves_as_inputs
+from measured import on_the_cpu
 from simple_ops import add_100_and_triple
 
 from harness import case, known_bug, no_copies
@@ -20,7 +21,12 @@ def inputs():
     return pool[0], pool[1]
 
 
-@case(inputs=inputs, known_bug=BUGS + two_halves_as_inputs.BUGS, golden=False, expect=no_copies())
+@case(
+    inputs=inputs,
+    known_bug=on_the_cpu(*BUGS) + two_halves_as_inputs.BUGS,
+    golden=False,
+    expect=no_copies(),
+)
 def bug(keys, values):
     add_100_and_triple(keys, values)
 

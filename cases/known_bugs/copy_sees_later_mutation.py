@@ -4,6 +4,7 @@ One input is copied into another and then changed. Inductor makes the two writes
 """
 
 import torch
+from measured import on_the_cpu
 
 from harness import case, known_bug
 
@@ -19,7 +20,7 @@ def inputs():
     return torch.zeros(2, 3), torch.randn(2, 3)
 
 
-@case(inputs=inputs, known_bug=BUGS, golden=False)
+@case(inputs=inputs, known_bug=on_the_cpu(*BUGS), golden=False)
 def bug(backup, live):
     backup[0:, :] = live[0:, :]
     live.mul_(10)

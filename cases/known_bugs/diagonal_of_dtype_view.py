@@ -4,6 +4,7 @@ The integers are stored as floats of that value, not as their bits.
 """
 
 import torch
+from measured import on_the_cpu
 
 from harness import case, known_bug
 
@@ -15,7 +16,7 @@ def inputs():
     return torch.arange(3.0, 15.0).view(3, 4).clone()
 
 
-@case(inputs=inputs, known_bug=BUGS, golden=False)
+@case(inputs=inputs, known_bug=on_the_cpu(*BUGS), golden=False)
 def bug(x):
     x.view(torch.int32).diagonal().add_(1)
 

@@ -5,6 +5,7 @@ overwritten.
 """
 
 import torch
+from measured import on_the_cpu
 from simple_ops import add_100_and_triple
 
 from harness import case, known_bug
@@ -20,7 +21,7 @@ def inputs():
     return torch.arange(1.0, 5.0), torch.randn(4)
 
 
-@case(inputs=inputs, known_bug=BUGS, golden=False)
+@case(inputs=inputs, known_bug=on_the_cpu(*BUGS), golden=False)
 def bug(x, y):
     add_100_and_triple(x.clone().view(torch.int32), y)
 

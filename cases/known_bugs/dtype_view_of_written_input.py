@@ -4,6 +4,7 @@ An input is written, and an op then writes a dtype view of it.
 """
 
 import torch
+from measured import on_the_cpu
 from simple_ops import add_100
 
 from harness import case, known_bug, op
@@ -21,7 +22,7 @@ def inputs():
     return torch.arange(1.0, 5.0)
 
 
-@case(inputs=inputs, known_bug=BUGS, golden=False)
+@case(inputs=inputs, known_bug=on_the_cpu(*BUGS), golden=False)
 def bug(x):
     x.add_(1)
     add_100(x.view(torch.int32))

@@ -5,6 +5,7 @@ computes the value after the write.
 """
 
 import torch
+from measured import on_the_cpu
 
 from harness import case, known_bug
 
@@ -17,7 +18,7 @@ def inputs():
     return torch.randint(1, 100, (2, 4))
 
 
-@case(inputs=inputs, known_bug=BUGS, golden=False)
+@case(inputs=inputs, known_bug=on_the_cpu(*BUGS), golden=False)
 def bug(words):
     halves = words.view(torch.int32) * 3
     halves.add_(1)

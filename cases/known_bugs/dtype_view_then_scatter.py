@@ -5,6 +5,7 @@ returned.
 """
 
 import torch
+from measured import on_the_cpu
 from simple_ops import add_100
 
 from harness import case, known_bug
@@ -24,7 +25,7 @@ def inputs():
     return torch.randn(2, 2).view(torch.int32).clone(), torch.tensor([7, 9], dtype=torch.int32)
 
 
-@case(inputs=inputs, known_bug=BUGS, golden=False)
+@case(inputs=inputs, known_bug=on_the_cpu(*BUGS), golden=False)
 def bug(bits, diagonal):
     add_100(bits.view(torch.float32))
     patched = torch.diagonal_scatter(bits, diagonal)

@@ -4,6 +4,7 @@ Inductor drops both clones, so a later write to one result changes the other.
 """
 
 import torch
+from measured import on_the_cpu
 
 from harness import case, known_bug
 
@@ -15,7 +16,7 @@ def inputs():
     return torch.arange(1.0, 5.0)
 
 
-@case(inputs=inputs, known_bug=BUGS, golden=False)
+@case(inputs=inputs, known_bug=on_the_cpu(*BUGS), golden=False)
 def bug(x):
     x.add_(1)
     return x.clone(), x.clone()

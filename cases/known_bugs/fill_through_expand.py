@@ -4,6 +4,7 @@ An input is filled through a view that repeats it. Undoing the expand adds up th
 """
 
 import torch
+from measured import on_the_cpu
 
 from harness import case, known_bug
 
@@ -16,7 +17,7 @@ def inputs():
     return torch.arange(3.0)
 
 
-@case(inputs=inputs, known_bug=BUGS, golden=False)
+@case(inputs=inputs, known_bug=on_the_cpu(*BUGS), golden=False)
 def bug(row):
     row.expand(2, 3).fill_(7)
 

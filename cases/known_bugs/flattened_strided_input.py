@@ -5,6 +5,7 @@ Inductor decomposes the call.
 """
 
 import torch
+from measured import on_the_cpu
 
 from harness import case, known_bug, op
 
@@ -24,7 +25,7 @@ def inputs():
     return torch.arange(16.0)[::2].view(4, 2), torch.randn(4, 2)
 
 
-@case(inputs=inputs, known_bug=BUGS, golden=False)
+@case(inputs=inputs, known_bug=on_the_cpu(*BUGS), golden=False)
 def bug(x, y):
     add_sum(x.view(-1), y[:, 1:])
 

@@ -5,6 +5,7 @@ it still reads it.
 """
 
 import torch
+from measured import on_the_cpu
 
 from harness import case, known_bug
 
@@ -20,7 +21,7 @@ def inputs():
     return torch.randn(4, 3)
 
 
-@case(inputs=inputs, known_bug=BUGS, golden=False)
+@case(inputs=inputs, known_bug=on_the_cpu(*BUGS), golden=False)
 def bug(grid):
     torch._foreach_mul_([grid], [grid.flip(0)])
 

@@ -5,6 +5,7 @@ view is copied first, from a buffer that holds less than the copy reads.
 """
 
 import torch
+from measured import on_the_cpu
 from simple_ops import add_100_and_triple
 
 from harness import case, known_bug
@@ -21,7 +22,7 @@ def inputs():
     return torch.randn(3, 6)
 
 
-@case(inputs=inputs, known_bug=BUGS, golden=False)
+@case(inputs=inputs, known_bug=on_the_cpu(*BUGS), golden=False)
 def bug(x):
     q, k, v = (x + 1).split(2, dim=1)
     add_100_and_triple(q, k)

@@ -5,6 +5,7 @@ there.
 """
 
 import torch
+from measured import on_the_cpu
 
 from harness import case, known_bug
 
@@ -20,12 +21,12 @@ def inputs():
     return torch.randn(2, 2), torch.tensor([2, 0])
 
 
-@case(inputs=inputs, known_bug=BUGS, golden=False)
+@case(inputs=inputs, known_bug=on_the_cpu(*BUGS), golden=False)
 def bug(rows, index):
-    return torch.ones(1, 2).expand(3, 2).index_add(0, index, rows)
+    return torch.ones(1, 2, device=rows.device).expand(3, 2).index_add(0, index, rows)
 
 
 @case(inputs=inputs, modes="inductor", golden=False)
 def workaround(rows, index):
     """Use `repeat` in place of `expand`."""
-    return torch.ones(1, 2).repeat(3, 1).index_add(0, index, rows)
+    return torch.ones(1, 2, device=rows.device).repeat(3, 1).index_add(0, index, rows)

@@ -4,6 +4,7 @@ The kernel adds integers to a buffer that it takes for floats, or its C++ does n
 """
 
 import torch
+from measured import on_the_cpu
 
 from harness import case, known_bug, op
 
@@ -24,17 +25,17 @@ def halve(x):
 
 @op("(Tensor(a!) x, Tensor rows) -> ()")
 def add_to_bits(x, rows):
-    x.view(torch.int32).index_add_(0, torch.tensor([1, 0]), rows)
+    x.view(torch.int32).index_add_(0, torch.tensor([1, 0], device=x.device), rows)
 
 
 def inputs():
     return torch.randn(3, 4), torch.randint(9, (2, 4), dtype=torch.int32)
 
 
-@case(inputs=inputs, known_bug=BUGS, golden=False)
+@case(inputs=inputs, known_bug=on_the_cpu(*BUGS), golden=False)
 def bug(x, rows):
     bits = halve(x)
-    bits.view(torch.int32).index_add_(0, torch.tensor([1, 0]), rows)
+    bits.view(torch.int32).index_add_(0, torch.tensor([1, 0], device=x.device), rows)
     return bits
 
 

@@ -4,6 +4,7 @@ Functionalization builds the base anew from the updated view, in the layout of t
 """
 
 import torch
+from measured import on_the_cpu
 
 from harness import case, known_bug
 
@@ -18,10 +19,10 @@ def inputs():
     return torch.randn(3, 4), torch.randn(2, 3)
 
 
-@case(inputs=inputs, known_bug=BUGS, golden=False)
+@case(inputs=inputs, known_bug=on_the_cpu(*BUGS), golden=False)
 def bug(x, rows):
     y = x.clone()
-    y.t().index_add_(0, torch.tensor([1, 0]), rows)
+    y.t().index_add_(0, torch.tensor([1, 0], device=y.device), rows)
     return y
 
 
@@ -29,5 +30,5 @@ def bug(x, rows):
 def workaround(x, rows):
     """Index the other dimension of the base."""
     y = x.clone()
-    y.index_add_(1, torch.tensor([1, 0]), rows.t())
+    y.index_add_(1, torch.tensor([1, 0], device=y.device), rows.t())
     return y

@@ -4,6 +4,7 @@ Inductor drops the clone, and then does the write in place.
 """
 
 import torch
+from measured import on_the_cpu
 
 from harness import case, known_bug
 
@@ -21,12 +22,12 @@ def inputs():
     return torch.arange(1.0, 5.0)
 
 
-@case(inputs=inputs, known_bug=BUGS, golden=False)
+@case(inputs=inputs, known_bug=on_the_cpu(*BUGS), golden=False)
 def bug(x):
-    x[torch.tensor([1, 0])] = x.clone()[:2]
+    x[torch.tensor([1, 0], device=x.device)] = x.clone()[:2]
 
 
 @case(inputs=lambda: (inputs(), inputs()), modes="inductor-default", golden=False)
 def workaround(x, old):
     """Make the clone outside the compiled function, and pass it in."""
-    x[torch.tensor([1, 0])] = old[:2]
+    x[torch.tensor([1, 0], device=x.device)] = old[:2]

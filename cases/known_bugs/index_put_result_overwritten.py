@@ -4,6 +4,7 @@ An out-of-place index_put is done in the memory of an input that is written agai
 """
 
 import torch
+from measured import on_the_cpu
 
 from harness import case, known_bug
 
@@ -22,9 +23,9 @@ def inputs():
     return torch.arange(1.0, 5.0)
 
 
-@case(inputs=inputs, known_bug=BUGS, golden=False)
+@case(inputs=inputs, known_bug=on_the_cpu(*BUGS), golden=False)
 def bug(x):
-    result = x.index_put((torch.tensor([1, 0]),), x[:2])
+    result = x.index_put((torch.tensor([1, 0], device=x.device),), x[:2])
     x.fill_(7)
     return result
 
@@ -32,4 +33,4 @@ def bug(x):
 @case(inputs=inputs, modes="inductor-default", golden=False)
 def workaround(x):
     """Make the later write outside the compiled function."""
-    return x.index_put((torch.tensor([1, 0]),), x[:2])
+    return x.index_put((torch.tensor([1, 0], device=x.device),), x[:2])

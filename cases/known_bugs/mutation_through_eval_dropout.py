@@ -5,6 +5,7 @@ the result a copy.
 """
 
 import torch
+from measured import on_the_cpu
 from simple_ops import add_100
 
 from harness import case, known_bug
@@ -18,7 +19,7 @@ def inputs():
     return torch.arange(4.0)
 
 
-@case(inputs=inputs, known_bug=BUGS, golden=False)
+@case(inputs=inputs, known_bug=on_the_cpu(*BUGS), golden=False)
 def bug(x):
     add_100(torch.nn.functional.dropout(x, p=0.1, training=False))
 

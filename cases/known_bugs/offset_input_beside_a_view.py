@@ -4,6 +4,7 @@ One call writes an input that starts inside its storage, and a view of another, 
 """
 
 import torch
+from measured import on_the_cpu
 
 from harness import case, known_bug, op
 
@@ -26,7 +27,7 @@ def inputs():
     return torch.arange(6.0)[2:], torch.randn(4)
 
 
-@case(inputs=inputs, known_bug=BUGS, golden=False)
+@case(inputs=inputs, known_bug=on_the_cpu(*BUGS), golden=False)
 def bug(x, y):
     add_to_all([x, y[0]])
 

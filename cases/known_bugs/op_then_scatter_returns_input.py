@@ -5,6 +5,7 @@ tensor, and Inductor the input itself.
 """
 
 import torch
+from measured import on_the_cpu
 from simple_ops import add_100
 
 from harness import case, known_bug
@@ -24,7 +25,7 @@ def inputs():
     return torch.arange(5.0), torch.tensor([30.0, 40.0])
 
 
-@case(inputs=inputs, known_bug=BUGS, golden=False)
+@case(inputs=inputs, known_bug=on_the_cpu(*BUGS), golden=False)
 def bug(state, tail):
     add_100(state)
     fresh = state.slice_scatter(tail, start=3)

@@ -4,6 +4,7 @@ The op gets a separate copy of each, and one is written back over the other.
 """
 
 import torch
+from measured import on_the_cpu
 from simple_ops import add_100_and_triple
 
 from harness import case, known_bug, op
@@ -27,7 +28,7 @@ def inputs():
     return torch.arange(1.0, 5.0)
 
 
-@case(inputs=inputs, known_bug=BUGS, golden=False)
+@case(inputs=inputs, known_bug=on_the_cpu(*BUGS), golden=False)
 def bug(x):
     add_100_and_triple(x.view(torch.int32), x)
 

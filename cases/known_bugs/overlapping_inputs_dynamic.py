@@ -5,6 +5,7 @@ inference mode and with symbolic sizes.
 """
 
 import torch
+from measured import on_the_cpu
 from simple_ops import add_100
 
 from harness import case, known_bug
@@ -25,7 +26,7 @@ def inputs():
     return line[:5], line[2:7]
 
 
-@case(inputs=inputs, known_bug=BUGS, golden=False)
+@case(inputs=inputs, known_bug=on_the_cpu(*BUGS), golden=False)
 def bug(left, right):
     add_100(left)
     add_100(right)

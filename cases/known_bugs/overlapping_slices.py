@@ -5,6 +5,7 @@ written back over the first.
 """
 
 import torch
+from measured import on_the_cpu
 from simple_ops import add_100_and_triple
 
 from harness import case, known_bug
@@ -17,7 +18,7 @@ def inputs():
     return torch.arange(4.0)
 
 
-@case(inputs=inputs, known_bug=BUGS, golden=False)
+@case(inputs=inputs, known_bug=on_the_cpu(*BUGS), golden=False)
 def bug(x):
     add_100_and_triple(x[:3], x[1:])
 

@@ -6,6 +6,7 @@ same loss for AOTInductor.
 """
 
 import torch
+from measured import on_the_cpu
 from simple_ops import add_100
 
 from harness import case, known_bug
@@ -19,7 +20,7 @@ def inputs():
     return torch.randn(2, 3, 4)
 
 
-@case(inputs=inputs, known_bug=BUGS, golden=False)
+@case(inputs=inputs, known_bug=on_the_cpu(*BUGS), golden=False)
 def bug(cache):
     add_100(cache[1])
 

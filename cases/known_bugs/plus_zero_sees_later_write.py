@@ -4,6 +4,7 @@ Inductor folds the addition away, so what was a copy of part of an input is now 
 """
 
 import torch
+from measured import on_the_cpu
 
 from harness import case, known_bug
 
@@ -22,7 +23,7 @@ def inputs():
     return torch.arange(1.0, 5.0)
 
 
-@case(inputs=inputs, known_bug=BUGS, golden=False)
+@case(inputs=inputs, known_bug=on_the_cpu(*BUGS), golden=False)
 def bug(x):
     before = x[1:] + 0
     x.add_(1)

@@ -5,6 +5,7 @@ written one, so it reads the old values.
 """
 
 import torch
+from measured import on_the_cpu
 
 from harness import case, known_bug, op
 
@@ -30,7 +31,7 @@ def inputs():
     return torch.arange(1.0, 5.0)
 
 
-@case(inputs=inputs, known_bug=BUGS, golden=False)
+@case(inputs=inputs, known_bug=on_the_cpu(*BUGS), golden=False)
 def bug(x):
     running_sum(x[1:], x[:3])
 

@@ -5,6 +5,7 @@ whose return aliases an argument, so the harness also reports a broken contract.
 """
 
 import torch
+from measured import on_the_cpu
 
 from harness import case, known_bug, op
 
@@ -27,7 +28,7 @@ def inputs():
     return torch.arange(4.0)
 
 
-@case(inputs=inputs, known_bug=BUGS, golden=False)
+@case(inputs=inputs, known_bug=on_the_cpu(*BUGS), golden=False)
 def bug(x):
     return triple_(x) + 1
 

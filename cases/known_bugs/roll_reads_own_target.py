@@ -4,6 +4,7 @@ Inductor fuses the roll into the write, and does that in place.
 """
 
 import torch
+from measured import on_the_cpu
 
 from harness import case, known_bug
 
@@ -18,7 +19,7 @@ def inputs():
     return torch.arange(1.0, 5.0)
 
 
-@case(inputs=inputs, known_bug=BUGS, golden=False)
+@case(inputs=inputs, known_bug=on_the_cpu(*BUGS), golden=False)
 def bug(x):
     x[1:] = x.roll(1, 0)[:-1]
 

@@ -5,6 +5,7 @@ symbolic sizes the copy also loses its offset.
 """
 
 import torch
+from measured import on_the_cpu
 from simple_ops import add_100
 
 from harness import case, known_bug
@@ -18,7 +19,7 @@ def inputs():
     return torch.randn(3, 3)
 
 
-@case(inputs=inputs, known_bug=BUGS, golden=False)
+@case(inputs=inputs, known_bug=on_the_cpu(*BUGS), golden=False)
 def bug(cache):
     add_100(cache[1])
 

@@ -4,6 +4,7 @@ An op writes a slice of a temporary through a view with the dtype that it alread
 """
 
 import torch
+from measured import on_the_cpu
 from simple_ops import add_100
 
 from harness import case, known_bug
@@ -19,7 +20,7 @@ def inputs():
     return torch.arange(1.0, 5.0)
 
 
-@case(inputs=inputs, known_bug=BUGS, golden=False)
+@case(inputs=inputs, known_bug=on_the_cpu(*BUGS), golden=False)
 def bug(x):
     y = x * 1
     add_100(y[1:].view(torch.float32))

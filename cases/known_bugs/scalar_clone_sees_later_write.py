@@ -4,6 +4,7 @@ The generated code makes the clone after the op has run.
 """
 
 import torch
+from measured import on_the_cpu
 from simple_ops import add_100
 
 from harness import case, known_bug
@@ -16,7 +17,7 @@ def inputs():
     return torch.tensor(3.0)
 
 
-@case(inputs=inputs, known_bug=BUGS, golden=False)
+@case(inputs=inputs, known_bug=on_the_cpu(*BUGS), golden=False)
 def bug(x):
     before = x.clone()
     add_100(x)

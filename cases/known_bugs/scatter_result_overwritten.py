@@ -5,6 +5,7 @@ written again later.
 """
 
 import torch
+from measured import on_the_cpu
 
 from harness import case, known_bug
 
@@ -20,7 +21,7 @@ def inputs():
     return torch.randn(3, 2), torch.tensor([50.0, 60.0])
 
 
-@case(inputs=inputs, known_bug=BUGS, golden=False)
+@case(inputs=inputs, known_bug=on_the_cpu(*BUGS), golden=False)
 def bug(table, row):
     result = table.select_scatter(row, 0, 1)
     table.fill_(-1)

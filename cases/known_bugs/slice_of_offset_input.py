@@ -5,6 +5,7 @@ twice.
 """
 
 import torch
+from measured import on_the_cpu
 from simple_ops import add_100
 
 from harness import case, known_bug
@@ -23,7 +24,7 @@ def inputs():
     return torch.arange(8.0)[2:]
 
 
-@case(inputs=inputs, known_bug=BUGS, golden=False)
+@case(inputs=inputs, known_bug=on_the_cpu(*BUGS), golden=False)
 def bug(x):
     add_100(x[1:3])
 

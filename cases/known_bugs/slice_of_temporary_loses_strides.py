@@ -4,6 +4,7 @@ Inductor stores only the slice, densely.
 """
 
 import torch
+from measured import on_the_cpu
 
 from harness import case, known_bug
 
@@ -18,7 +19,7 @@ def inputs():
     return torch.randn(4, 3).t()
 
 
-@case(inputs=inputs, known_bug=BUGS, golden=False)
+@case(inputs=inputs, known_bug=on_the_cpu(*BUGS), golden=False)
 def bug(x):
     return x.clone()[1:]
 

@@ -5,6 +5,7 @@ reads what it has already overwritten.
 """
 
 import torch
+from measured import on_the_cpu
 
 from harness import case, known_bug, op
 
@@ -31,7 +32,7 @@ def inputs():
     return torch.arange(1.0, 7.0)
 
 
-@case(inputs=inputs, known_bug=BUGS, golden=False)
+@case(inputs=inputs, known_bug=on_the_cpu(*BUGS), golden=False)
 def bug(x):
     rotate(x.clone(), x)
 

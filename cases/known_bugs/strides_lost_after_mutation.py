@@ -5,6 +5,7 @@ value dense, so the strides pick other elements.
 """
 
 import torch
+from measured import on_the_cpu
 
 from harness import case, known_bug
 
@@ -20,7 +21,7 @@ def inputs():
     return torch.arange(1.0, 16.0)[::3]
 
 
-@case(inputs=inputs, known_bug=BUGS, golden=False)
+@case(inputs=inputs, known_bug=on_the_cpu(*BUGS), golden=False)
 def bug(every_third):
     every_third.mul_(10)
     return torch.as_strided_copy(every_third, (2,), (3,))

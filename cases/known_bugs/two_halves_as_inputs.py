@@ -5,6 +5,7 @@ gets its offset wrong.
 """
 
 import torch
+from measured import on_the_cpu
 from simple_ops import add_100_and_triple
 
 from harness import case, known_bug
@@ -22,7 +23,7 @@ def inputs():
     return cache[:4], cache[4:]
 
 
-@case(inputs=inputs, known_bug=BUGS, golden=False)
+@case(inputs=inputs, known_bug=on_the_cpu(*BUGS), golden=False)
 def bug(keys, values):
     add_100_and_triple(keys, values)
 

@@ -4,6 +4,7 @@ Two rows of one matrix are separate inputs. One op writes both, and another then
 """
 
 import torch
+from measured import on_the_cpu
 from simple_ops import add_100_and_triple
 
 from harness import case, known_bug, op
@@ -29,7 +30,7 @@ def inputs():
     return grid[0], grid[1], torch.zeros(3)
 
 
-@case(inputs=inputs, known_bug=BUGS, golden=False)
+@case(inputs=inputs, known_bug=on_the_cpu(*BUGS), golden=False)
 def bug(a, b, out):
     add_100_and_triple(a, b)
     add_into(out, a[0], b[0])

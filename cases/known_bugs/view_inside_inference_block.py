@@ -5,6 +5,7 @@ a version counter that such tensors lack.
 """
 
 import torch
+from measured import on_the_cpu
 from simple_ops import add_100
 
 from harness import case, known_bug
@@ -18,7 +19,7 @@ def inputs():
     return torch.arange(6.0)
 
 
-@case(inputs=inputs, known_bug=BUGS, golden=False)
+@case(inputs=inputs, known_bug=on_the_cpu(*BUGS), golden=False)
 def bug(x):
     with torch.inference_mode():
         doubled = x.view(2, 3) * 2

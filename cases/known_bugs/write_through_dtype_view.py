@@ -4,6 +4,7 @@ An op writes an integer input through a float view. Inductor gives the kernel th
 """
 
 import torch
+from measured import on_the_cpu
 from simple_ops import add_100
 
 from harness import case, known_bug
@@ -19,7 +20,7 @@ def inputs():
     return torch.randn(4).view(torch.int32).clone()
 
 
-@case(inputs=inputs, known_bug=BUGS, golden=False)
+@case(inputs=inputs, known_bug=on_the_cpu(*BUGS), golden=False)
 def bug(bits):
     add_100(bits.view(torch.float32))
 

@@ -5,6 +5,7 @@ says so.
 """
 
 import torch
+from measured import on_the_cpu
 
 from harness import case, known_bug
 
@@ -16,7 +17,7 @@ def inputs():
     return torch.arange(1.0, 5.0)
 
 
-@case(inputs=inputs, known_bug=BUGS, golden=False)
+@case(inputs=inputs, known_bug=on_the_cpu(*BUGS), golden=False)
 def bug(x):
     x.unfold(0, 2, 1).fill_(7)
 

@@ -1,7 +1,8 @@
 """The device that a case runs on."""
 
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
@@ -22,26 +23,41 @@ def name_of(device: str) -> str:
     return device if device == "cpu" else f"{device} ({torch.cuda.get_device_name()})"
 
 
+def current_gpu() -> int | None:
+    return torch.cuda.current_device() if torch.cuda.is_initialized() else None
+
+
+def can_fork() -> bool:
+    """Whether a copy of this process works. A GPU's context and autograd's threads for it don't."""
+    return sys.platform == "linux" and not torch.accelerator.is_available()
+
+
+def as_default(device: str) -> AbstractContextManager[object]:
+    """For a factory. Around a compiled call it would change Dynamo's graph: it is a torch mode."""
+    return nullcontext() if device == "cpu" else torch.device(device)
+
+
 @contextmanager
-def running_on(device: str) -> Iterator[None]:
-    """Makes it the default device, and waits for it, so that its errors are raised in here."""
-    if device == "cpu":
-        yield
-        return
-    with torch.device(device):
-        yield
-    synchronize()
+def waiting_for(device: str) -> Iterator[None]:
+    """Waits for the device at the end, so that its errors are raised in here."""
+    yield
+    if device != "cpu":
+        synchronize()
 
 
 def synchronize() -> None:
     torch.cuda.synchronize()
 
 
-def is_poisoned() -> bool:
-    """Whether every CUDA call now fails, as after an illegal access or a failed assertion."""
+def sticky_error() -> str:
+    """The error with which every CUDA call now fails, as after an illegal access, if any."""
     try:
         if torch.cuda.is_initialized():
             synchronize()
-    except RuntimeError:
-        return True
-    return False
+    except RuntimeError as error:
+        return str(error).partition("\n")[0]
+    return ""
+
+
+def is_poisoned() -> bool:
+    return bool(sticky_error())

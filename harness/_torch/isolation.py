@@ -7,7 +7,7 @@ import logging
 import random
 import warnings
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -15,7 +15,9 @@ from typing import Any
 import numpy
 import torch
 from torch._dynamo.utils import set_torch_function_mode_stack
+from torch.utils._config_module import _UNSET_SENTINEL
 
+from harness._torch import devices, precision
 from harness._torch.compiler.leftovers import forgetting_compiles
 from harness._torch.compiler.settings import CONFIGS
 
@@ -24,7 +26,21 @@ _SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
     (torch.get_num_threads, torch.set_num_threads),
     (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
     (torch.overrides._get_current_function_mode_stack, set_torch_function_mode_stack),
+    (torch._C._get_cudnn_enabled, torch._C._set_cudnn_enabled),
+    (torch._C._get_cudnn_benchmark, torch._C._set_cudnn_benchmark),
+    (torch._C._get_cudnn_deterministic, torch._C._set_cudnn_deterministic),
+    (precision.read_settings, precision.write_settings),
 ]
+
+
+def read_switches() -> list[object]:
+    return [read() for read, _ in _SWITCHES]
+
+
+def write_switches(values: Sequence[object]) -> None:
+    for (read, write), value in zip(_SWITCHES, values, strict=True):
+        if read() != value:
+            write(value)
 
 
 def seed(value: int) -> None:
@@ -39,7 +55,7 @@ def seed(value: int) -> None:
 def generator_states() -> dict[str, int]:
     """A digest of each global generator's state, by whose it is."""
     states = {"torch": torch.get_rng_state()}
-    if torch.cuda.is_initialized():
+    if _has_working_gpu():
         states["CUDA"] = torch.cuda.get_rng_state()
     of_numpy: Any = numpy.random.get_state()
     return {
@@ -54,16 +70,25 @@ def generators_restored() -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(numpy.random.set_state, numpy.random.get_state())
-        gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-        stack.enter_context(torch.random.fork_rng(devices=gpus))
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        if _has_working_gpu():
+            stack.callback(_restore_gpus_generator, torch.cuda.get_rng_state())
         yield
+
+
+def _has_working_gpu() -> bool:
+    return devices.current_gpu() is not None and not devices.is_poisoned()
+
+
+def _restore_gpus_generator(state: torch.Tensor) -> None:
+    if _has_working_gpu():  # If not, the cell has its own error to report.
+        torch.cuda.set_rng_state(state)
 
 
 @contextmanager
 def isolated() -> Iterator[None]:
     with ExitStack() as stack:
-        for read, write in _SWITCHES:
-            stack.callback(_restore, read, write, read())
+        stack.callback(write_switches, read_switches())
         stack.callback(_restore_settings, _read_settings())
         stack.enter_context(warnings.catch_warnings())
         # torch's use of its own deprecated code would be a crash under `-W error`.
@@ -106,9 +131,18 @@ def dispatch_state_restored() -> Iterator[None]:
         yield
 
 
-def _restore(read: Callable[[], Any], write: Callable[[Any], object], value: object) -> None:
-    if read() != value:
-        write(value)
+def assigned_settings() -> dict[tuple[str, str], object]:
+    """The compiler's settings that differ from their defaults, by module and name."""
+    return {
+        (config.__name__, name): value
+        for config, name, entry in _settings()
+        if (value := _assigned(entry)) is not _UNSET_SENTINEL and value != entry.default
+    }
+
+
+def assign_settings(values: Mapping[tuple[str, str], object]) -> None:
+    for (module, name), value in values.items():
+        setattr(importlib.import_module(module), name, value)
 
 
 @functools.cache

@@ -49,6 +49,7 @@ class Patch(Enum):
     GRAPH_CODE = "torch.fx:Graph._codegen", _REQUIRED, "prints a joint graph as any other"
     SETTING = "torch.utils._config_module:_ConfigEntry.env_value_force", _REQUIRED, "stops caching"
     BISECTOR = "torch._inductor.compiler_bisector:BACKENDS", _REQUIRED, "bisects lowerings alone"
+    CUDA_GRAPH = "torch.cuda:CUDAGraph.replay", _REQUIRED, "sees that a CUDA graph was recorded"
     # Seeing ops.
     OVERLOAD = "torch._ops:OpOverload.__call__", _REQUIRED, "sees the calls of custom ops"
     PACKET = "torch._ops:OpOverloadPacket.__call__", _REQUIRED, "sees the calls of custom ops"
@@ -58,6 +59,7 @@ class Patch(Enum):
     DEVICE_CALL = "triton:JITFunction.__call__", _REQUIRED, "lets a kernel call another"
     VALUE = f"{_INTERPRETER}TensorHandle.__init__", _REQUIRED, "notes dtypes that it gets wrong"
     STORE = f"{_INTERPRETER}InterpreterBuilder.create_masked_store", _REQUIRED, "guards stores"
+    SCALAR = f"{_INTERPRETER}_implicit_cvt", _OPTIONAL, "passes a float as a GPU would"
     AUTOTUNE = "triton.runtime:Autotuner._bench", _OPTIONAL, "takes the first config"
     HAS_TRITON = "torch.utils._triton:has_triton", _REQUIRED, "lets Dynamo trace kernels"
     DRIVER = "triton.runtime.driver:DriverConfig.active", _REQUIRED, "gives a target with no GPU"

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 import types
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar, cast
-
-from expecttest import Expect
 
 from harness.api.options import Options, check_target, parse_options
 from harness.engine.cell import Spec
@@ -17,6 +16,7 @@ from harness.engine.target import Target
 from harness.model.errors import DeclarationError, Location, points_at_user, user_location
 
 if TYPE_CHECKING:
+    from expecttest import Expect
     from typing_extensions import Unpack
 
 _T = TypeVar("_T", bound=Target)
@@ -51,11 +51,13 @@ def case(
     specs = parse_options(inputs, options, extra=("inputs", "name", "golden"))
     if name is not None and not (isinstance(name, str) and name.strip()):
         raise DeclarationError(f"name= takes some text; got {name!r}.")
-    if not isinstance(golden, bool | Expect):
+    # Whoever passes an Expect has imported expecttest. Others need not have it.
+    is_inline = isinstance(golden, getattr(sys.modules.get("expecttest"), "Expect", ()))
+    if not (is_inline or isinstance(golden, bool)):
         raise DeclarationError(
             f"golden= takes True, False or an expecttest.Expect; got {golden!r}."
         )
-    if isinstance(golden, Expect) and len(specs) > 1:
+    if is_inline and len(specs) > 1:
         raise DeclarationError(
             f"An inline golden holds one case's graphs, but params= makes {len(specs)} cases."
         )

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
+from harness._torch import devices
 from harness._torch.moved import unsupported
 from harness.api.options import Options, check_target, parse_options, require_device
 from harness.checks.contracts.of_case import check_contracts
@@ -62,6 +63,9 @@ def check(
 
 def judge_cell(cell: Cell, reproducer_folder: Callable[[], Path] | None) -> CellResult:
     """Checks the contracts of the case's ops, runs the cell, and explains what fails."""
+    if cell.spec.device != "cpu" and devices.is_poisoned():
+        reason = "An earlier CUDA fault has left this process unable to use the GPU."
+        return CellResult(skipped=reason, unchecked=[Unchecked("not_run", reason)])
     try:
         contracts = cell.once(check_contracts, lambda: check_contracts(cell))
         result = run_cell_safely(cell, contracts.breaches)

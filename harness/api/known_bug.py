@@ -7,7 +7,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from harness.model.errors import DeclarationError, did_you_mean, points_at_user
 from harness.model.findings import KINDS
 from harness.model.known_bugs import KnownBug
-from harness.model.modes import Selector
+from harness.model.modes import DEVICES, Selector
 
 # A changed graph is accepted by updating the golden, not by a mark.
 _MARKABLE = [kind for kind in KINDS if kind not in ("golden", "unchecked")]
@@ -21,11 +21,14 @@ def known_bug(
     modes: Selector | None = None,
     torch: str = "",
     match: str = "",
+    device: str | None = None,
+    strict: bool = True,
 ) -> KnownBug:
     """Expects a failure of one of `kinds` in `modes`, on the versions in `torch` (">=2.8,<2.16").
 
     The cell fails if the bug is gone, and on any other kind of failure. `match` narrows the mark
-    to findings that contain this text.
+    to findings that contain this text, and `device` to "cpu" or "cuda". With `strict=False`, a cell
+    in which the bug does not show passes.
     """
     if not isinstance(reason, str) or not reason.strip():
         raise DeclarationError(f"known_bug needs a reason or a URL first; got {reason!r}.")
@@ -38,7 +41,12 @@ def known_bug(
             )
     if not isinstance(match, str):
         raise DeclarationError(f"match= takes text to look for in the message; got {match!r}.")
-    return KnownBug(reason, tuple(map(str, named)), modes, _parse_versions(torch), match)
+    if device not in (None, *DEVICES):
+        raise DeclarationError(f'device= takes "cpu" or "cuda"; got {device!r}.')
+    if not isinstance(strict, bool):
+        raise DeclarationError(f"strict= takes True or False; got {strict!r}.")
+    versions = _parse_versions(torch)
+    return KnownBug(reason, tuple(map(str, named)), modes, versions, match, device, strict)
 
 
 def _parse_versions(text: object) -> SpecifierSet:

@@ -11,7 +11,7 @@ from typing import Any
 
 from harness._torch.ops import library
 from harness.graphs.canonical import NAMESPACE_SUFFIX
-from harness.model.errors import DeclarationError, points_at_user, user_location
+from harness.model.errors import DeclarationError, Location, points_at_user, user_location
 
 _Function = Callable[..., Any]
 _NAME = re.compile(r"\s*(?:(\w+)::)?([\w.]+)?\s*(\(.*)", re.DOTALL | re.ASCII)
@@ -34,7 +34,7 @@ def op(schema: str, fake: _Function | None = None) -> Callable[[_Function], libr
         _check_fit(fake, parsed, "The fake kernel")
     elif parsed.returns_nothing:
         fake = _nothing
-    home = Path(user_location().file).stem
+    location = user_location()
 
     @points_at_user
     def register(kernel: _Function) -> library.Op:
@@ -51,7 +51,7 @@ def op(schema: str, fake: _Function | None = None) -> Callable[[_Function], libr
             )
         try:
             return library.register(
-                namespace or _free_namespace(home, name),
+                namespace or _free_namespace(location, name),
                 name,
                 signature,
                 _with_defaults(kernel, parsed),
@@ -111,7 +111,15 @@ def _with_defaults(function: _Function, schema: library.Schema) -> _Function:
     return complete
 
 
-def _free_namespace(file_stem: str, name: str) -> str:
+def _free_namespace(location: Location, name: str) -> str:
+    key = location.file, location.line, name
+    chosen = library.CHOSEN_NAMESPACES.get(key)
+    if not (chosen and library.is_free(chosen, name)):
+        chosen = library.CHOSEN_NAMESPACES[key] = _first_free(Path(location.file).stem, name)
+    return chosen
+
+
+def _first_free(file_stem: str, name: str) -> str:
     base = re.sub(r"\W", "_", file_stem, flags=re.ASCII).strip("_")
     if not base.isidentifier() or keyword.iskeyword(base):
         base = f"ops_{base}".rstrip("_")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -17,7 +18,7 @@ from harness._torch.ops.library import (
     overloads_of,
     schema_of,
 )
-from harness._torch.triton_interpreter import interpreting_triton
+from harness._torch.triton.interpreter import interpreting_triton
 from harness.api.check import temporary_folder
 from harness.api.options import Options, parse_options, require_device
 from harness.auditing.compiling import UseRun
@@ -28,9 +29,15 @@ from harness.checks.contracts import rules
 from harness.checks.contracts.calls import CannotFreezeError, FrozenCall
 from harness.compare.tolerance import Tolerance
 from harness.engine.cell import Spec
-from harness.engine.executor import safest_executor, start_compiler
+from harness.engine.executors import safest_executor, start_compiler
 from harness.engine.scenario import INPUT_SEEDS, Inputs, making_tensors
-from harness.model.errors import DeclarationError, did_you_mean, first_line, points_at_user
+from harness.model.errors import (
+    DeclarationError,
+    did_you_mean,
+    first_line,
+    points_at_user,
+    show_frames,
+)
 from harness.model.findings import Failure, Finding, add_failures, label_prefix
 from harness.model.modes import EAGER, select
 from harness.model.report import AuditReport
@@ -142,12 +149,17 @@ class Auditor:
             return
         is_sound = not screening.breaches
         # A kernel that writes out of bounds in the given call would do so in every variant.
-        if not any(each.code in rules.OUT_OF_BOUNDS for each in screening.breaches):
+        is_wild = any(each.code in rules.OUT_OF_BOUNDS for each in screening.breaches)
+        if not (is_wild or screening.unsent):
             screening.variants()
         prefix, report = label_prefix(label), self.report
         report.variants += [prefix + title for title in screening.ran]
         report.skipped |= {prefix + title: why for title, why in screening.skipped.items()}
-        if is_sound:
+        if screening.unsent:
+            text = f"Only the given call of {call.name} was checked, in eager. {screening.unsent}"
+            report.skipped[prefix + "the variants and the compiled programs"] = screening.unsent
+            add_unchecked(report.unchecked, [Unchecked("not_run", text)], EAGER)
+        elif is_sound:
             self._compile(screening, spec, label)
         else:
             report.skipped[prefix + "the compiled programs"] = "the op breaks its contract"
@@ -179,6 +191,12 @@ class Auditor:
                     add_unchecked(report.unchecked, [replace(each, modes=())], mode)
             add_failures(report.failures, verdicts.ops_faults, label)
             add_failures(report.torch_faults, verdicts.torchs_faults, label)
+
+    def give_up(self, error: Exception) -> None:
+        headline = f"The harness could not finish this audit: {first_line(error)}"
+        frames = show_frames(traceback.extract_tb(error.__traceback__)[-4:])
+        found = Finding("crash", "cannot_audit", headline, frames, at_fault="harness")
+        self.report.failures.append(Failure.of([found]))
 
     def finish(self, unchecked: str | None) -> AuditReport:
         found = (each for screening in self._screenings for each in screening.faults())

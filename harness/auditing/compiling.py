@@ -13,8 +13,9 @@ from harness.checks.judging import result_or_death, run_cell
 from harness.checks.verdict import CellResult
 from harness.diagnose.explaining import explain
 from harness.diagnose.habits import OP
-from harness.engine.cell import Cell, Spec
-from harness.engine.executor import Died, safest_executor
+from harness.engine.cell import Cell, Shared, Spec
+from harness.engine.executors import safest_executor
+from harness.engine.executors.executor import Died
 from harness.model.findings import WRONG_KINDS, Blame, Failure, paragraph
 from harness.model.unchecked import Unchecked, add_unchecked
 
@@ -48,7 +49,8 @@ class UseRun:
             if isinstance(answer, Died):
                 answer = self._judge(cell, result_or_death(cell, answer))
             if answer.refusal:
-                return answer
+                listed = [replace(each, modes=(str(cell.mode),)) for each in answer.unchecked]
+                return replace(answer, unchecked=listed)
             add_unchecked(verdicts.unchecked, answer.unchecked + memory.unchecked, str(cell.mode))
             verdicts.ops_faults += answer.ops_faults
             verdicts.torchs_faults += answer.torchs_faults
@@ -92,7 +94,7 @@ class UseRun:
         function = self.use.function(stand_in_for(self.call))
         # Its results are a hash of its arguments, so any nudge would pass for noise.
         spec = replace(cell.spec, tolerance=replace(cell.spec.tolerance, is_fixed=True))
-        return not run_cell(replace(cell, target=function, spec=spec, shared={})).miscompiles
+        return not run_cell(replace(cell, target=function, spec=spec, shared=Shared())).miscompiles
 
     def _in_context(self, failure: Failure) -> Failure:
         use = f"{self.call.name}, {self.use.title}"

@@ -18,6 +18,7 @@ from harness.api.options import parse_options
 from harness.auditing.auditing import Auditor
 from harness.auditing.unsupported import Unsupported
 from harness.checks.contracts.calls import CannotFreezeError, FrozenCall
+from harness.engine.cell import Spec
 from harness.model.report import AuditReport
 from harness.system.files import claim
 
@@ -99,7 +100,11 @@ class Recorder:
     def audits(
         self, unsupported: Sequence[str], strict: bool, blame: bool, unchecked: str
     ) -> Iterator[tuple[str, AuditReport]]:
-        (spec,) = parse_options(lambda: (), {"blame": blame}, extra=())
+        def spec_for(call: FrozenCall) -> Spec:
+            is_on_gpu = any(view.device.type == "cuda" for view in call.views.values())
+            options = {"blame": blame, "device": "cuda" if is_on_gpu else "cpu"}
+            return parse_options(lambda: (), options, extra=())[0]
+
         for name, calls in sorted(self.calls.items()):
             kept = calls.to_audit + calls.to_check
             if not kept:
@@ -109,10 +114,13 @@ class Recorder:
                 self.calls[name] = RecordedCalls(left_out="it was unregistered before the audit")
                 continue
             auditor = Auditor(declared_unsupported(op, unsupported), strict)
-            for call, test in calls.to_audit:
-                auditor.audit(call, spec, f"the call from {test}")
-            for call, test in calls.to_check:
-                auditor.screen(call, spec, f"the call from {test}")
+            try:
+                for call, test in calls.to_audit:
+                    auditor.audit(call, spec_for(call), f"the call from {test}")
+                for call, test in calls.to_check:
+                    auditor.screen(call, spec_for(call), f"the call from {test}")
+            except Exception as error:  # It must not cost the other ops their audits.
+                auditor.give_up(error)
             yield name, auditor.finish(unchecked)
 
 

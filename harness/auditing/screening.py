@@ -21,7 +21,8 @@ from harness.compare.elements import ROUNDING
 from harness.compare.reruns import Reruns
 from harness.compare.snapshot import Call, Snapshot
 from harness.compare.tolerance import Tolerance
-from harness.engine.executor import Died, safest_executor
+from harness.engine.executors import safest_executor
+from harness.engine.executors.executor import Died, Unsent
 from harness.model.errors import first_line
 from harness.model.findings import Finding
 
@@ -41,11 +42,17 @@ class Screening:
     layouts: dict[str, list[str]] = field(default_factory=dict)  # By word, the tensors' paths.
     shapes: list[Guess] = field(default_factory=list)
     is_repeatable: bool = True
+    unsent: str = ""  # Why nothing but the given call can be run.
     _in_variants: list[tuple[Finding, str, str]] = field(default_factory=list)  # Title and word.
 
     def plain(self) -> str:
         """Examines the call as it was given. Returns why it is no valid call, if it is not."""
         found = safest_executor().run(lambda: _examined(self.call))
+        # A new process has imported the op's module, but knows nothing of what ran since.
+        if isinstance(found, Unsent | str) and not safest_executor().copies_process:
+            there, found = found, _examined(self.call)  # The user's own call, so it can run here.
+            reason = f"It needs a process of its own, and there it raised {there}"
+            self.unsent = there.how if isinstance(there, Unsent) else reason
         if isinstance(found, Died):
             return f"its process {found.how}"
         if isinstance(found, str):
@@ -92,6 +99,8 @@ class Screening:
                 return found or first_line(error)
 
         answer = safest_executor().run(trial)
+        if isinstance(answer, Unsent):
+            answer = self.unsent = answer.how
         found = [_death(variant, answer)] if isinstance(answer, Died) else answer
         if not isinstance(found, str):
             found = _excuse(found, guess) or found

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from harness._torch.compiler.printing import kernel_name
-from harness._torch.ops.library import find_op, find_overloads, is_torchs, name_of
+from harness._torch.ops.library import find_op, find_overloads, is_custom, name_of
 from harness.checks.counting import (
     NO_PASS,
     Count,
@@ -55,7 +55,8 @@ class Callee:
         if self.name in OP_WRAPPERS:
             return node.wrapper in (self.name, f"{self.name}_v2")
         # A function also stands for the method and the built-in op of its name.
-        is_users = node.submodule or (node.op and not is_torchs(find_op(node.op)))
+        found = find_op(node.op) if node.op else None
+        is_users = node.submodule or (found and is_custom(found))
         return not is_users and node.function == self.name
 
 

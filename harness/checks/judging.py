@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from harness._torch.compiler.capture import Capture, capturing
 from harness._torch.isolation import dispatch_state_restored, isolated
-from harness._torch.triton_interpreter import interpreting_triton
+from harness._torch.triton.interpreter import interpreting_triton
 from harness.checks.contracts import rules
 from harness.checks.differences import find_differences
 from harness.checks.effects import EFFECT, unwatched
@@ -16,7 +16,8 @@ from harness.checks.verdict import CellResult
 from harness.engine.arguments import Arguments
 from harness.engine.cell import Cell, Compiled, Expectation
 from harness.engine.crashes import compiled_crash, death
-from harness.engine.executor import Died, safest_executor, start_compiler
+from harness.engine.executors import safest_executor, start_compiler
+from harness.engine.executors.executor import Died, Unsent
 from harness.engine.play import Observation, PlayError, play
 from harness.engine.recording import UnrepeatableInputsError
 from harness.engine.reference import run_reference
@@ -39,12 +40,23 @@ def run_cell_safely(cell: Cell, breaches: Sequence[Finding]) -> CellResult:
     if not (codes & rules.CORRUPTING or (is_marked and cell.runner.generates_code)):
         return run()
     # Where even eager writes out of bounds, there is no reference to compare with.
-    if codes & (rules.OUT_OF_BOUNDS if executor.isolates else rules.CORRUPTING):
+    if codes & rules.OUT_OF_BOUNDS:
         why = "The mode was not run, since the op could corrupt memory."
         result = CellResult(unchecked=[Unchecked("not_run", why)])
         return result.judged(cell.mode, breaches, cell.known_bugs)
     executor.warm_up(start_compiler, cell.runner.may_use_inductor)
-    return result_or_death(cell, executor.run(run), breaches)
+    answer = executor.run(run)
+    if not (executor.copies_process or isinstance(answer, Died)):
+        # A new process has imported the case's modules, but knows nothing of what ran since.
+        broken = next((each for each in answer.findings if each.at_fault == "case"), None)
+        if broken and not breaches and _runs_in_eager(cell):
+            answer = Unsent(f"It needs a process of its own, and there {broken.observed}")
+    return result_or_death(cell, answer, breaches)
+
+
+def _runs_in_eager(cell: Cell) -> bool:
+    with interpreting_triton(cell.spec.device), isolated():
+        return not isinstance(run_reference(cell), Finding)
 
 
 def result_or_death(
@@ -52,6 +64,9 @@ def result_or_death(
 ) -> CellResult:
     if not isinstance(answer, Died):
         return answer
+    if isinstance(answer, Unsent):
+        result = CellResult(skipped=answer.how, unchecked=[Unchecked("not_run", answer.how)])
+        return result.judged(cell.mode, breaches, cell.known_bugs if breaches else [])
     found = [*breaches, death(answer, cell.scenario)]
     return CellResult().judged(cell.mode, found, cell.known_bugs)
 
@@ -62,13 +77,14 @@ def run_cell(cell: Cell, breaches: Sequence[Finding] = ()) -> CellResult:
     with collecting_only_new_objects(), interpreting_triton(cell.spec.device) as triton, isolated():
         found = run.findings()
     if triton.unsound:
-        reason = f"Triton's interpreter gets {triton.unsound} wrong, so this needs a GPU."
+        reason = f"{triton.unsound}, so this needs a GPU."
         skipped = CellResult(skipped=reason, unchecked=[Unchecked("not_run", reason)])
         return skipped.judged(cell.mode, breaches, [])
     result, overruns = run.result, map(rules.triton_overrun, sorted(triton.overruns))
     if triton.launches:
         result.triton = result.triton or INTERPRETED
         result.notes.append(TRITON_NOTES[result.triton])
+    result.unchecked += [Unchecked("replayed", text) for text in sorted(triton.not_built)]
     if result.triton == REPLAYED:
         result.unchecked.append(Unchecked("replayed", TRITON_NOTES[REPLAYED]))
     if cell.spec.cuda_graphs and cell.spec.device == "cpu":
@@ -126,6 +142,10 @@ class _CellRun:
         if cut_short and cut_short.call < len(eager.calls):
             text = f"No hidden state was looked for, as a watched run raised {cut_short.error}"
             result.unchecked.append(Unchecked("state", text.partition("\n")[0]))
+        places = {view.device.type for call in eager.calls for view in call.after.views.values()}
+        if cell.spec.device != "cpu" and cell.spec.device not in places:
+            text = f"No tensor of the case is on {cell.spec.device}, so nothing ran there."
+            result.unchecked.append(Unchecked("mode", text))
         result.unchecked += unwatched(cell.scenario.state)
 
     def _run_compiled(self, eager: Observation, settings: Settings) -> Finding | None:

@@ -4,11 +4,12 @@ import ast
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from harness._torch.ops.kernels import KernelArg, watching
 from harness._torch.ops.library import BUILTIN_NAMESPACES, Op, find_op, find_overloads, schema_of
 from harness.checks.counting import unmet
+from harness.checks.judging import run_cell
 from harness.compare.leaves import address
 from harness.engine.arguments import Arguments
 from harness.engine.cell import Cell, Compiled, Expectation
@@ -36,6 +37,8 @@ class NoCopies(Expectation):
         return watcher
 
     def judge(self, cell: Cell, compiled: Compiled) -> Finding | None:
+        if cell.scenario.cuda_graphs:
+            return self._without_cuda_graphs(cell)
         watcher: _Watcher = compiled.observed
         if not any(watcher.calls):
             problem = "no custom op was handed a tensor, so there is nothing to check"
@@ -56,6 +59,12 @@ class NoCopies(Expectation):
         ]
         problem = "a kernel works on a copy, not on its caller's memory"
         return unmet("no_copies", "no_copies()", problem, details) if found else None
+
+    def _without_cuda_graphs(self, cell: Cell) -> Finding | None:
+        """A replay never reaches the dispatcher, so the same code is watched with none."""
+        alone = [(self, [cell.mode])]
+        spec = replace(cell.spec, cuda_graphs=False, expectations=[*alone], known_bugs=[])
+        return next(iter(run_cell(replace(cell, spec=spec)).findings), None)
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,7 @@ class CellResult:
         for bug in bugs:
             if any(map(bug.covers, known)):
                 self.known_reasons.append(bug.reason)
-            else:
+            elif bug.strict:
                 kinds, details = " or ".join(bug.kinds), [bug.reason, advice]
                 headline = f"The known bug does not show as {kinds} on torch {torch_version()}"
                 unknown.append(Finding("expectation", code, headline, details, observed=bug.reason))

@@ -1,23 +1,27 @@
 """Finds the stage of the compiler at which a failing cell goes wrong."""
 
+import functools
 from collections.abc import Collection
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from enum import Enum
 
 from harness._torch.compiler import passes
 from harness._torch.compiler.pass_hooks import Pass
-from harness._torch.compiler.passes import Replay, bisect_lowerings, replaying
+from harness._torch.compiler.passes import Replay, bisect_lowerings, replaying, skipping
 from harness.checks.judging import result_or_death, run_cell
 from harness.checks.verdict import CellResult
 from harness.compare.elements import ROUNDING
 from harness.diagnose.excerpts import Excerpts
 from harness.diagnose.habits import find_habit
+from harness.engine.backward import Under
 from harness.engine.cell import Cell
 from harness.engine.crashes import DIED
-from harness.engine.executor import Died, safest_executor
+from harness.engine.executors import safest_executor
+from harness.engine.executors.executor import Died, Executor
 from harness.model.findings import Finding
 from harness.runners.runner import Runner, Suspect
-from harness.runners.torch_compile import DYNAMO_ALONE
+from harness.runners.torch_compile import AOT_EAGER, DYNAMO_ALONE
 
 # Each runner adds the stage of its own `Suspect`.
 PASS, CODEGEN, UNKNOWN = "pass", "codegen", "unknown"
@@ -39,7 +43,8 @@ class Rerun(Enum):
 
     RIGHT = "it does what eager does"
     WRONG = "it shows the failure that is being traced"
-    UNCLEAR = "it fails otherwise, or tests nothing"
+    OTHER = "it shows another"
+    UNTESTED = "it could not be judged"
 
 
 @dataclass
@@ -50,7 +55,9 @@ class Locator:
     failed: CellResult
 
     def locate(self) -> Suspect:
-        if habit := find_habit(self.cell, self.failed, lambda: self._again() is Rerun.RIGHT):
+        if habit := find_habit(
+            self.cell, self.failed, lambda under: self._again(under) is Rerun.RIGHT
+        ):
             return habit
         if not self.cell.runner.may_use_inductor:
             return self._simplest_wrong_runner(self.failed.logged_stages)
@@ -62,10 +69,12 @@ class Locator:
         for height in reversed(range(len(ladder))):
             without, before = self._replay(ladder[:height])
             if without is Rerun.RIGHT:
-                is_shown = outcome is Rerun.WRONG
+                # The pass may leave a graph that only generated code can run.
+                skipped = functools.partial(skipping, ladder[height])
+                is_shown = outcome is Rerun.WRONG or self._again(skipped) is Rerun.RIGHT
                 return self._pass(ladder[: height + 1], before, after) if is_shown else _UNCLEAR
             outcome, after = without, before
-        if outcome is Rerun.UNCLEAR:
+        if outcome is not Rerun.WRONG:
             return _UNCLEAR
         with replaying([]):
             reached = {"post_grad"} if after.graphs else set()
@@ -93,10 +102,17 @@ class Locator:
     def _rerun(self, runner: Runner) -> Rerun:
         return self._outcome(run_cell(self.cell.under(runner)))
 
-    def _again(self) -> Rerun:
-        """The cell as it is. Its generated code is known to be wrong, so it runs apart."""
-        cell = self.cell.under(self.cell.runner)
-        return self._outcome(result_or_death(cell, safest_executor().run(lambda: run_cell(cell))))
+    def _again(self, under: Under = nullcontext) -> Rerun:
+        """The cell as it is. Its generated code may be wrong, so it runs apart if that is cheap."""
+        cell, executor = self.cell.under(self.cell.runner), safest_executor()
+        if not (executor.copies_process or any(x.code == DIED for x in self.failed.findings)):
+            executor = Executor()
+
+        def task() -> CellResult:
+            with under():
+                return run_cell(cell)
+
+        return self._outcome(result_or_death(cell, executor.run(task)))
 
     def _outcome(self, result: CellResult) -> Rerun:
         def places(findings: list[Finding]) -> set[tuple[str, str]]:
@@ -109,10 +125,10 @@ class Locator:
             return Rerun.WRONG
         # An interpreted graph need not keep the strides and aliases that later stages restore.
         kinds = {"crash", "output", "mutation", "gradient"}
-        is_unclear = result.skipped or any(
-            each.kind in kinds for each in _beyond_rounding(result.findings)
-        )
-        return Rerun.UNCLEAR if is_unclear else Rerun.RIGHT
+        left = [each for each in _beyond_rounding(result.findings) if each.kind in kinds]
+        if result.skipped or not all(each.is_verdict for each in left):
+            return Rerun.UNTESTED
+        return Rerun.OTHER if left else Rerun.RIGHT
 
     def _replay(self, enabled: Collection[Pass] | None) -> tuple[Rerun, Replay]:
         with replaying(enabled) as replay:
@@ -122,22 +138,20 @@ class Locator:
         """Goes down the simpler runners whose stages the failing run has `reached`."""
         if "crash" in self._kinds:  # It may have come before they were logged.
             reached = reached | {"dynamo", "aot"}
-        wrong = self.cell.runner
+        wrong, outcome = self.cell.runner, Rerun.WRONG
         simpler = wrong.simpler
         while simpler:
             if set(simpler.stages) <= reached:
-                outcome = Rerun.UNCLEAR if self._is_no_evidence(simpler) else self._rerun(simpler)
-                if outcome is Rerun.UNCLEAR:
-                    return _UNCLEAR
-                if outcome is Rerun.RIGHT:
+                below = Rerun.UNTESTED if self._is_no_evidence(simpler) else self._rerun(simpler)
+                if below is Rerun.RIGHT:
                     break
-                wrong = simpler
+                wrong, outcome = simpler, below
             simpler = simpler.simpler
-        if (
-            wrong is self.cell.runner
-            and not wrong.may_use_inductor
-            and self._rerun(wrong) is not Rerun.WRONG
-        ):
+        # Inductor builds on aot_eager's graph, so it has any fault of that, however it shows.
+        if outcome is Rerun.UNTESTED or (outcome is Rerun.OTHER and wrong != AOT_EAGER):
+            return _UNCLEAR
+        has_run_twice = wrong != self.cell.runner or wrong.may_use_inductor
+        if not has_run_twice and self._rerun(wrong) is not Rerun.WRONG:
             return _FLAKY
         reason = f"{simpler.name if simpler else 'eager'} gets this right."
         itself = Suspect(wrong.name, f"the runner {wrong.name}", [reason], is_torchs=False)
@@ -147,7 +161,7 @@ class Locator:
         """Run as it is, Dynamo's graph draws anew in a checkpoint's recomputation, by design."""
         is_checkpointed = "tag_activation_checkpoint" in self.failed.log
         draws = self.cell.scenario.state.draws and "gradient" in self._kinds
-        return runner is DYNAMO_ALONE and is_checkpointed and draws
+        return runner == DYNAMO_ALONE and is_checkpointed and draws
 
     def _with_graphs(self, suspect: Suspect) -> Suspect:
         shown = [line for stage in suspect.graphs for line in self._excerpts.of_stage(stage)]

@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from harness._torch import devices
 from harness.checks.verdict import CellResult
 from harness.compare.elements import ROUNDING, UNREPEATABLE
-from harness.diagnose.blame import CODEGEN, Locator
+from harness.diagnose.blame import CODEGEN, UNKNOWN, Locator
 from harness.diagnose.catalogue import Entry, look_up
 from harness.diagnose.habits import OP
 from harness.diagnose.reproducer.confirming import Reproducer, reproduce
@@ -21,6 +22,10 @@ from harness.runners.runner import Suspect
 from harness.runners.torch_compile import AOT_EAGER, INDUCTOR
 
 _Folder = Callable[[], Path] | None  # For reproducers; None for none.
+_POISONED = paragraph(
+    "No stage is blamed, since a CUDA fault has left this process unable to run anything again",
+    ["To find the kernel, rerun with CUDA_LAUNCH_BLOCKING=1, or under compute-sanitizer."],
+)
 _OP = Suspect(OP, "your op", ["Mend its broken contract first: that may explain this."], (), False)
 
 
@@ -28,9 +33,15 @@ def explain(cell: Cell, result: CellResult, folder: _Folder, op_is_broken: bool 
     """Adds to the result's failures. What takes seconds is done once for each cause in a case."""
     others = [each for each in result.findings if each.is_verdict and not each.is_miscompile]
     try:
+        if devices.is_poisoned():
+            _append(result, result.findings, [_POISONED], Blame(UNKNOWN))
+            return
         # No stage is at fault for rounding, or for what eager itself does differently each time.
         if any(each.code not in (ROUNDING, UNREPEATABLE) for each in result.miscompiles):
             suspect = _OP if op_is_broken else Locator(cell, result).locate()
+            if devices.is_poisoned():  # By one of the reruns.
+                _append(result, result.findings, [_POISONED], Blame(UNKNOWN))
+                return
             _explain_miscompile(cell, result, suspect, folder)
         if others and (known := _look_up(cell, result, "", others)):
             _append(result, others, known, None)

@@ -13,6 +13,7 @@ from harness._torch.ops.library import Op, by_name, schema_of
 from harness._torch.pytree import tree_map
 from harness.checks.effects import COPY, EFFECT, TAG
 from harness.checks.verdict import CellResult
+from harness.engine.backward import Under
 from harness.engine.cell import Cell
 from harness.graphs.canonical import display_op_name
 from harness.runners.runner import Suspect
@@ -20,8 +21,8 @@ from harness.runners.runner import Suspect
 OP = "op"  # The stage.
 
 
-def find_habit(cell: Cell, failed: CellResult, is_right: Callable[[], bool]) -> Suspect | None:
-    """`is_right` runs the cell again, on both sides."""
+def find_habit(cell: Cell, failed: CellResult, is_right: Callable[[Under], bool]) -> Suspect | None:
+    """`is_right` runs the cell again, on both sides, in the context that it is given."""
     state = cell.scenario.state
     if dropped := next(
         (each.op for each in failed.miscompiles if each.op and each.code == EFFECT), ""
@@ -38,9 +39,8 @@ def find_habit(cell: Cell, failed: CellResult, is_right: Callable[[], bool]) -> 
         (state.keepers, functools.partial(_on_copies, state.keepers), "keeps an argument", COPY),
     ]
     for ops, curb, what, remedy in trials:
-        with around_kernels(ops, curb):
-            if not (ops and is_right()):
-                continue
+        if not (ops and is_right(functools.partial(around_kernels, list(ops), curb))):
+            continue
         names = ", ".join(_names(ops))
         lines = [f"Its kernel {what}. With that ruled out, the mode is right.", f"remedy: {remedy}"]
         return Suspect(OP, f"your op {names}", lines, (), False, names)

@@ -13,7 +13,7 @@ from harness._torch.isolation import isolated
 from harness._torch.ops.interception import Args, Kwargs, Recording
 from harness._torch.ops.library import Argument, Op, by_name, is_custom, schema_of
 from harness._torch.pytree import plain_tensors
-from harness._torch.triton_interpreter import interpreting_triton
+from harness._torch.triton.interpreter import interpreting_triton
 from harness.compare.leaves import address
 from harness.compare.overlap import overlap
 from harness.engine.arguments import Arguments

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 
 import torch
 
+from harness._torch.devices import waiting_for
 from harness._torch.tensors import with_parts
 from harness.compare.leaves import outermost
 from harness.compare.snapshot import GRADIENT
@@ -70,7 +71,8 @@ class Backward:
 
 def _backward(roots: list[torch.Tensor], cotangents: list[torch.Tensor]) -> None:
     try:
-        torch.autograd.backward(roots, cotangents)
+        with waiting_for("cuda" if any(each.is_cuda for each in roots) else "cpu"):
+            torch.autograd.backward(roots, cotangents)
     except Exception as error:
         if isinstance(error, RuntimeError) and _FORWARD_ONLY.search(str(error)):
             raise ForwardOnlyError(str(error).partition("\n")[0]) from error

@@ -54,6 +54,13 @@ class Expectation(ABC):
         """Returns what is wrong, if anything."""
 
 
+class Shared(dict[Hashable, Any]):
+    """What the cells of a case have worked out. It stays in its process."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Shared, ()
+
+
 @dataclass(frozen=True)
 class Spec:
     """The options of a case, validated, for one set of params."""
@@ -81,7 +88,7 @@ class Spec:
         return [mode for mode in self.modes if self.runners[mode.runner].may_use_inductor]
 
     def cells(self, target: Target, name: str) -> dict[Mode, Cell]:
-        shared: dict[Hashable, Any] = {}
+        shared = Shared()
         return {m: Cell(target, name, self, m, self.runners[m.runner], shared) for m in self.modes}
 
     def idle_expectations(self) -> list[str]:
@@ -100,7 +107,10 @@ class Cell:
     spec: Spec
     mode: Mode
     runner: Runner
-    shared: dict[Hashable, Any] = field(repr=False)  # By the cells of the case.
+    shared: Shared = field(repr=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "scenario"}
 
     @property
     def label(self) -> str:
@@ -112,7 +122,8 @@ class Cell:
 
     @property
     def known_bugs(self) -> list[KnownBug]:
-        return [bug for bug, modes in self.spec.known_bugs if self.mode in modes]
+        marks = (bug for bug, modes in self.spec.known_bugs if self.mode in modes)
+        return [bug for bug in marks if bug.device in (None, self.spec.device)]
 
     @cached_property
     def scenario(self) -> Scenario:

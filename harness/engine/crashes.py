@@ -5,7 +5,7 @@ import traceback
 from dataclasses import replace
 
 from harness._torch.compiler import crashes
-from harness.engine.executor import Died
+from harness.engine.executors.executor import Died
 from harness.engine.play import PlayError
 from harness.engine.scenario import Scenario
 from harness.model.errors import show_frames

@@ -29,12 +29,39 @@ _NO_STATE = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, ty
 
 
 @dataclass
-class _KernelVariable:
+class _Watched:
+    """A variable that a function has used in this run."""
+
     variable: Variable
     contents: dict[str, object]  # By path, when it was last looked at.
-    undo: Undo  # Of its containers.
-    ops: set[Op] = field(default_factory=set)
+    undo: Undo  # Of its binding and its containers.
+    ops: set[Op] = field(default_factory=set)  # Whose kernels use it.
     changes: bool = False  # At each call.
+    undo_to_second_call: Undo | None = None  # Until that call has come to it.
+
+    @classmethod
+    def of(cls, variable: Variable) -> "_Watched":
+        contents, undo = dict(walk(variable.get(), "")), Undo()
+        undo.save_binding(variable)
+        for value in contents.values():
+            undo.save_container(value)
+        return cls(variable, contents, undo)
+
+    def changed(self) -> tuple[dict[str, object], list[str]]:
+        """Its contents now, and the paths at which they differ from the last look."""
+        was, now = self.contents, dict(walk(self.variable.get(), ""))
+        return now, [
+            path for path in {*now, *was} if now.get(path, self) is not was.get(path, self)
+        ]
+
+    def meet_again(self) -> None:
+        """Code that is not followed may set it for one call's length, before it is first seen."""
+        if self.undo_to_second_call and self.changed()[1]:
+            self.undo = self.undo_to_second_call
+        self.undo_to_second_call = None
+
+    def restore(self) -> None:
+        self.undo.close()
 
 
 class StateFinder:
@@ -48,7 +75,7 @@ class StateFinder:
         self._kernels: list[Op] = []  # Those that are running.
         self._entered: dict[types.CodeType, list[Variable]] = {}
         self._defined_in_run: set[types.CodeType] = set()
-        self._of_kernels: dict[Hashable, _KernelVariable] = {}
+        self._watched: dict[Hashable, _Watched] = {}
         self._born: weakref.WeakKeyDictionary[Storage, int] = weakref.WeakKeyDictionary()
         self._sightings: weakref.WeakKeyDictionary[Storage, Sighting] = weakref.WeakKeyDictionary()
         self._late: weakref.WeakSet[Storage] = weakref.WeakSet()
@@ -60,7 +87,8 @@ class StateFinder:
     @contextmanager
     def __call__(self, arguments: Arguments) -> Iterator[None]:
         self._undo, self._call = arguments.undo, arguments.index
-        self._captured = {each.key for each in arguments.captured}
+        if not arguments.index:  # These were saved when the run began.
+            self._captured = {*(each.key for each in arguments.captured), *self.state.variables}
         self._known.update(_storages(arguments.values()))
         self._made = weakref.WeakSet(
             t.untyped_storage() for m in arguments.made for _, t in m.alive()
@@ -113,9 +141,9 @@ class StateFinder:
 
     def undo_python_values(self, also_set_up: bool) -> None:
         """Puts back what kernels change at each call. A one-time set-up may not bear undoing."""
-        for each in reversed(self._of_kernels.values()):
-            if also_set_up or each.changes:
-                each.undo.close()
+        for key, each in reversed(self._watched.items()):
+            if key in self.state.of_kernels and (also_set_up or each.changes):
+                each.restore()
 
     def _fill(self, tensor: torch.Tensor) -> None:
         self.state.allocates = True
@@ -173,36 +201,30 @@ class StateFinder:
 
     def _add(self, variable: Variable) -> None:
         key, state = variable.key, self.state
-        if key in self._captured or key in state.variables:
+        if key in self._captured:
             return
-        if not self._kernels:
-            with without_modes():
-                self._undo.save_variable(variable)
+        with without_modes():
+            if key not in self._watched:
+                self._watched[key] = _Watched.of(variable)
+                self._undo.save_tensors(variable.get())
+            self._watched[key].meet_again()
+        if key in state.variables:
+            return
+        if self._kernels:
+            state.of_kernels.setdefault(key, variable)
+            self._watched[key].ops.add(self._kernels[0])
+        else:
             state.variables[key] = variable
             state.of_kernels.pop(key, None)
-            return
-        if key not in self._of_kernels:
-            with without_modes():
-                self._of_kernels[key] = self._save(variable)
-            state.of_kernels.setdefault(key, variable)
-        self._of_kernels[key].ops.add(self._kernels[0])
-
-    def _save(self, variable: Variable) -> _KernelVariable:
-        contents, containers = dict(walk(variable.get(), "")), Undo()
-        containers.save_binding(variable)
-        for value in contents.values():
-            containers.save_container(value)
-        self._undo.save_tensors(variable.get())
-        return _KernelVariable(variable, contents, containers)
+            self._undo.callback(self._watched[key].restore)
 
     def _settle_variables(self) -> None:
         """Looks at what kernels have done to their variables in the call that has just ended."""
-        for key, each in self._of_kernels.items():
-            was, now = each.contents, dict(walk(each.variable.get(), ""))
+        for key, each in self._watched.items():
+            was, (now, paths) = each.contents, each.changed()
             each.contents = now
-            paths = [
-                path for path in {*now, *was} if now.get(path, self) is not was.get(path, self)
-            ]
+            if not self._call:
+                each.undo_to_second_call = _Watched.of(each.variable).undo
             if not paths or key in self.state.variables:
                 continue
             values = (side.get(path) for path in paths for side in (now, was))
@@ -210,7 +232,7 @@ class StateFinder:
             # A cache that a kernel allocates must not come to the next run with eager's writes.
             if has_tensors and key not in self.state.restored_whole:
                 self.state.restored_whole.add(key)
-                self._undo.push(each.undo)
+                self._undo.callback(each.restore)
             # The second call is like the first, so set-up and memos are done by then.
             if self._call == 1:
                 each.changes, grows = True, len(now) > len(was)

@@ -8,7 +8,7 @@ from typing import Literal
 
 import torch
 
-from harness._torch.devices import running_on
+from harness._torch.devices import waiting_for
 from harness._torch.isolation import seed
 from harness._torch.moved import raise_if_moved
 from harness.compare.memory import holds_large_copies
@@ -125,7 +125,7 @@ def play(
 def _call(function: Target, arguments: Arguments, scenario: Scenario, under: Under) -> object:
     if scenario.cuda_graphs:
         torch.compiler.cudagraph_mark_step_begin()
-    with running_on(scenario.device), under():
+    with waiting_for(scenario.device), under():
         return function(*arguments.args, **arguments.kwargs)
 
 

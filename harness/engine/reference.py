@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from harness._torch.devices import as_default, is_poisoned
 from harness._torch.ops.dispatching import Dispatched, EveryOp
 from harness._torch.tensors import storage_bytes
 from harness.compare.snapshot import GRADIENT, Call, Masks, Snapshot, Undefined, unstable_bytes
@@ -17,6 +18,10 @@ from harness.model.unchecked import Unchecked
 
 # As floats: zero, positive, negative and NaN, so that `relu`, `< 0` or `* 0` of garbage shows too.
 _FINITE, _NAN = (0x00, 0x41, 0xC1), 0xFF
+_NAME_THE_DEVICE = (
+    "It runs with the GPU as the default device, which only the factory and the constructor have. "
+    "Pass device=x.device where the function or a kernel makes a tensor."
+)
 
 
 def run_reference(cell: Cell) -> Observation | Finding:
@@ -24,7 +29,8 @@ def run_reference(cell: Cell) -> Observation | Finding:
     try:
         eager = cell.play_eager()
     except PlayError as stop:
-        return eager_crash(stop, cell.scenario)
+        found = eager_crash(stop, cell.scenario)
+        return replace(found, remedy=_NAME_THE_DEVICE) if _needs_default_device(cell) else found
     paths = {path for call in eager.calls for path in call.after.leaves}
     paths |= {path + GRADIENT for path in paths}
     for name in cell.spec.tolerance.unused_names(paths):
@@ -32,6 +38,16 @@ def run_reference(cell: Cell) -> Observation | Finding:
         headline += did_you_mean(name, paths)
         return Finding("crash", "unused_tolerance", headline, at_fault="case", subject=str(name))
     return eager
+
+
+def _needs_default_device(cell: Cell) -> bool:
+    if cell.spec.device == "cpu" or is_poisoned():
+        return False
+    try:
+        cell.play_eager(under=lambda: as_default(cell.spec.device))
+    except PlayError:
+        return False
+    return True
 
 
 def shows_garbage(cell: Cell) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from harness._torch.devices import running_on
+from harness._torch.devices import as_default, waiting_for
 from harness._torch.isolation import seed
 from harness._torch.ops.dispatching import EveryOp
 from harness._torch.tensors import storage_bytes
@@ -65,7 +65,7 @@ class Scenario:
 def making_tensors(device: str, random_seed: int, made: Made | None = None) -> Iterator[None]:
     """The context of a factory or a constructor, in which each run makes the same tensors."""
     seed(random_seed)
-    with running_on(device), EveryOp(made, fill_with_pattern):
+    with waiting_for(device), as_default(device), EveryOp(made, fill_with_pattern):
         yield
 
 

@@ -9,7 +9,8 @@ from harness._torch.compiler.settings import torch_version
 from harness.diagnose.blame import UNKNOWN
 from harness.diagnose.explaining import explain
 from harness.engine.crashes import death
-from harness.engine.executor import Died, safest_executor
+from harness.engine.executors import safest_executor
+from harness.engine.executors.executor import Died
 from harness.fuzzing.board import Symptom
 from harness.fuzzing.evaluating import OVERLAPPING, traits
 from harness.fuzzing.kernels import helper_source, op_source

@@ -117,6 +117,11 @@ class Program:
             text = call_source(op, *schema.arrange(passed))
         return f"{statement.name} = {text}" if statement.name else text
 
+    def runs_on(self, device: str) -> bool:
+        """A kernel that gets no tensor cannot tell where its results belong, and uses the CPU."""
+        calls = (each for each in self.statements if isinstance(each, OpCall) and each.name)
+        return device == "cpu" or all(any(exprs_in(each.values)) for each in calls)
+
     def mentions(self, name: str) -> bool:
         return bool(re.search(rf"\b{name}\b(?!=)", self.source.rpartition("):\n")[2]))
 

@@ -31,6 +31,9 @@ class FuzzTarget:
     home: str = ""  # `module.name`, by which a finding's case gets the options.
     device: str = "cpu"
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "strategy": None}  # Another process only runs the programs.
+
     def spec(self, program: Program) -> Spec:
         return parse_options(program.inputs, {**self.options, "device": self.device}, extra=())[0]
 

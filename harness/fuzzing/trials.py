@@ -8,11 +8,13 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 from harness._torch.compiler.passes import replaying
+from harness.checks.effects import EFFECT
 from harness.checks.judging import run_cell
 from harness.checks.verdict import CellResult
 from harness.engine.cell import Cell
 from harness.engine.crashes import death
-from harness.engine.executor import Died, safest_executor
+from harness.engine.executors import safest_executor
+from harness.engine.executors.executor import Died, Unsent
 from harness.fuzzing.board import Symptom
 from harness.fuzzing.syntax import Expr, Input, OpCall, Program
 from harness.fuzzing.target import FuzzTarget, fuzz
@@ -60,7 +62,10 @@ class Trial:
 
     def run_here(self) -> CellResult:
         with replaying(None) if self.is_cheap else nullcontext():
-            return run_cell(self.cell)
+            result = run_cell(self.cell)
+        # Shrinking can leave an op that writes and returns nothing. It has no effect to lose.
+        found = [each for each in result.findings if each.code != EFFECT]
+        return result.judged(self.mode, found, [])
 
     def outcome_here(self) -> Outcome:
         result = self.run_here()
@@ -87,6 +92,8 @@ def symptom_of(finding: Finding) -> Symptom:
 
 
 def outcome_or_death(trial: Trial, answer: Outcome | Died) -> Outcome:
+    if isinstance(answer, Unsent):
+        raise UntestableError(answer.how)
     if not isinstance(answer, Died):
         return answer
     return Outcome([symptom_of(death(answer, trial.cell.scenario))])
@@ -109,6 +116,9 @@ def run_all(trials: list[Trial], starting: Callable[[int], bool] | None = None) 
                 return error
         return found
 
+    if starting and not safest_executor().copies_process:  # So it must be told from here.
+        starting(0)
+        return run_all(trials[:1])
     answer = safest_executor().run(series, _TIMEOUT)
     if isinstance(answer, UntestableError):
         raise answer

@@ -37,7 +37,7 @@ COMPUTED = _forms(
 STEPS = [*VIEWS, *COPIES, *COMPUTED]
 
 NAMING = Form("name", "{0}")
-_INDEX = "torch.tensor([1, 0])"
+_INDEX = "torch.tensor([1, 0], device={0}.device)"
 # These write to `{0}`.
 WRITES = _forms(
     write=[

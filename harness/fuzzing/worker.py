@@ -14,7 +14,7 @@ from hypothesis.database import ExampleDatabase
 
 from harness.diagnose.catalogue import entries
 from harness.diagnose.reproducer.confirming import reproduce
-from harness.engine.executor import safest_executor
+from harness.engine.executors import safest_executor
 from harness.fuzzing.board import BUG, UNCONFIRMED, UNSHRUNK, Board, Cause, Symptom
 from harness.fuzzing.diagnosis import Diagnosis, case_text, diagnose, failing_modes
 from harness.fuzzing.drawing_programs import batch
@@ -59,7 +59,10 @@ class Worker:
             if claim(self.board.folder, f"batch {number}"):
                 target, seed = self.targets[number % len(self.targets)], f"{self.seed} {number}"
                 chance = random.Random(seed)
-                self._screen([plan(target, each, chance) for each in batch(target.strategy, seed)])
+                drawn = [
+                    each for each in batch(target.strategy, seed) if each.runs_on(target.device)
+                ]
+                self._screen([plan(target, each, chance) for each in drawn])
         self.board.running(self.name).unlink(missing_ok=True)
 
     @property
@@ -170,6 +173,8 @@ class Worker:
             self.on_progress()
             smaller = replace(trial, program=program)
             if steering.bugs_in(smaller):  # It must not turn into a bug that is known.
+                return False
+            if not program.runs_on(trial.target.device):
                 return False
             self._note_running(smaller)
             return symptom in smaller.symptoms()

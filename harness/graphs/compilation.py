@@ -30,6 +30,7 @@ class Compilation:
     recompile_reasons: list[str] = field(default_factory=list)
     frame: int = 0  # With graph breaks, which part of the function it is.
     is_stale: bool = False  # Whether the backend edited the graph, but runs the old code.
+    cuda_graph_replays: int = 0  # While it was the latest.
     counters: Counter[str] = field(default_factory=Counter)
     passes: list[PassRun] = field(default_factory=list)
     # None unless the rewritten graph itself runs. Then its submodules that were not compiled.

@@ -15,6 +15,8 @@ class KnownBug:
     modes: Selector | None
     versions: SpecifierSet
     match: str  # The user's own test of the message.
+    device: str | None = None
+    strict: bool = True  # Whether the cell fails if the bug does not show.
 
     def covers(self, finding: Finding) -> bool:
         return finding.kind in self.kinds and self.match in str(finding)

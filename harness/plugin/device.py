@@ -6,6 +6,7 @@ from typing import Any
 
 import pytest
 
+from harness.plugin.workers import WITHDRAWN, replace_workers
 from harness.system import gpus
 
 _POISONED = (
@@ -35,6 +36,7 @@ class DeviceSession:
         self._is_poisoned = False
         self._retiring: set[Any] = set()
         self._cells_run = 0
+        replace_workers(config)
         if not self._worker and getattr(config.option, "maxworkerrestart", "") is None:
             config.option.maxworkerrestart = "1000"
 
@@ -65,7 +67,7 @@ class DeviceSession:
         from harness._torch import devices
 
         report = yield
-        if report.when == "call" and not self._is_poisoned and devices.is_poisoned():
+        if not self._is_poisoned and devices.is_poisoned():
             self._is_poisoned = vars(report)["harness_poisoned"] = True
             if not report.failed and not hasattr(report, "wasxfail"):
                 report.outcome, report.longrepr = "failed", "The test left a CUDA error behind."
@@ -74,9 +76,12 @@ class DeviceSession:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self) -> None:
         if self._is_poisoned:
-            if self._worker:
-                os._exit(1)  # Only a new process gets a new context.
             pytest.skip(_POISONED)
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_logfinish(self) -> None:
+        if self._is_poisoned and self._worker:
+            os._exit(1)  # Only a new process gets a new context. The test's reports have been sent.
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if getattr(report, "harness_poisoned", False):
@@ -84,14 +89,9 @@ class DeviceSession:
         self._cells_run += report.when == "call" and not report.skipped
 
     @pytest.hookimpl(optionalhook=True)
-    def pytest_handlecrashitem(self, crashitem: str, report: Any, sched: Any) -> None:
-        if report.node in self._retiring:  # The test had not begun.
-            sched.mark_test_pending(crashitem)
-            report.outcome = "requeued"
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str] | None:
-        return ("", "", "") if str(report.outcome) == "requeued" else None
+    def pytest_handlecrashitem(self, report: Any) -> None:
+        if report.node in self._retiring:  # The test has had its own report.
+            report.outcome = WITHDRAWN
 
     @property
     def _ran_nothing(self) -> bool:

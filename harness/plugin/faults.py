@@ -38,10 +38,14 @@ class Faults:
         self._terminal: int | None = None
 
     @pytest.hookimpl(optionalhook=True)
-    def pytest_handlecrashitem(self, crashitem: str) -> None:
+    def pytest_handlecrashitem(self, crashitem: str, report: Any) -> None:
         """Allows one more restart. xdist stops at four, and one kernel dies in all 16 modes."""
         controller = self._config.pluginmanager.get_plugin("dsession")
-        if self._is_cell(crashitem) and self._config.option.maxworkerrestart is None:
+        if (
+            report.failed
+            and self._is_cell(crashitem)
+            and self._config.option.maxworkerrestart is None
+        ):
             limit = vars(controller).get(Patch.RESTARTS.attribute)
             vars(controller)[Patch.RESTARTS.attribute] = limit and limit + 1
 

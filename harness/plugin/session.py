@@ -16,6 +16,7 @@ from harness.plugin.logs import save_log
 from harness.plugin.report import report_paths, write_report
 from harness.plugin.stash import RECORD
 from harness.plugin.update_goldens import is_update, runs_whole
+from harness.plugin.workers import replace_workers
 from harness.reporting.causes import group_cells
 from harness.reporting.cells import CellRecord, CellReport
 from harness.reporting.data import report_data
@@ -39,6 +40,7 @@ class HarnessSession:
         self._reports: list[str] = []
         self._listed_failures: list[Any] = []
         config.pluginmanager.register(self, "torch-op-harness-session")
+        replace_workers(config)
         config.pluginmanager.register(Faults(config, self._cells.__contains__))
 
     def pytest_deselected(self) -> None:

@@ -55,15 +55,17 @@ def _gaps(data: _Data) -> list[tuple[str, int, list[tuple[str, str]]]]:
     """For each cause of something unchecked: its title, its cells, and each case's sentences."""
     said: dict[str, dict[tuple[str, str], None]] = {}
     for cell in data["cells"]:
-        for each in cell["unchecked"]:
+        for each in cell.get("unchecked", ()):
             said.setdefault(each["code"], {})[cell["case"], each["sentence"]] = None
-    return [(CAUSES[code], cells, list(said[code])) for code, cells in data["unchecked"].items()]
+    return [
+        (CAUSES[code], cells, list(said[code])) for code, cells in data.get("unchecked", {}).items()
+    ]
 
 
 def _with_detail(cell: _Data, details: dict[str, int]) -> dict[str, Any]:
     # A changed graph is shown side by side, in place of its message.
     failures = [each for each in cell["failures"] if each["kind"] != "golden" or not cell["diffs"]]
-    detail = {key: cell[key] for key in ("reason", "diffs", "writes", "unchecked")}
+    detail = {key: cell[key] for key in ("reason", "diffs", "writes")}
     detail["failures"] = [(each["kind"], each["message"]) for each in failures]
     outcome = "accepted" if cell["outcome"] == "passed" and cell["diffs"] else cell["outcome"]
     number = details.setdefault(json.dumps(detail), len(details))

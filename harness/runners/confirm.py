@@ -106,6 +106,9 @@ def _cuda_graphs(compiled: Sequence[Compilation]) -> Iterator[Finding]:
     elif any(each.counters["cudagraph_skips"] for each in compiled):
         why = "It does so if a graph writes an ordinary input; TORCH_LOGS=perf_hints says why."
         yield _ineffective("cudagraph_skips", "cuda_graphs", "Inductor skipped them", why)
+    elif not any(each.cuda_graph_replays for each in compiled):
+        why = "Graph partitioning leaves out what it cannot record; TORCH_LOGS=cudagraphs says why."
+        yield _ineffective("no_recording", "cuda_graphs", "no CUDA graph was recorded", why)
 
 
 def notes_on_shapes(compiled: Sequence[Compilation], settings: Settings) -> Iterator[str]:

@@ -5,8 +5,11 @@ import importlib.metadata
 import sys
 import sysconfig
 import traceback
+import types
 from enum import Enum
 from pathlib import Path
+
+from harness.system.namesakes import OWN_FOLDER
 
 
 class Origin(Enum):
@@ -35,7 +38,8 @@ _PACKAGES = {
 def origin_of_file(file: str) -> Origin:
     path = Path(file)
     for package, origin in _PACKAGES.items():  # These may be checkouts, as a built torch is.
-        if any(map(path.is_relative_to, getattr(sys.modules.get(package), "__path__", ()))):
+        folders = getattr(sys.modules.get(package), "__path__", ())
+        if any(map(path.is_relative_to, [OWN_FOLDER] if origin is Origin.HARNESS else folders)):
             return origin
     if {"site-packages", "dist-packages"} & set(path.parts):
         return Origin.INSTALLED
@@ -45,8 +49,15 @@ def origin_of_file(file: str) -> Origin:
 
 def origin_of_module(name: object) -> Origin:
     package = str(name).partition(".")[0]
+    if package == OWN_FOLDER.name and (file := getattr(sys.modules.get(str(name)), "__file__", "")):
+        return origin_of_file(file)  # A project may have modules of its own under this name.
     file = getattr(sys.modules.get(package), "__file__", None)
     return _PACKAGES.get(package) or origin_of_file(file or "")
+
+
+def is_being_imported(module: object) -> bool:
+    spec = isinstance(module, types.ModuleType) and vars(module).get("__spec__")
+    return bool(getattr(spec, "_initializing", False))
 
 
 def is_installed(package: str) -> bool:

@@ -190,7 +190,7 @@ def test_only_the_marked_dimension_is_symbolic_and_must_stay_so():
 @pytest.mark.parametrize(
     ("make", "text"),
     [
-        (lambda: check(breaks_twice, vector, graph_breaks=True), "takes their number"),
+        (lambda: check(breaks_twice, vector, graph_breaks=True), "takes a count of 0 or more"),
         (lambda: compiles(0), "1 or more"),
         (lambda: pieces(1, outside=torch.sin), "takes a list"),
     ],

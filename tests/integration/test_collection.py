@@ -183,6 +183,29 @@ def test_a_project_with_a_harness_module_of_its_own(project):
     project.pytester.runpytest_subprocess().assert_outcomes(passed=1)
 
 
+def test_a_project_with_a_harness_folder_that_is_no_package(project):
+    project.write("tests/harness/helpers.py", "THEIRS = True", prelude="")
+    project.write("tests/harness/model.py", "", prelude="")
+    text = "from harness.helpers import THEIRS\nfrom harness import helpers\ndef test_it(): pass"
+    project.write("tests/test_it.py", text, prelude="")
+    result = project.pytester.runpytest_subprocess()
+    result.assert_outcomes(passed=1)
+    result.stdout.fnmatch_lines(["*harness.model is torch-op-harness's, not the one in*Rename*"])
+
+
+def test_cases_run_without_the_packages_that_they_do_not_use(project):
+    blocked = ["expecttest", "rapidfuzz", "cloudpickle"]
+    project.write("conftest.py", f"import sys\nsys.modules.update(dict.fromkeys({blocked}))", "")
+    text = "import torch, harness\n@harness.case(inputs=lambda: torch.ones(2), modes={!r})\n"
+    source = text.format("aot_eager-static-v2-default") + "def f(x): return x + 1"
+    project.write("cases/ops.py", source, prelude="")
+    project.pytester.runpytest_subprocess("--update-goldens").assert_outcomes(passed=1)
+    project.edit("cases/ops.py", "x + 1", "x - 1")
+    result = project.pytester.runpytest_subprocess("--update-goldens")
+    result.assert_outcomes(passed=1)
+    assert b"sub" in project.goldens()["ops/f.golden"]
+
+
 def test_the_flag_is_shared_with_a_conftest_that_has_it(project):
     project.pytester.makeconftest(
         "def pytest_addoption(parser): parser.addoption('--update-goldens', action='store_true')"

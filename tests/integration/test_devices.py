@@ -11,7 +11,9 @@ import torch
 from planting import bumped, check, vector
 
 from harness import DeclarationError
+from harness._torch import precision
 from harness.api.options import parse_options
+from harness.checks.judging import run_cell
 from harness.graphs.compilation import Compilation
 from harness.model.modes import Mode
 from harness.runners.runner import InputSummary
@@ -108,6 +110,16 @@ devices.why_unavailable = lambda device: ""
 devices.select_gpu = lambda index: os.environ.update(GPU=str(index))
 devices.is_poisoned = lambda: "POISONED" in os.environ
 """
+WITHOUT_TORCH = """
+import os, types
+import harness._torch
+
+harness._torch.devices = types.SimpleNamespace(
+    why_unavailable=lambda device: "",
+    select_gpu=lambda index: os.environ.update(GPU=str(index)),
+    is_poisoned=lambda: "POISONED" in os.environ,
+)
+"""
 TESTS = """
 import os, pathlib, pytest
 
@@ -136,6 +148,67 @@ def test_a_poisoned_context_fails_one_test_and_its_worker_is_replaced(
     serial.assert_outcomes(passed=1, failed=1, skipped=4)
 
 
+@pytest.mark.parametrize("dist", ["loadfile", "loadscope", "loadgroup", "worksteal", "each"])
+def test_a_worker_is_replaced_under_every_dist(nvidia_smi, project, dist):
+    nvidia_smi(9000)
+    # With no torch, a worker starts in a fraction of the time.
+    project.write("conftest.py", WITHOUT_TORCH, prelude="")
+    dying = "\ndef test_dies():\n    os._exit(1)\n\ndef test_after():\n    pass\n"
+    project.write("test_gpu.py", TESTS + dying, prelude="")
+    options = ["--harness-device=cuda", "--tx=popen", f"--dist={dist}"]
+    project.pytester.runpytest_subprocess(*options, timeout=120).assert_outcomes(passed=6, failed=2)
+
+
+def test_a_replay_of_a_cuda_graph_is_counted(monkeypatch):
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: None)
+
+    def replaying(graph, examples):
+        return lambda x: (torch.cuda.CUDAGraph.replay(None), graph(x))[1]
+
+    (spec,) = parse_options(vector, {"backend": replaying, "modes": "static-v2-default"}, extra=())
+    (cell,) = spec.cells(bumped, "bumped").values()
+    assert [each.cuda_graph_replays for each in run_cell(cell).compilations] == [2]
+
+
+def test_precision_flags_stay_inside_a_cell():
+    def lowers(graph, examples):
+        torch.set_float32_matmul_precision("medium")
+        torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = False, True
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+        return graph
+
+    def flags():
+        matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+        reduces = matmul.allow_bf16_reduced_precision_reduction
+        return (
+            torch.get_float32_matmul_precision(),
+            matmul.allow_tf32,
+            cudnn.allow_tf32,
+            cudnn.benchmark,
+            reduces,
+        )
+
+    before = flags(), precision.read_settings()
+    assert check(bumped, vector, backend=lowers, modes="static-v2-default").ok
+    assert (flags(), precision.read_settings()) == before
+
+
+@pytest.mark.parametrize(("given", "pads"), [({}, False), ({"force_shape_pad": True}, True)])
+def test_no_pass_decides_by_timing_and_workers_share_the_cores(monkeypatch, given, pads):
+    seen = []
+
+    def noting(graph, examples):
+        seen.append((torch._inductor.config.shape_padding, torch._inductor.config.compile_threads))
+        return graph
+
+    monkeypatch.setenv("PYTEST_XDIST_WORKER_COUNT", "8")
+    monkeypatch.delenv("TORCHINDUCTOR_COMPILE_THREADS", raising=False)
+    monkeypatch.setattr(os, "cpu_count", lambda: 32)
+    with torch._inductor.config.patch(compile_threads=32):
+        check(bumped, vector, backend=noting, modes="static-v2-default", inductor_config=given)
+    assert seen == [(pads, 4)]
+
+
 def test_a_case_for_one_device_and_a_run_that_skips_everything(nvidia_smi, project):
     nvidia_smi(9000)
     project.write("conftest.py", PRETEND, prelude="")
@@ -156,6 +229,9 @@ def test_cuda_graphs_reach_replay_and_must_not_be_skipped():
     assert len(cells[MODE._replace(runner="aot_eager")].scenario.calls) == 2
     empty = "class G(torch.nn.Module):\n    def forward(self):\n        return ()"
     compilation = Compilation({stage: [empty] for stage in ("dynamo", "aot", "post_grad")})
+    (finding,) = cells[MODE].runner.confirm([compilation], settings)
+    assert "no CUDA graph was recorded" in str(finding)
+    compilation.cuda_graph_replays = 3
     assert not list(cells[MODE].runner.confirm([compilation], settings))
     compilation.counters["cudagraph_skips"] += 1
     (finding,) = cells[MODE].runner.confirm([compilation], settings)

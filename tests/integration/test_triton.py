@@ -8,6 +8,8 @@ from harness import calls, op
 
 triton = pytest.importorskip("triton", reason="These tests need `pip install triton`.")
 tl = triton.language
+libdevice = pytest.importorskip("triton.language.extra.libdevice")
+tanh = libdevice.tanh
 launches = pytest.importorskip("launches")
 
 AOT, INDUCTOR = "aot_eager-static-v2-default", "inductor-static-v2-default"
@@ -64,7 +66,9 @@ def test_a_raw_kernel_that_writes_past_its_view():
 def test_a_replay_is_not_called_inductor_and_still_catches_a_wrong_pass():
     report = check(launches.raw_add_on_a_view, rows, modes="static-v2-default")
     assert report.ok and report.replayed == [INDUCTOR]
-    assert str(report) == "1 mode passed, 1 only replayed, with no code from Inductor"
+    verdict, gap = str(report).splitlines()
+    assert verdict == "1 mode passed, 1 only replayed, with no code from Inductor"
+    assert gap.startswith("not checked [replayed]")
     assert not check(launches.opaque_add_on_a_view, rows, modes=INDUCTOR).replayed
 
     def swap(graph):
@@ -125,3 +129,56 @@ def test_pytest_marks_replays(project):
         ]
     )
     assert "This is a replay" in (project.root / "out.xml").read_text()
+
+
+@triton.jit
+def idiom_kernel(source, target, factor, BLOCK: tl.constexpr):
+    at = tl.arange(0, BLOCK)
+    x = tl.load(source + at) * factor.to(tl.float32)
+    tl.store(target + at, tanh(x) + libdevice.pow(x, 2.0) + libdevice.round(x))
+
+
+@triton.jit
+def bessel_kernel(source, target, factor, BLOCK: tl.constexpr):
+    at = tl.arange(0, BLOCK)
+    tl.store(target + at, libdevice.j0(tl.load(source + at)))
+
+
+@triton.jit
+def early_return_kernel(source, target, factor, BLOCK: tl.constexpr):
+    for at in range(BLOCK):
+        if tl.load(source + at) > 99:
+            return  # The interpreter takes this, and Triton's compiler does not.
+        tl.store(target + at, factor)
+
+
+def launching(kernel, seen=None):
+    @op("(Tensor x) -> Tensor", fake=torch.empty_like)
+    def launch(x):
+        out = torch.empty_like(x)
+        kernel[(1,)](x, out, 0.5, BLOCK=4)
+        if seen is not None and not seen:
+            seen.append(out.tolist())
+        return out
+
+    return check(lambda x: launch(x), lambda: torch.tensor([1.0, -1, 3, 5]), modes=AOT)
+
+
+def test_idioms_that_the_interpreter_lacks_are_shimmed():
+    report = launching(idiom_kernel, seen := [])
+    x = torch.tensor([0.5, -0.5, 1.5, 2.5])
+    assert report.ok and not report.unchecked and tanh is libdevice.tanh, report
+    assert seen[0] == pytest.approx((x.tanh() + x**2 + torch.tensor([1, -1, 2, 3])).tolist())
+
+
+def test_a_valid_kernel_that_the_interpreter_cannot_run_is_skipped_with_the_reason():
+    report = launching(bessel_kernel)
+    assert not report.failures and "cannot run bessel_kernel" in report.not_run[AOT]
+    assert "libdevice.j0" in report.not_run[AOT]
+
+
+@pytest.mark.parametrize("target", ["sm_90", "sm_80"])
+def test_a_kernel_that_would_not_build_on_a_gpu_fails(monkeypatch, target):
+    monkeypatch.setenv("HARNESS_TRITON_TARGET", target)
+    message = only_failure(launching(early_return_kernel), "crash")
+    assert f"early_return_kernel does not build for {target}" in message

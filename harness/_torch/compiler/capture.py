@@ -134,6 +134,11 @@ class Capture:
         self.is_replay = True
         self._add_post_grad(module)
 
+    def around_cuda_graph(self, replay: Any, *args: Any) -> Any:
+        if self._by_id:
+            self.compilations[-1].cuda_graph_replays += 1
+        return replay(*args)
+
     def around_recompile(self, find_reasons: Any, *args: Any, **kwargs: Any) -> Any:
         self._reasons = find_reasons(*args, **kwargs)
         return self._reasons
@@ -173,6 +178,7 @@ def capturing(allows_breaks: bool = False, may_rewrite: bool = False) -> Iterato
         stack.enter_context(intercepting_inductor(capture.around_inductor, capture.add_replay))
         stack.enter_context(Patch.RECOMPILE.wrap(capture.around_recompile))
         stack.enter_context(intercepting_passes(capture.around_pass))
+        stack.enter_context(Patch.CUDA_GRAPH.wrap(capture.around_cuda_graph))
         if may_rewrite:
             stack.enter_context(watching_backend(capture.current))
         yield capture

@@ -3,7 +3,7 @@
 import contextlib
 import io
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -74,6 +74,16 @@ def replaying(enabled: Collection[Pass] | None) -> Iterator[Replay]:
         without_codegen(lambda module: replay.graphs.append(graph_text(module))),
     ):
         yield replay
+
+
+def skipping(step: Pass) -> AbstractContextManager[None]:
+    """Leaves one pass out of a compile that is otherwise whole."""
+    without = Replay([])
+
+    def around(each: Pass, graph: torch.fx.Graph, run: Callable[[], Any]) -> Any:
+        return without.apply(each, graph, run) if each == step else run()
+
+    return intercepting_passes(around)
 
 
 def bisect_lowerings(is_right: Callable[[], bool]) -> str:

@@ -1,5 +1,6 @@
 """The compiler's settings for one mode."""
 
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -68,7 +69,20 @@ def settings_as_code(
 
 def _for_mode(v2: bool, inductor: Mapping[str, object]) -> dict[str, object]:
     # fallback_random makes Inductor draw the same random numbers as eager.
-    return {V2_SETTING: v2, "fallback_random": True, **inductor}
+    settings = {V2_SETTING: v2, "fallback_random": True, **inductor}
+    # On a GPU, pad_mm times each product to decide, so its graphs would differ from run to run.
+    if not inductor.get("force_shape_pad", CONFIGS["inductor"].force_shape_pad):
+        settings.setdefault("shape_padding", False)
+    return settings
+
+
+def _share_of_cores() -> dict[str, int]:
+    """Inductor's pool of compilers for one of xdist's workers. By default it has every core."""
+    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0))
+    if not workers or "TORCHINDUCTOR_COMPILE_THREADS" in os.environ:
+        return {}
+    share = max((os.cpu_count() or 1) // workers, 1)
+    return {"compile_threads": min(share, CONFIGS["inductor"].compile_threads or share)}
 
 
 @contextmanager
@@ -78,7 +92,7 @@ def configured(
     # Each call may recompile.
     dynamo = {"recompile_limit": max(calls, CONFIGS["dynamo"].recompile_limit), **dynamo}
     with ExitStack() as stack:
-        stack.enter_context(CONFIGS["inductor"].patch(_for_mode(v2, inductor)))
+        stack.enter_context(CONFIGS["inductor"].patch(_share_of_cores() | _for_mode(v2, inductor)))
         stack.enter_context(CONFIGS["dynamo"].patch(dynamo))
         for config, names in _FORCED_OFF.items():
             for entry in filter(None, map(CONFIGS[config]._config.get, names)):

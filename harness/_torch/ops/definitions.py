@@ -49,6 +49,8 @@ def definition_of(op: Op, seen: Definition | None) -> Definition:
 
 def _registered_backward(op: Op) -> tuple[_Function | None, _Function | None]:
     """What `register_autograd` was given, which only the closures that it made still hold."""
+    if not op.has_kernel_for_dispatch_key(torch._C.DispatchKey.Autograd):
+        return None, None
     gc.unfreeze()  # A fork has frozen the heap, which hides it.
     for function in gc.get_objects():
         if type(function) is types.FunctionType and function.__module__ == _AUTOGRAD:

@@ -23,6 +23,8 @@ _COORDINATING = re.compile(r"_?(c10d|dtensor)\w*|fsdp|symm_mem|streams")
 
 # A Library unregisters its ops when it is collected.
 _LIBRARIES: list[torch.library.Library] = []
+# By file, line and name, the namespace that `op` chose. A second process must choose the same.
+CHOSEN_NAMESPACES: dict[tuple[str, int, str], str] = {}
 # What `register` was given.
 KERNELS: dict[OpOverload, Callable[..., Any]] = {}
 
@@ -201,9 +203,9 @@ def overloads_of(op: object) -> list[Op]:
     return [op] if isinstance(op, OpOverload) else []
 
 
-def is_torchs(op: Op | None) -> bool:
+def is_torchs(op: Op) -> bool:
     """Whether torch itself has registered the op. A namespace does not tell."""
-    if op is None or op in KERNELS:
+    if op in KERNELS:
         return False
     return op.namespace in ("aten", "prim") or _is_registered_by_torch(op)
 

@@ -9,7 +9,7 @@ from typing import Any
 from harness._torch.isolation import isolated
 from harness._torch.ops.interception import Args, Kwargs, intercepting
 from harness._torch.ops.library import Op, coordinates, is_composite, is_opaque
-from harness._torch.triton_interpreter import interpreting_triton
+from harness._torch.triton.interpreter import interpreting_triton
 from harness.checks.contracts import rules
 from harness.checks.contracts.calls import CannotFreezeError, FrozenCall
 from harness.checks.contracts.examining import RefusedError, examine

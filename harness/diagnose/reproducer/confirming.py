@@ -7,7 +7,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness._torch.triton_interpreter import interpreting_triton
+from harness._torch.triton.interpreter import interpreting_triton
 from harness.diagnose.reproducer.script import COMPILED_HAS_RUN, EAGER_IS_FINE, Script
 from harness.diagnose.reproducer.syntax import UnportableError
 from harness.engine.cell import Cell

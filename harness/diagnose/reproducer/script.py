@@ -97,11 +97,9 @@ class Script:
             run.append(f"return {self._observation(source, eager)}")
         for op in self._seen:
             source.op(op)
-        settings, device = self.cell.settings(observation.inputs), self._scenario.device
+        settings = self.cell.settings(observation.inputs)
         *assignments, compile_it = self.cell.runner.source(settings, source.expression)
         *_, as_it_is = EAGER_RUNNER.source(settings, source.expression)
-        if device != "cpu":
-            assignments.append(f"torch.set_default_device({device!r})")
         if source.tensors:
             starts = f"[(memory, memory.clone()) for memory in [{', '.join(source.tensors)}]]"
             source.body.append(f"STARTS = {starts}")
@@ -143,8 +141,10 @@ class Script:
         if inspect.isclass(self.cell.target):
             yield f"torch.manual_seed({MODULE_SEED})"
             params = constructor_params(self.cell.target, self._scenario.params)
-            yield f"module = {source.call(target, [], params)}"
+            yield self._on_device(f"module = {source.call(target, [], params)}")
             target = "module"
+        elif isinstance(self.cell.target, torch.nn.Module) and self._scenario.device != "cpu":
+            yield f"{target}.to({self._scenario.device!r})"
         yield f"function = wrap({target})"
         for index, inputs in enumerate(self._scenario.calls):
             if index and self.finding.kind == "aliasing":
@@ -153,6 +153,10 @@ class Script:
             yield from made
             yield f"torch.manual_seed({CALL_SEEDS + index})"
             yield f"output = function({'**kwargs' if by_keyword else '*args'})"
+
+    def _on_device(self, statement: str) -> str:
+        device = self._scenario.device
+        return statement if device == "cpu" else f"with torch.device({device!r}): {statement}"
 
     def _inputs(self, source: Source, inputs: Inputs, index: int) -> tuple[list[str], bool]:
         if self.inputs_as_values:
@@ -165,7 +169,10 @@ class Script:
         made = inputs.factory(*inputs.args, **inputs.kwargs)
         text = text if isinstance(made, tuple | list | Mapping) else f"[{text}]"
         name = "kwargs" if isinstance(made, Mapping) else "args"
-        return [f"torch.manual_seed({INPUT_SEEDS + index})", f"{name} = {text}"], name == "kwargs"
+        return [
+            f"torch.manual_seed({INPUT_SEEDS + index})",
+            self._on_device(f"{name} = {text}"),
+        ], name == "kwargs"
 
     def _backward(self, source: Source, eager: Call) -> Iterator[str]:
         if not eager.backward or self.finding.kind not in ("gradient", "crash"):

@@ -1,19 +1,25 @@
 """Finds which statement of a new graph is which of the old one."""
 
+import difflib
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any
 
 from harness.graphs.diff.statements import DEF, GETITEM, INPUT, Statement, read_statements
 
 
 def in_common(old: Sequence[Hashable], new: Sequence[Hashable]) -> Iterator[tuple[int, int]]:
     """The positions of a longest common subsequence."""
-    # difflib is quadratic, or gives up, on the repeated layers of a model.
-    from rapidfuzz.distance import LCSseq
-
     numbers: dict[Hashable, int] = {}
     first, second = ([numbers.setdefault(x, len(numbers)) for x in side] for side in (old, new))
-    for block in LCSseq.editops(first, second).as_matching_blocks():
+    blocks: Iterable[Any]
+    try:
+        from rapidfuzz.distance import LCSseq
+    except ImportError:  # On an offline host. difflib is quadratic on a model's repeated layers.
+        blocks = difflib.SequenceMatcher(None, first, second, autojunk=False).get_matching_blocks()
+    else:
+        blocks = LCSseq.editops(first, second).as_matching_blocks()
+    for block in blocks:
         yield from ((block.a + step, block.b + step) for step in range(block.size))
 
 

@@ -5,9 +5,11 @@ import signal
 
 import pytest
 
-from harness.engine.executor import Died, Executor, ForkExecutor, safest_executor
+from harness._torch.devices import can_fork
+from harness.engine.executors.executor import Died, Executor
+from harness.engine.executors.forking import ForkExecutor
 
-needs_fork = pytest.mark.skipif(not safest_executor().isolates, reason="This process cannot fork.")
+needs_fork = pytest.mark.skipif(not can_fork(), reason="This process cannot fork.")
 
 
 def halve(number):

@@ -211,6 +211,26 @@ def test_python_values_in_captured_containers():
     assert not STATS and Steps.count == 0
 
 
+STACK = []
+
+
+def test_a_variable_that_is_set_only_during_a_call_is_left_as_it_was():
+    top = op("top(Tensor x) -> Tensor", fake=torch.empty_like)(lambda x: x + STACK[-1])
+    # These stand for a library's context, whose code is not followed.
+    push, pop = (
+        torch.compiler.disable(functools.partial(*each))
+        for each in [(STACK.append, torch.ones(4)), (STACK.pop,)]
+    )
+
+    def function(x):
+        push()
+        result = top(x)
+        pop()
+        return result
+
+    assert check(function, vector, modes=AOT, graph_breaks=range(9)).ok and STACK == []
+
+
 def test_a_backends_own_notes_are_not_compared():
     notes = {"scale": 2}
 

@@ -13,7 +13,11 @@ from typing import Any
 import numpy
 import torch
 
+from harness._torch.moved import causes
+from harness._torch.ops.interception import without_modes
 from harness._torch.patches import Patch
+from harness._torch.triton.building import FixedDriver, build
+from harness._torch.triton.libdevice import with_libdevice
 
 
 @dataclass
@@ -21,8 +25,16 @@ class Interpreted:
     """What the interpreter was asked to do."""
 
     launches: int = 0
-    unsound: str = ""  # A dtype that it met and gets wrong.
+    unsound: str = ""  # Why what it computed, if anything, is not what a GPU would.
+    not_built: set[str] = field(default_factory=set)  # Why no build for a GPU could be tried.
     overruns: set[str] = field(default_factory=set)  # Kernels whose stray stores were held back.
+
+
+_open: list[Interpreted] = []
+
+
+def is_interpreting() -> bool:
+    return bool(_open)
 
 
 @functools.cache
@@ -39,6 +51,8 @@ def interpreting_triton(device: str) -> Iterator[Interpreted]:
     seen = Interpreted()
     with ExitStack() as stack:
         if device == "cpu" and _has_triton():
+            _open.append(seen)
+            stack.callback(_open.pop)
             for patch, value in _patches(seen):
                 stack.enter_context(patch.replace(value))
         yield seen
@@ -46,13 +60,12 @@ def interpreting_triton(device: str) -> Iterator[Interpreted]:
 
 def _patches(seen: Interpreted) -> Iterator[tuple[Patch, object]]:
     try:
-        triton, compiler, interpreter = (
-            importlib.import_module(f"triton{name}")
-            for name in ("", ".backends.compiler", ".runtime.interpreter")
-        )
+        triton, interpreter = map(importlib.import_module, ["triton", "triton.runtime.interpreter"])
     except ImportError:
         return  # A folder of that name, or a Triton that cannot load. Its kernels will say so.
-    launch, make_value, store = (each.original for each in (Patch.LAUNCH, Patch.VALUE, Patch.STORE))
+    launch = _real_launch()
+    make_value, store = Patch.VALUE.original, Patch.STORE.original
+    convert = Patch.SCALAR.original
     running = SimpleNamespace(name="", extents=[])
 
     def run(kernel: Any, *args: Any, **kwargs: Any) -> Any:
@@ -61,11 +74,31 @@ def _patches(seen: Interpreted) -> Iterator[tuple[Patch, object]]:
             return launch(kernel, *args, **kwargs)
         seen.launches += 1
         running.name, running.extents = kernel.fn.__name__, _extents(values)
-        with _language_restored(triton.language):
-            return _interpreted(interpreter.InterpretedFunction, kernel.fn).run(*args, **kwargs)
+        with without_modes():
+            problem = build(launch, kernel, args, kwargs)
+        seen.not_built.update(filter(None, [problem]))
+        try:
+            with _language_restored(triton.language), with_libdevice(kernel.fn, interpreter):
+                return _interpreted(interpreter.InterpretedFunction, kernel.fn).run(*args, **kwargs)
+        except interpreter.InterpreterError as error:
+            # It builds for a GPU, so it is valid. A failed device_assert is the kernel's own doing.
+            cause = causes(error)[-1]
+            if not (problem or isinstance(cause, AssertionError)):
+                said = f"{type(cause).__name__}: {cause}".partition("\n")[0]
+                seen.unsound = f"Triton's interpreter cannot run {running.name} ({said})"
+            raise
 
     def call(kernel: Any, *args: Any, **kwargs: Any) -> Any:
-        return _interpreted(interpreter.InterpretedFunction, kernel.fn)(*args, **kwargs)
+        with with_libdevice(kernel.fn, interpreter):
+            return _interpreted(interpreter.InterpretedFunction, kernel.fn)(*args, **kwargs)
+
+    def as_scalar(value: Any) -> Any:
+        """On a GPU a float argument is a float32 tensor, with methods such as `to`."""
+        if not isinstance(value, float):
+            return convert(value)
+        float32 = triton.language.float32
+        handle = interpreter.TensorHandle(numpy.array([value], numpy.float32), float32)
+        return triton.language.tensor(handle, float32)
 
     def guarded_store(
         builder: Any, places: Any, value: Any, mask: Any, *rest: Any, **more: Any
@@ -82,19 +115,24 @@ def _patches(seen: Interpreted) -> Iterator[tuple[Patch, object]]:
     def noting_dtype(value: Any, *args: Any, **kwargs: Any) -> None:
         make_value(value, *args, **kwargs)
         if str(value.dtype).startswith(("bf16", "fp8")):
-            seen.unsound = str(value.dtype)
+            seen.unsound = f"Triton's interpreter gets {value.dtype} wrong"
 
     yield Patch.LAUNCH, run
     yield Patch.DEVICE_CALL, call
     yield Patch.VALUE, noting_dtype
     yield Patch.STORE, guarded_store
+    yield Patch.SCALAR, as_scalar
     yield Patch.AUTOTUNE, lambda *args, **kwargs: [0.0] * 3
     yield Patch.HAS_TRITON, lambda *args, **kwargs: True
     if not torch.cuda.is_available():
         # torch finds the arguments that a kernel writes in its IR, for which any target will do.
-        target = compiler.GPUTarget("cuda", 80, 32)
-        driver = SimpleNamespace(get_current_target=lambda: target)
-        yield Patch.DRIVER, _Fixed(driver)
+        yield Patch.DRIVER, FixedDriver()
+
+
+@functools.cache
+def _real_launch() -> Any:
+    """It is asked for before the first patch, so that a nested one does not find that."""
+    return Patch.LAUNCH.original
 
 
 @contextmanager
@@ -125,19 +163,6 @@ def _extents(values: tuple[Any, ...]) -> list[tuple[int, int]]:
     if not all(each.resizable() for each in storages):
         return []
     return [(each.data_ptr(), each.data_ptr() + each.nbytes()) for each in storages]
-
-
-class _Fixed:
-    """A class attribute that outranks the instance's, which is what older versions have."""
-
-    def __init__(self, value: object) -> None:
-        self._value = value
-
-    def __get__(self, instance: object, owner: type) -> object:
-        return self._value
-
-    def __set__(self, instance: object, value: object) -> None:
-        pass
 
 
 @functools.cache

@@ -1,0 +1,28 @@
+"""Where a task runs: here, in a fork, or in a process that is spawned for it."""
+
+import functools
+from contextlib import suppress
+
+import torch
+
+from harness._torch import devices
+from harness._torch.compiler.settings import configured
+from harness._torch.isolation import isolated
+from harness.engine.executors import spawned
+from harness.engine.executors.executor import Executor
+from harness.engine.executors.forking import ForkExecutor
+from harness.engine.executors.spawning import SpawnExecutor
+
+
+@functools.cache
+def safest_executor() -> Executor:
+    if devices.can_fork():
+        return ForkExecutor()
+    return Executor(isolates=True) if spawned.is_serving() else SpawnExecutor()
+
+
+def start_compiler(with_inductor: bool) -> None:
+    """A task for `warm_up`."""
+    backend = "inductor" if with_inductor else "aot_eager"
+    with isolated(), configured(True, 1, {}, {}), suppress(Exception):
+        torch.compile(lambda x: x + 1, backend=backend, dynamic=True)(torch.ones(2))

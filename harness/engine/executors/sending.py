@@ -1,0 +1,168 @@
+"""Takes a task, and what it needs of this process, to another."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+import io
+import os
+import sys
+import types
+from collections.abc import Callable, Iterator, Set
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from harness._torch import devices, isolation
+from harness._torch.ops import library
+from harness._torch.ops.definitions import loaded_libraries
+from harness._torch.ops.sending import OpSender
+from harness._torch.triton.interpreter import interpreting_triton, is_interpreting
+from harness.system.origins import Origin, is_being_imported, origin_of_file
+
+_CURRENT_TEST = "PYTEST_CURRENT_TEST"
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What another process needs to have the same modules, and so the same ops."""
+
+    path: list[str]
+    folder: str
+    environment: dict[str, str]
+    gpu: int | None
+    modules: dict[str, tuple[str, int]]  # In the order of import, each with its file and its id.
+    libraries: list[str]
+    namespaces: dict[tuple[str, int, str], str]
+
+    @classmethod
+    def here(cls) -> Surroundings:
+        environment = {name: text for name, text in os.environ.items() if name != _CURRENT_TEST}
+        modules = {name: (file, id(sys.modules[name])) for name, file in _importable()}
+        place = list(sys.path), os.getcwd(), environment, devices.current_gpu()  # noqa: PTH109
+        return cls(*place, modules, loaded_libraries(), dict(library.CHOSEN_NAMESPACES))
+
+    def extends(self, earlier: Surroundings) -> bool:
+        """Whether a process that has entered those can enter these. Nothing can be unimported."""
+        return earlier.modules.items() <= self.modules.items() and earlier.gpu in (None, self.gpu)
+
+    def enter(self) -> None:
+        sys.path[:] = self.path
+        os.chdir(self.folder)
+        os.environ.clear()
+        os.environ.update(self.environment)
+        library.CHOSEN_NAMESPACES.update(self.namespaces)
+        if self.gpu:
+            devices.select_gpu(self.gpu)
+        importlib.invalidate_caches()
+        for name, (file, _) in self.modules.items():
+            with suppress(BaseException):  # If a task needs it, that will show.
+                _import(name, file)
+        for file in set(self.libraries) - set(loaded_libraries()):
+            torch.ops.load_library(file)
+
+
+def _importable() -> Iterator[tuple[str, str]]:
+    for name, module in list(sys.modules.items()):
+        file = isinstance(module, types.ModuleType) and vars(module).get("__file__")
+        if isinstance(file, str) and _is_importable(name, module):
+            origin = origin_of_file(file)
+            if origin.is_under_test or origin is Origin.TORCH:
+                yield name, file
+
+
+def _is_importable(name: str, module: types.ModuleType) -> bool:
+    """A script, or a module that is calling the harness as it is imported, would do so again."""
+    is_script = name.endswith(("__main__", "__mp_main__"))
+    return vars(module).get("__name__") == name and not (is_script or is_being_imported(module))
+
+
+def _import(name: str, file: str) -> None:
+    if name in sys.modules:
+        return
+    with suppress(ImportError, ValueError):
+        if (found := importlib.util.find_spec(name)) and found.origin == file:
+            importlib.import_module(name)
+            return
+    # pytest imports some files under names that no search finds.
+    spec = importlib.util.spec_from_file_location(name, file)
+    if spec and spec.loader and name not in sys.modules:
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[name])
+
+
+def dumps(task: Callable[[], object], known_ops: Set[str]) -> bytes:
+    """Pickles the task with this process's settings. `known_ops` need not be defined there."""
+    import cloudpickle  # type: ignore[import-untyped]
+
+    ops = OpSender(known_ops)
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, value: object) -> object:
+            return ops.reduce(value) or _reduce_function(value) or super().reducer_override(value)
+
+    settings = isolation.read_switches(), isolation.assigned_settings(), is_interpreting()
+    pickling: Any = types.SimpleNamespace(Pickler=Pickler, __name__="cloudpickle")
+    with ExitStack() as stack, io.BytesIO() as file:
+        for module in filter(is_being_imported, list(sys.modules.values())):
+            cloudpickle.register_pickle_by_value(module)
+            stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        # Unlike pickle, torch.save keeps views of one storage together.
+        torch.save((functools.partial(_run, task, *settings), ops), file, pickling, 4)
+        return file.getvalue()
+
+
+def loads(payload: bytes) -> Callable[[], object]:
+    task: Callable[[], object] = torch.load(io.BytesIO(payload), weights_only=False)[0]
+    return task
+
+
+def _run(task: Callable[[], object], switches: Any, settings: Any, interprets: bool) -> object:
+    with isolation.isolated(), interpreting_triton("cpu" if interprets else ""):
+        isolation.write_switches(switches)
+        isolation.assign_settings(settings)
+        return task()
+
+
+def _reduce_function(value: object) -> tuple[Any, ...] | None:
+    """Gives a lambda or a closure the globals of its module there, where cloudpickle copies them.
+
+    With copies, it would not see the state that the module's own functions and kernels change.
+    """
+    if isinstance(value, types.CellType):
+        with suppress(ValueError):  # It is empty.
+            return _make_cell, (), [value.cell_contents], None, None, _fill_cell
+    if not isinstance(value, types.FunctionType):
+        return None
+    name = value.__globals__.get("__name__", "")
+    home = sys.modules.get(name)
+    if not (home and vars(home) is value.__globals__ and _is_importable(name, home)):
+        return None
+    found: object = sys.modules.get(value.__module__)
+    for part in value.__qualname__.split("."):
+        found = getattr(found, part, None)
+    if found is value:
+        return None
+    kept = (*functools.WRAPPER_ASSIGNMENTS, "__defaults__", "__kwdefaults__", "__dict__")
+    state = {each: getattr(value, each) for each in kept if "annot" not in each}
+    return _make_function, (value.__code__, name, value.__closure__), state, None, None, _set_all
+
+
+def _make_cell() -> types.CellType:
+    return types.CellType()
+
+
+def _fill_cell(cell: types.CellType, contents: list[object]) -> None:
+    cell.cell_contents = contents[0]
+
+
+def _make_function(code: types.CodeType, module: str, closure: Any) -> types.FunctionType:
+    return types.FunctionType(code, vars(importlib.import_module(module)), closure=closure)
+
+
+def _set_all(function: types.FunctionType, state: dict[str, object]) -> None:
+    for name, value in state.items():
+        setattr(function, name, value)
