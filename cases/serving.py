@@ -35,11 +35,17 @@ def paged_kv_cache_write(key, value, slots, keys, values):
     inputs=lambda tokens: (*new_tokens(tokens), torch.randn(2, *CACHE)),
     sizes=[3, 7],
     expect=[calls(write_cache, 1), no_copies(modes="static-v2")],
-    known_bug=known_bug(
-        "Inductor loses the symbolic storage offset of cache[1], and uses cache[0] for it",
-        kinds="mutation",
-        modes="inductor-dynamic",
-    ),
+    # It is in generated code, and has been measured on the CPU alone.
+    known_bug=[
+        known_bug(
+            "Inductor loses the symbolic storage offset of cache[1], and uses cache[0] for it",
+            kinds="mutation",
+            modes="inductor-dynamic",
+            device=device,
+            strict=device == "cpu",
+        )
+        for device in ("cpu", "cuda")
+    ],
 )
 def paged_kv_cache_planes(key, value, slots, cache):
     """The same write, with keys and values as two planes of one allocation."""

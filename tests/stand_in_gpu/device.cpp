@@ -113,6 +113,7 @@ Tensor& set_(Tensor& self, c10::Storage storage, int64_t offset, c10::IntArrayRe
 // As on a GPU, operands on the CPU are refused, but for scalars and the indices of `x[...]`.
 void fallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   check_context();
+  TORCH_CHECK_NOT_IMPLEMENTED(op.schema().name().find("aten::") == 0, op.schema().name(), " has no CUDA kernel");
   bool takes_indices = op.schema().name().find("index_put") != std::string::npos;
   takes_indices |= op.schema().name() == "aten::index";
   for (auto& value : torch::jit::last(stack, op.schema().arguments().size())) {
