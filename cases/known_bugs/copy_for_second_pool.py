@@ -23,7 +23,7 @@ def inputs():
 
 @case(
     inputs=inputs,
-    known_bug=on_the_cpu(*BUGS) + two_halves_as_inputs.BUGS,
+    known_bug=on_the_cpu(*BUGS, *two_halves_as_inputs.BUGS),
     golden=False,
     expect=no_copies(),
 )

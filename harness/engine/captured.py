@@ -130,6 +130,10 @@ def _globals_of(code: types.CodeType, names: dict[str, object]) -> Iterator[Vari
             scope = vars(value)
 
 
+def global_names(code: types.CodeType) -> set[str]:
+    return {chain[0] for chain in _global_chains(code)}
+
+
 @functools.lru_cache(maxsize=4096)
 def _global_chains(code: types.CodeType) -> list[list[str]]:
     """Each use of a global, with the attributes taken from it: `state.CACHE`."""

@@ -23,6 +23,9 @@ class _Replacing:
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any, error: object) -> None:
         controller: Any = self._config.pluginmanager.get_plugin("dsession")
+        # `each` forgets what a replacement has collected, and so drops its tests if it dies too.
+        if error and (collections := getattr(controller.sched, "node2collection", None)):
+            collections.setdefault(node, next(iter(collections.values())))
         units = getattr(controller.sched, "assigned_work", {}).get(node, {}) if error else {}
         pending = ((unit, test) for unit in units.values() for test in unit if not unit[test])
         if found := next(pending, None):

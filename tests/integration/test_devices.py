@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from planting import bumped, check, vector
+from planting import bumped, check, check_planted, vector
 
 from harness import DeclarationError
 from harness._torch import precision
@@ -171,11 +171,10 @@ def test_a_replay_of_a_cuda_graph_is_counted(monkeypatch):
 
 
 def test_precision_flags_stay_inside_a_cell():
-    def lowers(graph, examples):
+    def lower(args, outs):
         torch.set_float32_matmul_precision("medium")
         torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = False, True
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
-        return graph
 
     def flags():
         matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
@@ -189,7 +188,7 @@ def test_precision_flags_stay_inside_a_cell():
         )
 
     before = flags(), precision.read_settings()
-    assert check(bumped, vector, backend=lowers, modes="static-v2-default").ok
+    assert check_planted(bumped, lower).ok
     assert (flags(), precision.read_settings()) == before
 
 

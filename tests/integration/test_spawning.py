@@ -3,7 +3,9 @@
 import ctypes
 import os
 import signal
+import sys
 import threading
+import types
 
 import pytest
 import torch
@@ -60,6 +62,29 @@ def test_closures_keep_what_they_share(executor):
         ).tolist(), SHARED is planting.SHARED
 
     assert executor.run(task) == ([2, 2, 4, 4], True) and not pool.any()
+
+
+SCRIPT = """
+import torch
+
+SCALE = 3
+
+def helper(x):
+    return x * SCALE
+
+class Model(torch.nn.Module):
+    def forward(self, x):
+        return helper(x)
+"""
+
+
+def test_a_scripts_module_is_compiled_there_and_the_script_is_not_run_again(executor, monkeypatch):
+    script = types.ModuleType("tool.__main__")
+    monkeypatch.setitem(sys.modules, script.__name__, script)
+    exec(SCRIPT, vars(script))
+    model = script.Model()
+    report = executor.run(lambda: str(check(model, vector, modes=AOT)))
+    assert report == "1 mode passed"
 
 
 def test_what_cannot_be_sent_is_listed_and_not_run(executor):

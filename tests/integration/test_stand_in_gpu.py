@@ -122,4 +122,4 @@ def test_what_a_gpu_run_says_of_mistakes(project, monkeypatch):
     )
     result.stdout.no_fnmatch_line("*no_copies():*")
     (script,) = (project.root / "scripts").rglob("wrong*.py")
-    assert "with torch.device('cuda'): args" in script.read_text()
+    assert "cuda" in script.read_text() and "set_default_device" not in script.read_text()

@@ -155,14 +155,14 @@ def test_the_flag_makes_gaps_failures(project):
 
 
 @pytest.mark.parametrize("place", ["ci", "tests"])
-def test_an_ini_file_beside_the_cases_hides_none(either, place):
+def test_an_ini_file_beside_the_cases_hides_none(project, place):
     for name in ("one", "two"):
-        either.write(f"cases/{name}.py", "f = case(inputs=vector, modes=ONE)(lambda x: x + 1)")
-    either.write("tests/test_ok.py", "def test_ok(): pass", prelude="")
-    either.write(f"{place}/pytest.ini", "[pytest]", prelude="")
+        project.write(f"cases/{name}.py", "f = case(inputs=vector, modes=ONE)(lambda x: x + 1)")
+    project.write("tests/test_ok.py", "def test_ok(): pass", prelude="")
+    project.write(f"{place}/pytest.ini", "[pytest]", prelude="")
     arguments = ["-c", f"{place}/pytest.ini", "cases", "tests"]
-    either.run(*arguments).assert_outcomes(passed=1, failed=2)
-    either.run("--update-goldens", *arguments).assert_outcomes(passed=3)
-    assert sorted(either.goldens()) == ["one/f.golden", "two/f.golden"]
-    either.edit("cases/two.py", "x + 1", "x - 1")
-    either.run(*arguments).assert_outcomes(passed=2, failed=1)
+    project.run(*arguments).assert_outcomes(passed=1, failed=2)
+    project.run("--update-goldens", *arguments).assert_outcomes(passed=3)
+    assert sorted(project.goldens()) == ["one/f.golden", "two/f.golden"]
+    project.edit("cases/two.py", "x + 1", "x - 1")
+    project.run(*arguments).assert_outcomes(passed=2, failed=1)

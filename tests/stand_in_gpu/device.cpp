@@ -79,7 +79,10 @@ Tensor empty_strided(c10::IntArrayRef size, c10::IntArrayRef stride, std::option
 }
 
 Tensor& copy_(Tensor& self, const Tensor& source, bool) {
-  on_host(self).copy_(on_host(source));
+  // The fallback copies each result back, though it is in place already.
+  if (self.data_ptr() != source.data_ptr() || self.strides() != source.strides() || self.sizes() != source.sizes() ||
+      self.dtype() != source.dtype())
+    on_host(self).copy_(on_host(source));
   return self;
 }
 

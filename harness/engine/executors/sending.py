@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import builtins
 import functools
 import importlib
 import importlib.util
 import io
+import linecache
 import os
 import sys
 import types
@@ -21,9 +23,11 @@ from harness._torch.ops import library
 from harness._torch.ops.definitions import loaded_libraries
 from harness._torch.ops.sending import OpSender
 from harness._torch.triton.interpreter import interpreting_triton, is_interpreting
+from harness.engine.captured import global_names
 from harness.system.origins import Origin, is_being_imported, origin_of_file
 
 _CURRENT_TEST = "PYTEST_CURRENT_TEST"
+_stand_ins: set[str] = set()  # Modules here that hold only what was sent of them.
 
 
 @dataclass(frozen=True)
@@ -80,7 +84,15 @@ def _is_importable(name: str, module: types.ModuleType) -> bool:
     return vars(module).get("__name__") == name and not (is_script or is_being_imported(module))
 
 
+def _only_here() -> list[types.ModuleType]:
+    modules = [(n, m) for n, m in list(sys.modules.items()) if isinstance(m, types.ModuleType)]
+    return [m for n, m in modules if vars(m).get("__name__") == n and not _is_importable(n, m)]
+
+
 def _import(name: str, file: str) -> None:
+    if name in _stand_ins:  # Its own import had not finished when it was first needed.
+        _stand_ins.remove(name)
+        del sys.modules[name]
     if name in sys.modules:
         return
     with suppress(ImportError, ValueError):
@@ -99,15 +111,20 @@ def dumps(task: Callable[[], object], known_ops: Set[str]) -> bytes:
     import cloudpickle  # type: ignore[import-untyped]
 
     ops = OpSender(known_ops)
+    scopes: dict[int, dict[str, object]] = {}  # Stand-ins for globals that are no module's.
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, value: object) -> object:
-            return ops.reduce(value) or _reduce_function(value) or super().reducer_override(value)
+            return (
+                ops.reduce(value)
+                or _reduce_function(value, scopes)
+                or super().reducer_override(value)
+            )
 
     settings = isolation.read_switches(), isolation.assigned_settings(), is_interpreting()
     pickling: Any = types.SimpleNamespace(Pickler=Pickler, __name__="cloudpickle")
     with ExitStack() as stack, io.BytesIO() as file:
-        for module in filter(is_being_imported, list(sys.modules.values())):
+        for module in _only_here():
             cloudpickle.register_pickle_by_value(module)
             stack.callback(cloudpickle.unregister_pickle_by_value, module)
         # Unlike pickle, torch.save keeps views of one storage together.
@@ -127,28 +144,38 @@ def _run(task: Callable[[], object], switches: Any, settings: Any, interprets: b
         return task()
 
 
-def _reduce_function(value: object) -> tuple[Any, ...] | None:
-    """Gives a lambda or a closure the globals of its module there, where cloudpickle copies them.
+def _reduce_function(value: object, scopes: dict[int, dict[str, object]]) -> tuple[Any, ...] | None:
+    """Gives a function that has no importable name the globals of its module there.
 
-    With copies, it would not see the state that the module's own functions and kernels change.
+    cloudpickle would give it copies. Then it would not see the state that the module's kernels
+    change, and Dynamo, which finds a helper's globals by importing its module, would not either.
     """
     if isinstance(value, types.CellType):
         with suppress(ValueError):  # It is empty.
             return _make_cell, (), [value.cell_contents], None, None, _fill_cell
     if not isinstance(value, types.FunctionType):
         return None
-    name = value.__globals__.get("__name__", "")
+    scope, code = value.__globals__, value.__code__
+    name = scope.get("__name__", "")
     home = sys.modules.get(name)
-    if not (home and vars(home) is value.__globals__ and _is_importable(name, home)):
-        return None
+    is_at_home = home is not None and vars(home) is scope
     found: object = sys.modules.get(value.__module__)
     for part in value.__qualname__.split("."):
         found = getattr(found, part, None)
-    if found is value:
+    is_importable = bool(home and is_at_home and _is_importable(name, home))
+    if found is value and _is_importable(value.__module__, sys.modules[value.__module__]):
         return None
     kept = (*functools.WRAPPER_ASSIGNMENTS, "__defaults__", "__kwdefaults__", "__dict__")
-    state = {each: getattr(value, each) for each in kept if "annot" not in each}
-    return _make_function, (value.__code__, name, value.__closure__), state, None, None, _set_all
+    attributes = {each: getattr(value, each) for each in kept if "annot" not in each}
+    used = {} if is_importable else {x: scope[x] for x in global_names(code) if x in scope}
+    # The source of generated code, or of a notebook's cell, is in no file.
+    source = None if is_importable else linecache.cache.get(code.co_filename)
+    source = source if source and len(source) > 1 else None  # Else it is a lazy entry.
+    where = (
+        (name, is_importable) if is_at_home else scopes.setdefault(id(scope), {"__name__": name})
+    )
+    state = attributes, used, source
+    return _make_function, (code, where, value.__closure__), state, None, None, _set_all
 
 
 def _make_cell() -> types.CellType:
@@ -159,10 +186,25 @@ def _fill_cell(cell: types.CellType, contents: list[object]) -> None:
     cell.cell_contents = contents[0]
 
 
-def _make_function(code: types.CodeType, module: str, closure: Any) -> types.FunctionType:
-    return types.FunctionType(code, vars(importlib.import_module(module)), closure=closure)
+def _make_function(
+    code: types.CodeType, where: tuple[str, bool] | dict[str, object], closure: Any
+) -> types.FunctionType:
+    if isinstance(where, tuple):
+        name, is_importable = where
+        if not is_importable and name not in sys.modules:
+            sys.modules[name] = types.ModuleType(name)
+            _stand_ins.add(name)
+        where = vars(sys.modules.get(name) or importlib.import_module(name))
+    where.setdefault("__builtins__", builtins)
+    return types.FunctionType(code, where, closure=closure)
 
 
-def _set_all(function: types.FunctionType, state: dict[str, object]) -> None:
-    for name, value in state.items():
+def _set_all(
+    function: types.FunctionType, state: tuple[dict[str, Any], dict[str, Any], Any]
+) -> None:
+    attributes, used, source = state
+    for name, value in attributes.items():
         setattr(function, name, value)
+    function.__globals__.update(used)
+    if source:
+        linecache.cache[function.__code__.co_filename] = source

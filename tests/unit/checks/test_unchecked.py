@@ -120,10 +120,10 @@ def test_contracts_go_by_who_registered_the_op(namespace):
 def test_torchs_own_ops_outside_aten_are_examined():
     import torch.ao.quantization.fx._decomposed
 
-    from harness._torch.ops.library import is_opaque, is_torchs
+    from harness._torch.ops.library import is_opaque
 
     quantize = torch.ops.quantized_decomposed.quantize_per_tensor.default
-    assert is_torchs(quantize) and is_opaque(quantize) and not is_opaque(torch.ops.aten.add.Tensor)
+    assert is_opaque(quantize) and not is_opaque(torch.ops.aten.add.Tensor)
     report = check(lambda x: quantize(x, 0.1, 0, -128, 127, torch.int8), vector, modes=AOT)
     assert report.ok and not report.unchecked
 

@@ -161,7 +161,7 @@ def test_the_precision_is_the_one_really_used():
         check_planted(function, exact, inputs).ok and check_planted(through_fp8, exact, inputs).ok
     )
     rounded = lambda args, outs: [outs[0].bfloat16().float()]  # noqa: E731
-    assert not check_planted(torch.matmul, rounded, inputs).ok
+    assert not check_planted(lambda x, w: x @ w, rounded, inputs).ok
 
 
 def test_tf32_counts_only_where_it_is_used(monkeypatch):
@@ -169,9 +169,9 @@ def test_tf32_counts_only_where_it_is_used(monkeypatch):
         return [args[0].half().float() @ args[1].half().float()]
 
     inputs = randn((16, 64), (64, 16))
-    assert not check_planted(torch.matmul, tf32, inputs).ok
+    assert not check_planted(lambda x, w: x @ w, tf32, inputs).ok
     monkeypatch.setattr(nudging, "product_step", lambda *_: 2.0**-10)
-    assert check_planted(torch.matmul, tf32, inputs).ok
+    assert check_planted(lambda x, w: x @ w, tf32, inputs).ok
 
 
 def test_the_setting_for_tf32_is_read():

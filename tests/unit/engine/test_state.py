@@ -12,6 +12,7 @@ import torch
 from planting import ONE, check, check_planted, only_failure, vector
 
 from harness import DeclarationError, op
+from harness._torch.compiler.settings import torch_version
 
 AOT = f"aot_eager-{ONE}"
 
@@ -200,6 +201,7 @@ class Steps:
     count = 0
 
 
+@pytest.mark.skipif(torch_version().release < (2, 13), reason="Dynamo cannot set a class attribute")
 def test_python_values_in_captured_containers():
     def function(x):
         STATS["calls"] = 1 + torch.compiler.is_compiling()
