@@ -24,6 +24,7 @@ from harness.engine.reference import run_reference
 from harness.engine.survey import survey
 from harness.graphs.compilation import canonical_by_stage
 from harness.graphs.parse import UnreadableGraphError
+from harness.model.errors import first_line
 from harness.model.findings import Finding
 from harness.model.report import INTERPRETED, REPLAYED, TRITON_NOTES
 from harness.model.unchecked import Unchecked
@@ -140,8 +141,9 @@ class _CellRun:
         if not cell.mode.inference or all(mode.inference for mode in cell.spec.modes):
             result.unchecked += [Unchecked("gradient", text) for text in remarks]
         if cut_short and cut_short.call < len(eager.calls):
-            text = f"No hidden state was looked for, as a watched run raised {cut_short.error}"
-            result.unchecked.append(Unchecked("state", text.partition("\n")[0]))
+            cause = f"since eager raises while it is watched: {first_line(cut_short.error)}"
+            result.unchecked.append(Unchecked("state", f"No hidden state was looked for, {cause}"))
+            result.unchecked.append(Unchecked("contract", f"Not every call was examined, {cause}"))
         places = {view.device.type for call in eager.calls for view in call.after.views.values()}
         if cell.spec.device != "cpu" and cell.spec.device not in places:
             text = f"No tensor of the case is on {cell.spec.device}, so nothing ran there."
