@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from harness.goldens.certainty import declares_plainly
 from harness.goldens.paths import SUFFIX, possible_sources
 from harness.goldens.text import MAGIC
 
@@ -15,7 +16,7 @@ _BRANCHES = ast.If | ast.Try | ast.With | ast.For | ast.While | ast.Match
 @dataclass(frozen=True)
 class Orphan:
     file: Path
-    # False if its module declares cases under a condition, as for a GPU that this machine lacks.
+    # False if its module may declare other cases elsewhere, as for a GPU that this machine lacks.
     is_certain: bool
 
 
@@ -54,7 +55,7 @@ def _is_gone(golden: Path, source: Path, names: Collection[str] | None) -> bool 
     for name in set(map(_name_in, nodes)) - {"", *names}:
         if f"{golden.stem}-".startswith((f"{name}-", f"{name}~")):
             return False
-    return None if any(map(_may_declare, nodes)) else True
+    return declares_plainly(source) or None
 
 
 def _name_in(node: ast.AST) -> str:
@@ -66,9 +67,3 @@ def _name_in(node: ast.AST) -> str:
         case ast.keyword(arg="name", value=ast.Constant(value=str(name))):
             return name
     return ""
-
-
-def _may_declare(node: ast.AST) -> bool:
-    if not isinstance(node, ast.Call):
-        return False
-    return isinstance(node.func, ast.Call) or "case" in ast.unparse(node.func).lower()

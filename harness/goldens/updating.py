@@ -1,13 +1,17 @@
 """What a run does to goldens. Only the controller writes, once the run is over."""
 
+import copy
+import shlex
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from harness.goldens.certainty import declares_plainly
 from harness.goldens.inventory import Inventory
 from harness.goldens.judging import CellGraphs
 from harness.goldens.orphans import find_orphans
+from harness.goldens.paths import possible_sources
 from harness.goldens.store import GoldenError, Slot
 from harness.graphs.diff.changes import GraphChange
 from harness.graphs.diff.edits import changes_between
@@ -42,7 +46,7 @@ def settle_goldens(
             if not orphan.is_certain:
                 news.lines.append(
                     f"orphan: {name}, unless its case is declared only on other machines; "
-                    "if not, delete it by hand"
+                    f"if it is gone: rm {shlex.quote(name)}"
                 )
             elif project in whole and not news.errors:
                 _remove(orphan.file, project / "goldens", news)
@@ -61,9 +65,11 @@ def _record(inventory: Inventory, cells: Sequence[CellGraphs], whole: list[Path]
             by_slot.setdefault(cell.slot, []).append(cell)
     written = 0
     for done, slot in enumerate(sorted(by_slot, key=lambda slot: (slot.file, slot.line))):
-        in_whole = any(Path(slot.file).is_relative_to(project) for project in whole)
+        sources = _sources(slot, whole)
+        declared = inventory.slots.get(slot) if sources else None
+        is_certain = all(map(declares_plainly, sources))
         try:
-            line = _update(by_slot[slot], inventory.slots.get(slot) if in_whole else None, news)
+            line = _update(by_slot[slot], declared, is_certain, news)
         except GoldenError as error:
             news.errors.append(str(error))
             continue
@@ -83,14 +89,32 @@ def _record(inventory: Inventory, cells: Sequence[CellGraphs], whole: list[Path]
     return news
 
 
-def _update(cells: list[CellGraphs], declared: list[Mode] | None, news: GoldenNews) -> str | None:
+def _sources(slot: Slot, projects: list[Path]) -> list[Path]:
+    """The modules that may declare the slot's case, if it is in one of these projects."""
+    file = Path(slot.file)
+    if slot.inline is not None:
+        return [file] * any(map(file.is_relative_to, projects))
+    homes = (each for each in projects if file.is_relative_to(each / "goldens"))
+    return [path for each in homes for path in possible_sources(file, each) if path.is_file()]
+
+
+def _update(
+    cells: list[CellGraphs], declared: list[Mode] | None, is_certain: bool, news: GoldenNews
+) -> str | None:
     slot = cells[0].slot
     with slot.editing() as current:
         golden = current.read()
         verb = "created" if golden.is_empty else "updated"
         earlier = [golden.graphs(each.mode, each.version, each.device) for each in cells]
         changed = sum(golden.record(c.mode, c.version, c.graphs, c.device) for c in cells)
-        dropped = len(golden.keep_only(declared, cells[0].device)) if declared else 0
+        pruned = golden if is_certain else copy.deepcopy(golden)
+        dropped = len(pruned.keep_only(declared, cells[0].device)) if declared else 0
+        if dropped and not is_certain:
+            news.lines.append(
+                f"kept {count(dropped, 'mode')} of {slot} that other machines may declare; to drop "
+                "them, delete it and run pytest --update-goldens"
+            )
+            dropped = 0
         if not changed and not dropped:
             return None
         current.write(golden)

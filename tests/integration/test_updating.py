@@ -157,6 +157,28 @@ def test_a_case_that_only_this_run_lacks_keeps_its_golden(recorded, old, new):
     assert recorded.goldens() == before
 
 
+HELPER = """
+import os
+
+def declare(name):
+    case(inputs=vector, name=name, modes=TWO if "BIG" in os.environ else ONE)(lambda x: x + 1)
+
+[declare(name) for name in ["always", *os.environ.get("BIG", "").split()]]
+"""
+
+
+def test_what_a_helper_declares_on_another_machine_is_kept(project, monkeypatch):
+    project.write("cases/ops.py", HELPER)
+    monkeypatch.setenv("BIG", "sometimes")
+    project.run("--update-goldens").assert_outcomes(passed=4)
+    before = project.goldens()
+    monkeypatch.delenv("BIG")
+    project.run("--update-goldens").stdout.fnmatch_lines(
+        ["kept 1 mode of goldens/ops/always.golden*", "orphan: *: rm goldens/ops/sometimes.golden"]
+    )
+    assert project.goldens() == before
+
+
 def test_goldens_of_a_deleted_file_go_but_other_files_stay(recorded):
     (recorded.root / "cases/ops.py").unlink()
     recorded.write("goldens/theirs.golden", "another tool's", prelude="")
