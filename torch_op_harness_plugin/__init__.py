@@ -24,7 +24,7 @@ _REGISTRY = "__harness_cases__"
 _FLAGS = {
     "device {cpu,cuda}": "the device that cases and fuzzing run on (default: cpu)",
     "logs DIR": "save each cell's raw graph_code, aot_graphs and post_grad_graphs logs under DIR",
-    "report FILE": "write the run as one .html page, or as .json; may be repeated",
+    "report FILE": "write the run as one .html page, as .json or as .md; may be repeated",
     "shard K/N": "run the Kth of N parts of the tests; no two parts update the same golden",
     "repro DIR": "write the reproducers of failures under DIR (default: in pytest's cache folder)",
     "no-blame": "report failures at once, without their stage or a reproducer",

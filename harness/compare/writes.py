@@ -31,14 +31,34 @@ def map_writes(path: str, eager: Call, compiled: Call) -> Writes | None:
     if not spans:
         return None
     low, high = min(spans)[0], max(stop for _, stop in spans)
-    per_box = -(-(high - low) // _BOXES)
-    low = max(min(low - (_BOXES * per_box - (high - low)) // 2, elements - _BOXES * per_box), 0)
-    boxes = [(at, min(at + per_box, elements)) for at in range(low, elements, per_box)[:_BOXES]]
     inside = torch.zeros(elements, dtype=torch.bool)
     inside.as_strided(view.shape, view.strides, view.offset).fill_(True)
-    rows = [
-        [bool(inside[start:stop].any()) for start, stop in boxes],
-        *([not equal(*(each[slice(*box)] for each in pair)) for box in boxes] for pair in pairs),
-    ]
+    astray = _first_written_by_one(before, one, other)
+    while True:
+        per_box = -(-(high - low) // _BOXES)
+        room = _BOXES * per_box
+        low = max(min(low - (room - (high - low)) // 2, elements - room), 0)
+        boxes = [(at, min(at + per_box, elements)) for at in range(low, elements, per_box)[:_BOXES]]
+        rows = [
+            [bool(inside[start:stop].any()) for start, stop in boxes],
+            *(
+                [not equal(*(each[slice(*box)] for each in pair)) for box in boxes]
+                for pair in pairs
+            ),
+        ]
+        if astray is None or rows[1] != rows[2]:
+            break
+        # The boxes are too large to tell the two writes apart, so zoom in on where they part.
+        low, high = max(astray - room // 32, 0), min(astray + room // 8, elements)
     flags = ["".join(str(int(flag)) for flag in row) for row in rows]
     return Writes(path, str(view.dtype).removeprefix("torch."), elements, low, per_box, *flags)
+
+
+def _first_written_by_one(
+    before: torch.Tensor, one: torch.Tensor, other: torch.Tensor
+) -> int | None:
+    for (part,) in slabs(before[:, 0]):
+        first, second = ((each[part] != before[part]).any(-1) for each in (one, other))
+        if len(found := (first != second).nonzero()):
+            return int(part.start + found[0])
+    return None

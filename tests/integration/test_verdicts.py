@@ -133,12 +133,15 @@ def allowed(x):
 
 def test_gaps_are_counted_in_the_summary_the_json_and_the_page(either):
     either.write("cases/gaps.py", GAPS)
-    result = either.run("--update-goldens", "--harness-report=r.json", "--harness-report=r.html")
+    result = either.run(
+        "--update-goldens", *(f"--harness-report=r.{x}" for x in ("json", "html", "md"))
+    )
     result.assert_outcomes(passed=3)
     result.stdout.fnmatch_lines(
         ["*= not checked =*", "results that are all NaN: 3 cells of 2 cases"]
     )
     data = json.loads((either.root / "r.json").read_text())
+    assert "results that are all NaN: 3 cells" in (either.root / "r.md").read_text()
     assert data["unchecked"] == {"all_nan": 3}
     assert [each["code"] for each in data["cells"][0]["unchecked"]] == ["all_nan"]
     assert "<b>results that are all NaN</b>: 3 cells" in (either.root / "r.html").read_text()
