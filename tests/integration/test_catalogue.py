@@ -17,9 +17,10 @@ def test_the_page_and_the_data_are_not_stale():
 @pytest.mark.parametrize("module", catalogue.modules(), ids=lambda module: module.__name__)
 def test_without_its_mark_a_bug_still_fails_and_looks_like_itself(module):
     (spec,) = next(case.specs for case in vars(module)[REGISTRY] if case.target is module.bug)
-    if not spec.known_bugs:
+    marked = [modes for bug, modes in spec.known_bugs if bug.device != "cuda"]
+    if not marked:
         pytest.skip("This torch does not have the bug.")
-    mode = spec.known_bugs[0][1][-1]
+    mode = marked[0][-1]
     unmarked = dataclasses.replace(spec, known_bugs=[])
     result = judge_cell(unmarked.cells(module.bug, "bug")[mode], None)
     text = "\n".join(map(str, result.failures))
