@@ -23,6 +23,7 @@ class Patch(Enum):
     # Seeing graphs and passes.
     LOG_LEVEL = "logging:Logger.isEnabledFor", _REQUIRED, "turns a graph log on, unseen"
     LOG_RECORD = "logging:Logger.handle", _REQUIRED, "reads that log"
+    PRINT = "torch.fx:GraphModule.print_readable", _REQUIRED, "sees the graph behind a record"
     COMPILE_GRAPH = f"{_COMPILE_FX}_compile_fx_inner", _REQUIRED, "sees each graph; replays it"
     POST_GRAD = f"{_COMPILE_FX}_recursive_post_grad_passes", _REQUIRED, "stops for a replay"
     PRE_GRAD = f"{_COMPILE_FX}_recursive_pre_grad_passes", _REQUIRED, "sees what Inductor is given"

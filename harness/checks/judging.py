@@ -22,7 +22,7 @@ from harness.engine.play import Observation, PlayError, play
 from harness.engine.recording import UnrepeatableInputsError
 from harness.engine.reference import run_reference
 from harness.engine.survey import survey
-from harness.graphs.compilation import canonical_by_stage
+from harness.graphs.compilation import Printout
 from harness.graphs.parse import UnreadableGraphError
 from harness.model.errors import first_line
 from harness.model.findings import Finding
@@ -188,8 +188,8 @@ class _CellRun:
         yield from unconfirmed
         if not self.compiled or any(each.kind == "crash" for each in unconfirmed):
             return
-        order = result.argument_order
-        result.graphs = canonical_by_stage(compilations, cell.name, order, cell.spec.device)
+        result.printout = Printout(compilations, cell.name, result.argument_order, cell.spec.device)
+        result.graphs = result.printout.texts()
         result.notes += cell.runner.notes(compilations, settings)
         result.unchecked += cell.runner.unchecked(compilations, cell.mode)
         for expectation, observed in self.observed.items():

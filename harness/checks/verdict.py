@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from harness._torch.compiler.settings import torch_version
-from harness.graphs.compilation import Compilation
+from harness.graphs.compilation import Compilation, Printout
 from harness.model.findings import BUG_IS_GONE, Failure, Finding, failures_by_kind
 from harness.model.known_bugs import KnownBug
 from harness.model.modes import Mode
@@ -21,6 +21,7 @@ class CellResult:
     notes: list[str] = field(default_factory=list)
     unchecked: list[Unchecked] = field(default_factory=list)
     graphs: dict[str, str] = field(default_factory=dict)  # Canonical text, by stage.
+    printout: Printout = field(default_factory=Printout)  # For the graphs' other forms.
     log: str = ""
     triton: str = ""  # INTERPRETED or REPLAYED, where Triton ran on the CPU.
     skipped: str = ""  # Why the mode could not be judged.

@@ -10,8 +10,9 @@ from collections.abc import Iterator, Sequence
 from harness.cli.logs import Log, LogError, LoggedGraph, read_log
 from harness.graphs.diff.changes import Edit, GraphChange
 from harness.graphs.diff.edits import changes_between
+from harness.graphs.diff.partners import partners
 from harness.graphs.diff.rows import side_by_side, unified
-from harness.graphs.diff.statements import read_statements
+from harness.graphs.notes import Place
 from harness.model.report import count
 from harness.model.stages import STAGES
 from harness.reporting.group_lines import SIGN_COLOURS, group_lines, place
@@ -51,6 +52,8 @@ def diff(old_name: str, new_name: str, verbose: bool = False) -> int:
     print(_overview(old), _overview(new), sep="\n")
     if old.device != new.device:
         print("The logs are from different devices, which is not counted as a difference.")
+    if constants := sum("self._tensor_constant" in _texts(pair)[1] for pair in pairs):
+        print(f"In {count(constants, 'graph')}, the values of constant tensors are not in the log.")
     for line, colour in group_lines(groups, shutil.get_terminal_size().columns, verbose, ""):
         _print(line, colour)
     for member in members if verbose else ():
@@ -110,37 +113,20 @@ def _paired(old: Sequence[LoggedGraph], new: Sequence[LoggedGraph]) -> Iterator[
     for graph in reversed(old):
         waiting[graph.text].append(graph)
     unread = len(waiting.pop("", [])), sum(not graph.text for graph in new)
-    right = {}
+    right = []
     for graph in filter(lambda graph: graph.text, new):
         if waiting[graph.text]:
             yield waiting[graph.text].pop(), graph
         else:
-            right[graph] = _features(graph.text)
-    left = {graph: _features(graph.text) for graphs in waiting.values() for graph in graphs}
-
-    def distance(pair: tuple[LoggedGraph, LoggedGraph]) -> tuple[object, ...]:
-        one, other = left[pair[0]], right[pair[1]]
-        shared = len(one & other)
-        likeness = shared / (len(one) + len(other) - shared)
-        return -likeness, pair[0].compile_id != pair[1].compile_id, pair[0].line, pair[1].line
-
-    for one, other in sorted(((one, other) for one in left for other in right), key=distance):
-        if one in left and other in right:
-            del left[one], right[other]
-            yield one, other
+            right.append(graph)
+    unmatched = {graph for graphs in waiting.values() for graph in graphs}
+    left = [graph for graph in old if graph in unmatched]
+    found = dict(partners(*([(x.text, x.compile_id) for x in side] for side in (left, right))))
+    yield from ((left[one], right[other]) for one, other in found.items())
     # What is left may be the partner of a graph that could not be read.
-    yield from ((graph, None) for graph in list(left)[unread[1] :])
-    yield from ((None, graph) for graph in list(right)[unread[0] :])
-
-
-def _features(text: str) -> frozenset[object]:
-    seen: Counter[object] = Counter()
-    found = []
-    for each in read_statements(text):
-        for feature in (each.op, each.type, (each.type, each.form)):
-            seen[feature] += 1
-            found.append((feature, seen[feature]))
-    return frozenset(map(hash, found))
+    gone, come = set(range(len(left))) - set(found), set(range(len(right))) - set(found.values())
+    yield from ((left[at], None) for at in sorted(gone)[unread[1] :])
+    yield from ((None, right[at]) for at in sorted(come)[unread[0] :])
 
 
 def _texts(pair: _Pair) -> list[str]:
@@ -150,15 +136,15 @@ def _texts(pair: _Pair) -> list[str]:
 def _member(pair: _Pair, old: Log, new: Log) -> Member:
     present = [(log, graph) for log, graph in zip((old, new), pair, strict=True) if graph]
     log, graph = present[-1]
-    lines = " and ".join(f"{log.name}:{graph.line}" for log, graph in present)
+    lines = " and ".join(each.where for _, each in present)
     rank = "" if graph.rank is None else f"rank {graph.rank}"
     before, after = _texts(pair)
     if len(present) == 2:
-        return Member(lines, rank, _change(graph.stage, before, after))
+        return Member(lines, rank, _change(graph.stage, before, after, graph.places))
     edit = Edit(f"a graph is only in {log.name}")
     return Member(lines, rank, GraphChange(graph.stage, before, after, (edit,)))
 
 
 @functools.cache
-def _change(stage: str, before: str, after: str) -> GraphChange:
-    return changes_between({stage: before}, {stage: after})[0]
+def _change(stage: str, before: str, after: str, places: tuple[Place | None, ...]) -> GraphChange:
+    return changes_between({stage: before}, {stage: after}, {stage: places})[0]

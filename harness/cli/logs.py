@@ -2,18 +2,16 @@
 
 import ast
 import functools
-import io
-import json
 import re
-import sys
-from collections.abc import Iterator
+import zlib
 from dataclasses import dataclass, field
-from pathlib import Path
 
-from harness.graphs.canonical import canonical
+from harness.cli.log_files import files_of, numbered_lines
+from harness.graphs.canonical import Numbered, of_saved_log
+from harness.graphs.notes import Place
 from harness.graphs.parse import Graph, UnreadableGraphError, parse_graph
-from harness.graphs.saved import CUT_SHORT, LogTooLargeError, SavedGraph, saved_graphs
-from harness.model import limits
+from harness.graphs.saved import CUT_SHORT, SavedGraph, UnreadableLogError, saved_graphs
+from harness.graphs.traces import outside_records
 
 _SUBGRAPH = re.compile(r"graph|^sdpa_|_body")
 _ON_GPU = re.compile(r"\](cuda|xpu|mps|hpu|npu):\d")
@@ -23,13 +21,14 @@ class LogError(Exception):
     """A log cannot be read. The message names it and the cause."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class LoggedGraph:
     stage: str
     rank: int | None
-    line: int
+    where: str  # Its file and line.
     compile_id: str
     text: str  # Empty if it could not be read.
+    places: tuple[Place | None, ...]
 
 
 @dataclass
@@ -41,58 +40,57 @@ class Log:
 
 
 def read_log(name: str) -> Log:
-    try:
-        found = saved_graphs(_lines(name))
-    except OSError as error:
-        raise LogError(f"{name}: {error.strerror}") from None
-    except LogTooLargeError as error:
-        raise LogError(f"{name}: {error}") from None
-    gpus = filter(None, (_ON_GPU.search(each.text) for each in found))
+    found = _find_graphs(name)
+    gpus = filter(None, (_ON_GPU.search(each.text) for _, each in found))
     log = Log(name, next((gpu[1] for gpu in gpus), "cpu"))
-    for saved in found:
-        text = _canonical_or_problem(saved, log)
-        log.graphs.append(LoggedGraph(saved.stage, saved.rank, saved.line, saved.compile_id, text))
+    for file, saved in found:
+        text, places = _canonical_or_problem(file, saved, log)
+        where = f"{file}:{saved.line}"
+        log.graphs.append(
+            LoggedGraph(saved.stage, saved.rank, where, saved.compile_id, text, tuple(places))
+        )
     if not any(graph.text for graph in log.graphs):
         advice = (
             f"{name}: no whole graph was found. Save the standard error of a run with "
-            "TORCH_LOGS=post_grad_graphs or aot_graphs, and TORCHINDUCTOR_FX_GRAPH_CACHE=0 "
-            "TORCHINDUCTOR_AUTOGRAD_CACHE=0, since a cache hit logs nothing."
+            "TORCH_LOGS=post_grad_graphs or aot_graphs, or set TORCH_TRACE to a folder. Set "
+            "TORCHINDUCTOR_FX_GRAPH_CACHE=0 TORCHINDUCTOR_AUTOGRAD_CACHE=0 too, since a cache hit "
+            "logs nothing."
         )
         raise LogError("\n".join([*log.problems, advice]))
     return log
 
 
-def _lines(name: str) -> Iterator[str]:
-    too_large = LogTooLargeError(f"it is {limits.larger_than(limits.LOG_BYTES)}")
-    if name != "-" and Path(name).stat().st_size > limits.LOG_BYTES:
-        raise too_large
-    with open(sys.stdin.fileno() if name == "-" else name, "rb") as file:  # noqa: PTH123
-        text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), errors="replace")
-        total = 0  # A pipe has no size to ask for.
-        while line := text.readline(limits.GRAPH_BYTES + 1024):
-            if (total := total + len(line)) > limits.LOG_BYTES:
-                raise too_large
-            yield line
-
-
-def _canonical_or_problem(saved: SavedGraph, log: Log) -> str:
-    cause = saved.damage or CUT_SHORT
+def _find_graphs(name: str) -> list[tuple[str, SavedGraph]]:
+    found, file = [], name
     try:
-        if saved.has_returned and not saved.damage and (text := _canonical(saved.text, log.device)):
-            return text
+        for file in files_of(name):
+            traced: list[SavedGraph] = []
+            logged = saved_graphs(outside_records(numbered_lines(file), traced))
+            found += [(file, each) for each in (*traced, *logged)]
+    except (OSError, EOFError, zlib.error, UnreadableLogError) as error:
+        raise LogError(f"{file}: {getattr(error, 'strerror', None) or error}") from None
+    return found
+
+
+def _canonical_or_problem(file: str, saved: SavedGraph, log: Log) -> Numbered:
+    cause = saved.damage or CUT_SHORT
+    has_ended = saved.has_returned or (saved.is_delimited and saved.lines)
+    try:
+        if has_ended and not saved.damage and (whole := _canonical(saved.text, log.device)):
+            return whole
     except UnreadableGraphError as error:
         if error.line != saved.lines[-1].strip():
             cause = f"cannot be read ({error})"
     what = f"{saved.stage} graph".strip()
-    log.problems.append(f"{log.name}: the {what} on line {saved.line} {cause}; it is not compared.")
-    return ""
+    log.problems.append(f"{file}: the {what} on line {saved.line} {cause}; it is not compared.")
+    return Numbered("", [])
 
 
 @functools.lru_cache(maxsize=16)  # Ranks log the same graphs.
-def _canonical(text: str, device: str) -> str:
+def _canonical(text: str, device: str) -> Numbered | None:
     graph = parse_graph(text)
     is_whole = all(map(_is_whole, graph.walk()))
-    return canonical(graph, "graph", device=device, sizes_in_order=True) if is_whole else ""
+    return of_saved_log(graph, device) if is_whole else None
 
 
 def _is_whole(graph: Graph) -> bool:

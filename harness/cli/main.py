@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from harness.cli.diff import TROUBLE, diff
-from harness.cli.versions import drop_versions
+from harness.cli.goldens import edit_goldens
+from harness.goldens.migration import migrate
 from harness.goldens.table import Version
 from harness.system.heap import not_collecting
 
@@ -26,7 +27,8 @@ def _parser() -> argparse.ArgumentParser:
     logs = commands.add_parser(
         "diff",
         help="compare two saved graph logs",
-        description="Compare two saved outputs of TORCH_LOGS=post_grad_graphs or aot_graphs.",
+        description="Compare two saved outputs of TORCH_LOGS=post_grad_graphs or aot_graphs, "
+        "or two files or folders of TORCH_TRACE.",
         epilog="Exits with 0 if the graphs are the same, 1 if they differ, and 2 on trouble.",
     )
     logs.add_argument("old", metavar="A", help="the earlier log; - for standard input")
@@ -41,13 +43,19 @@ def _parser() -> argparse.ArgumentParser:
         drop.add_argument(
             f"--{side}", metavar="X.Y", type=_version, help=f"drop the versions {side} this one"
         )
-    drop.add_argument(
-        "paths",
-        metavar="PATH",
-        nargs="*",
-        type=Path,
-        help="goldens, Python files with inline ones, or folders (default: goldens and cases)",
+    move = commands.add_parser(
+        "migrate",
+        help="move goldens to the newest format",
+        description="Rewrite goldens of format 1 in format 2, with all their versions and devices.",
     )
+    for command in (drop, move):
+        command.add_argument(
+            "paths",
+            metavar="PATH",
+            nargs="*",
+            type=Path,
+            help="goldens, Python files with inline ones, or folders (default: goldens and cases)",
+        )
     return parser
 
 
@@ -60,12 +68,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         if arguments.command == "diff":
             with not_collecting():
                 return diff(arguments.old, arguments.new, arguments.verbose)
+        if arguments.command == "migrate":
+            return edit_goldens(arguments.command, arguments.paths, migrate)
         oldest, newest = arguments.before, arguments.after
         if not (oldest or newest):
             parser.error("drop-versions needs --before or --after")
         if oldest and newest and oldest > newest:
             parser.error("--before is later than --after, so no version would be left")
-        return drop_versions(arguments.paths, oldest, newest)
+        return edit_goldens(
+            arguments.command, arguments.paths, lambda each: each.keep_versions(oldest, newest)
+        )
+    except MemoryError:
+        print(f"harness {arguments.command}: it ran out of memory", file=sys.stderr)
+        return TROUBLE
     except BrokenPipeError:  # As under `| head`. Python would complain again when it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return TROUBLE

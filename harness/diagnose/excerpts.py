@@ -6,11 +6,12 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from harness.graphs.canonical import canonical, statements_under_own_names
+from harness.graphs.canonical import Signature, canonical, statements_under_own_names
 from harness.graphs.compilation import Compilation
 from harness.graphs.diff.statements import DEF, RETURN, read_statements
 from harness.graphs.inputs import name_inputs
 from harness.graphs.parse import Graph, UnreadableGraphError, parse_graph
+from harness.graphs.wrapping import unwrapped
 from harness.model.stages import BACKWARD_STAGES
 
 _SHOWN = 14
@@ -42,11 +43,14 @@ class Excerpts:
             graphs = self.compilations[-1].graphs(stage) if self.compilations else []
             if not graphs:
                 return []
-            dynamo = None if stage in BACKWARD_STAGES else self._dynamo
-            text = canonical(graphs[-1], "graph", dynamo, self.argument_order)
+            is_forward = stage not in BACKWARD_STAGES
+            signature = Signature("graph", "cpu", self.argument_order, self._dynamo, is_forward)
+            text = canonical(graphs[-1], signature)
         except UnreadableGraphError:
             return []
-        return [f"{_TITLES[stage]}:", *_indented(_telling(text.splitlines()))]
+        # One line for each statement, so that a long signature leaves room for the rest.
+        lines = [" " * 4 * bool(span.start) + line for span, line in unwrapped(text)]
+        return [f"{_TITLES[stage]}:", *_indented(_telling(lines))]
 
     def of_change(self, before: Sequence[str], after: Sequence[str]) -> list[str]:
         try:

@@ -5,12 +5,17 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from harness.goldens.migration import as_recorded, has_old_texts
 from harness.goldens.store import GoldenError, Slot
-from harness.goldens.table import Golden, Version, format_version
+from harness.goldens.table import IN_FORMAT_1, Golden, Version, format_version
+from harness.graphs.canonical import in_format_1
+from harness.graphs.compilation import Printout
 from harness.graphs.diff.changes import GraphChange
 from harness.graphs.diff.edits import changes_between
+from harness.graphs.diff.places import place_lines
 from harness.graphs.diff.rows import side_by_side, unified
 from harness.graphs.diff.statements import read_statements
+from harness.graphs.notes import Place
 from harness.model.findings import KINDS_WITH_RIGHT_VALUES, Failure, Finding
 from harness.model.modes import Mode
 from harness.model.stages import PASS_STAGES
@@ -26,6 +31,15 @@ class CellGraphs:
     version: Version
     device: str
     graphs: Mapping[str, str]
+    # Each only where the golden makes it necessary.
+    in_format_1: Mapping[str, str] = field(default_factory=dict)
+    places: Mapping[str, Sequence[Place | None]] = field(default_factory=dict)
+
+    def changes_from(self, golden: Golden) -> list[GraphChange]:
+        expected = golden.graphs(self.mode, self.version, self.device)
+        pair = expected, as_recorded(golden, expected, self.graphs, self.in_format_1)
+        before, after = ({k: x.removeprefix(IN_FORMAT_1) for k, x in y.items()} for y in pair)
+        return changes_between(before, after, self.places) if expected else []
 
 
 @dataclass(frozen=True)
@@ -33,10 +47,12 @@ class GoldenVerdict:
     findings: list[Finding] = field(default_factory=list)
     changes: list[GraphChange] = field(default_factory=list)
     update: CellGraphs | None = None  # It has no graphs if they must not be recorded.
+    is_in_format_1: bool = False
 
 
 def judge_golden(
     cell: CellGraphs,
+    printout: Printout,
     failures: Sequence[Failure],
     known: Sequence[Failure],
     is_update: bool,
@@ -57,6 +73,10 @@ def judge_golden(
     expected = golden.graphs(cell.mode, cell.version, cell.device)
     if not (expected or cell.graphs):  # Its runner makes none.
         return GoldenVerdict()
+    if is_old := has_old_texts(golden, expected):
+        cell = replace(cell, in_format_1=printout.texts(in_format_1))
+    if expected and expected != as_recorded(golden, expected, cell.graphs, cell.in_format_1):
+        cell = replace(cell, places=printout.places())
     if is_update:
         is_failing = any(each.kind != "unchecked" for each in failures)
         lost = list(_lost_edits(cell, expected, is_stated))[:1]
@@ -65,12 +85,14 @@ def judge_golden(
         state = "is missing" if golden.is_empty else "has no graph for this mode"
         headline = f"The golden {cell.slot} {state}. Record it with --update-goldens."
         return GoldenVerdict([Finding("golden", MISSING, headline)])
-    changes = changes_between(expected, cell.graphs)
-    return GoldenVerdict([_changed(cell, golden, each) for each in changes], changes)
+    changes = cell.changes_from(golden)
+    return GoldenVerdict([_changed(cell, golden, each) for each in changes], changes, None, is_old)
 
 
 def _changed(cell: CellGraphs, golden: Golden, change: GraphChange) -> Finding:
-    details = [f"* {edit.text}" for edit in change.edits]
+    details = []
+    for edit in change.edits:
+        details += [f"* {edit.text}", *(f"  {line}" for line in place_lines(edit.places, 3))]
     details += ["--- golden", "+++ this run", *unified(side_by_side(change.before, change.after))]
     if cell.device != "cpu":
         details += [f"This run is on {cell.device}. An update here leaves the CPU's graphs alone."]

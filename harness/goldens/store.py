@@ -87,6 +87,13 @@ class Slot:
                 raise GoldenError(f"Cannot write the golden {self}: {error.strerror}.") from None
             yield self._refreshed()
 
+    def edit(self, change: Callable[[Golden], bool]) -> bool:
+        """Writes the golden if `change` says that it has changed it, and returns the same."""
+        with self.editing() as current:
+            if is_changed := change(golden := current.read()):
+                current.write(golden)
+        return is_changed
+
     def _refreshed(self) -> Slot:
         if self.ordinal is not None:
             with suppress(OSError, InlineError):  # Writing will say so.

@@ -11,6 +11,8 @@ from harness.model.stages import STAGES
 Version = tuple[int, int]
 ALWAYS: Version = (0, 0)
 NO_GRAPH = "(no graph)"
+FORMAT = 2
+IN_FORMAT_1 = "(in format 1)\n"  # Begins a text that a migration could not complete.
 
 
 @dataclass
@@ -20,8 +22,9 @@ class Golden:
     # Each text holds from its version on; an empty one says that the stage logs no graph.
     # Modes are spelled out, so that a golden can be read without knowing its runners.
     histories: dict[tuple[str, Mode], dict[Version, str]] = field(default_factory=dict)
-    # What differs on other devices than the CPU. There, an empty text says that the CPU's serves.
+    # What differs on another device or rank. There, an empty text says that the CPU's serves.
     devices: dict[str, Golden] = field(default_factory=dict)
+    format: int = FORMAT
 
     @property
     def is_empty(self) -> bool:

@@ -5,17 +5,29 @@ import re
 import textwrap
 from collections.abc import Iterator
 
-from harness.goldens.table import ALWAYS, NO_GRAPH, Golden, Version, format_version
+from harness.goldens.table import (
+    ALWAYS,
+    FORMAT,
+    IN_FORMAT_1,
+    NO_GRAPH,
+    Golden,
+    Version,
+    format_version,
+)
 from harness.model.modes import AXIS_WORDS, STANDARD, Mode, Words, cover, matrix
 from harness.model.stages import INDUCTOR_STAGES, STAGES
 
-FORMAT = 1
 MAGIC = "# torch-op-harness golden"
 
 _FIRST_LINE = re.compile(rf"{MAGIC}, format (\d+)\b.*")
 _RELEASES = r"\d+\.\d+(?:, \d+\.\d+)*"
-_VERSIONS = re.compile(rf"# recorded with torch(?: ({_RELEASES}))?(?:;? on cuda ({_RELEASES}))?")
-_SECTION = re.compile(rf"== ({'|'.join(STAGES)})(?: \(torch>=(\d+\.\d+)\))?( on cuda)?: (.+)")
+_PLACE = r"cuda|(?:cuda-)?rank\d+"
+_ON = re.compile(rf";? on ({_PLACE}) ({_RELEASES})")
+_VERSIONS = re.compile(rf"# recorded with torch(?: ({_RELEASES}))?(?:{_ON.pattern})*")
+_SECTION = re.compile(
+    rf"== ({'|'.join(STAGES)})(?: \(torch>=(\d+\.\d+)\))?(?: on ({_PLACE}))?: (.+)"
+)
+_LATER = "If a later release wrote it, upgrade torch-op-harness"
 _CONFLICT = re.compile(r"(<{7}|={7}|>{7}|\|{7})( .*)?")
 _END = "== end"
 _AS_ON_CPU = "(as on the cpu)"
@@ -30,14 +42,16 @@ class NewerFormatError(DamagedError):
 
 
 def format_golden(golden: Golden) -> str:
-    cuda = golden.devices.get("cuda", Golden())
+    others = sorted(golden.devices.items())
     recorded = [
         label + ", ".join(map(format_version, sorted(each.versions)))
-        for label, each in (("", golden), ("on cuda ", cuda))
+        for label, each in [("", golden), *((f"on {place} ", each) for place, each in others)]
         if each.versions and (each is golden or each.histories)
     ]
-    header = f"{MAGIC}, format {FORMAT}\n# recorded with torch {'; '.join(recorded)}"
-    sections = [*_sections(golden, "", NO_GRAPH), *_sections(cuda, " on cuda", _AS_ON_CPU)]
+    header = f"{MAGIC}, format {golden.format}\n# recorded with torch {'; '.join(recorded)}"
+    sections = list(_sections(golden, "", NO_GRAPH))
+    for place, each in others:
+        sections += _sections(each, f" on {place}", _AS_ON_CPU)
     return "\n\n".join([header, *sections, _END]) + "\n"
 
 
@@ -69,16 +83,13 @@ def parse_golden(text: str) -> Golden:
     cleaned = textwrap.dedent(re.sub(r"\r\n?", "\n", text.lstrip("\ufeff")))
     numbered = enumerate((line.rstrip() for line in cleaned.split("\n")), 1)
     lines = [(number, line) for number, line in numbered if line]
-    _check_whole(lines)
+    format_number = _format_if_whole(lines)
     versions = _VERSIONS.fullmatch(lines[1][1])
     if not versions:
         raise DamagedError(f"line {lines[1][0]} should read '# recorded with torch X.Y'")
-    golden, cuda = (
-        Golden(set(map(_parse_version, listed.split(", "))) if listed else set())
-        for listed in versions.groups()
-    )
-    if cuda.versions:
-        golden.devices["cuda"] = cuda
+    golden = Golden(_parse_versions(versions[1] or ""), format=format_number)
+    for place, listed in _ON.findall(lines[1][1]):
+        golden.devices[place] = Golden(_parse_versions(listed))
     sections: list[tuple[int, str, list[str]]] = []
     for number, line in lines[2:-1]:
         if line.startswith("==") or not sections:
@@ -90,7 +101,7 @@ def parse_golden(text: str) -> Golden:
     return golden
 
 
-def _check_whole(lines: list[tuple[int, str]]) -> None:
+def _format_if_whole(lines: list[tuple[int, str]]) -> int:
     for number, line in lines:
         if _CONFLICT.fullmatch(line):
             raise DamagedError(f"it has a merge-conflict marker on line {number}")
@@ -106,33 +117,40 @@ def _check_whole(lines: list[tuple[int, str]]) -> None:
         if any(line == _END for _, line in lines[2:]):
             raise DamagedError(f"it has text after '{_END}'")
         raise DamagedError(f"it is cut short: its last line is not '{_END}'")
+    assert header
+    return max(int(header[1]), 1)
 
 
 def _add_section(golden: Golden, number: int, heading: str, body: list[str]) -> None:
     match = _SECTION.fullmatch(heading)
     if not match:
-        raise DamagedError(f"line {number} is not a section heading: {heading!r}")
+        raise DamagedError(f"line {number} is not a section heading: {heading!r}. {_LATER}")
     if not body:
         raise DamagedError(f"the section on line {number} is empty")
     stage, since = match[1], _parse_version(match[2]) if match[2] else ALWAYS
     if match[3]:
-        golden = golden.devices.setdefault("cuda", Golden())
+        golden = golden.devices.setdefault(match[3], Golden())
     text = (
         ""
         if body == [_AS_ON_CPU if match[3] else NO_GRAPH]
         else "\n".join(body).replace("\ndef ", "\n\ndef ")
     )
+    text = text.replace(f"{IN_FORMAT_1}\n", IN_FORMAT_1, 1)
     modes: set[Mode] = set()
     for label in map(str.strip, match[4].split(",")):
         named = _expand(stage, () if label == "all" else tuple(label.split("-")))
         if not named:
-            raise DamagedError(f"{label!r} on line {number} names no mode")
+            raise DamagedError(f"{label!r} on line {number} names no mode. {_LATER}")
         modes |= named
     for mode in sorted(modes):
         history = golden.histories.setdefault((stage, mode), {})
         if since in history:
             raise DamagedError(f"line {number} gives a second {stage} graph for {mode}")
         history[since] = text
+
+
+def _parse_versions(listed: str) -> set[Version]:
+    return set(map(_parse_version, filter(None, listed.split(", "))))
 
 
 def _parse_version(text: str) -> Version:

@@ -10,11 +10,12 @@ from pathlib import Path
 from harness.goldens.certainty import declares_plainly
 from harness.goldens.inventory import Inventory
 from harness.goldens.judging import CellGraphs
+from harness.goldens.migration import complete, has_old_texts, migrate, to_record
 from harness.goldens.orphans import find_orphans
 from harness.goldens.paths import possible_sources
 from harness.goldens.store import GoldenError, Slot
+from harness.goldens.table import FORMAT, Golden
 from harness.graphs.diff.changes import GraphChange
-from harness.graphs.diff.edits import changes_between
 from harness.model.errors import display_path
 from harness.model.modes import Mode
 from harness.model.report import count
@@ -63,6 +64,9 @@ def _record(inventory: Inventory, cells: Sequence[CellGraphs], whole: list[Path]
     for cell in cells:
         if cell.graphs:
             by_slot.setdefault(cell.slot, []).append(cell)
+    for slot in inventory.slots:  # A case that ran in no mode here moves to the new format too.
+        if slot not in by_slot and _sources(slot, whole):
+            _migrate_idle(slot, news)
     written = 0
     for done, slot in enumerate(sorted(by_slot, key=lambda slot: (slot.file, slot.line))):
         sources = _sources(slot, whole)
@@ -105,8 +109,12 @@ def _update(
     with slot.editing() as current:
         golden = current.read()
         verb = "created" if golden.is_empty else "updated"
-        earlier = [golden.graphs(each.mode, each.version, each.device) for each in cells]
-        changed = sum(golden.record(c.mode, c.version, c.graphs, c.device) for c in cells)
+        accepted = {(slot, cell.mode): _changes(cell, golden) for cell in cells}
+        # Only a full update changes a file's format, so that a narrow one has a narrow diff.
+        is_moved = declared is not None and migrate(golden)
+        for cell in cells:
+            is_moved |= complete(golden, cell.mode, cell.device, cell.graphs, cell.in_format_1)
+        changed = sum(_record_cell(golden, cell) for cell in cells)
         pruned = golden if is_certain else copy.deepcopy(golden)
         dropped = len(pruned.keep_only(declared, cells[0].device)) if declared else 0
         if dropped and not is_certain:
@@ -115,14 +123,35 @@ def _update(
                 "them, delete it and run pytest --update-goldens"
             )
             dropped = 0
-        if not changed and not dropped:
+        if not (changed or dropped or is_moved):
             return None
         current.write(golden)
-    for cell, expected in zip(cells, earlier, strict=True):
-        news.accepted[slot, cell.mode] = changes_between(expected, cell.graphs) if expected else []
-    parts = [f"{count(changed, 'mode')} recorded"] if changed else []
+    news.accepted |= accepted
+    parts = [f"moved to format {FORMAT}"] if is_moved else []
+    parts += [f"{count(changed, 'mode')} recorded"] if changed else []
     parts += [f"{count(dropped, 'mode')} dropped"] if dropped else []
     return f"{verb} {slot} ({', '.join(parts)})"
+
+
+def _changes(cell: CellGraphs, golden: Golden) -> list[GraphChange]:
+    expected = golden.graphs(cell.mode, cell.version, cell.device)
+    if has_old_texts(golden, expected) and not cell.in_format_1:
+        raise GoldenError(f"Cannot write the golden {cell.slot}: it was replaced during the run.")
+    return cell.changes_from(golden)
+
+
+def _record_cell(golden: Golden, cell: CellGraphs) -> bool:
+    expected = golden.graphs(cell.mode, cell.version, cell.device)
+    graphs = to_record(golden, expected, cell.graphs, cell.in_format_1)
+    return golden.record(cell.mode, cell.version, graphs, cell.device)
+
+
+def _migrate_idle(slot: Slot, news: GoldenNews) -> None:
+    try:
+        if slot.read().format < FORMAT and slot.edit(migrate):
+            news.lines.append(f"updated {slot} (moved to format {FORMAT})")
+    except GoldenError as error:  # No cell of this run depends on it.
+        news.lines.append(str(error))
 
 
 def _remove(orphan: Path, top: Path, news: GoldenNews) -> None:

@@ -4,20 +4,23 @@ import ast
 import keyword
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
+from harness.graphs.diff.statements import UNNAMED
 from harness.graphs.flow import builtin_name
-from harness.graphs.inputs import name_inputs
+from harness.graphs.inputs import name_inputs, same_inputs, size_origins, traced_order
+from harness.graphs.names import restyled
+from harness.graphs.notes import Place
 from harness.graphs.order import computes_size, ordered_nodes
-from harness.graphs.parse import Graph, Node, names_in, op_name
-from harness.graphs.types import Symbols, scalar_expression
+from harness.graphs.parse import Graph, Node, as_python, names_in, op_name
+from harness.graphs.types import UNBACKED, Symbols, plain_sizes, scalar_expression, symbols_in
 
 # `op` appends this and a number to a namespace in which the op's name is taken.
 NAMESPACE_SUFFIX = "__harness"
 
-_GENERATED_NAME = re.compile(r"(t|s|u|zf|zuf)\d+|_")
 _PROCESS_COUNTERS = ("kernel_idx", "constant_args_idx")
 _ASSERTION = "Runtime assertion failed"
-_UNBACKED = re.compile(r"\bu\d+\b")
 
 
 def stable_op_name(name: str) -> str:
@@ -31,63 +34,116 @@ def display_op_name(name: str) -> str:
     return dotted.replace(".", "::", 1)
 
 
-def canonical(
-    graph: Graph,
-    name: str,
-    dynamo: Graph | None = None,
-    argument_order: Sequence[str] = (),
-    device: str = "cpu",
-    sizes_in_order: bool = False,
-) -> str:
-    """The canonical text of a graph, as a function called `name`.
+@dataclass(frozen=True)
+class Signature:
+    """What a graph's text takes from outside the graph."""
 
-    `dynamo` is the Dynamo graph that `graph` came from: it has the user's argument names.
-    Without it, only `sizes_in_order` tells apart two integer inputs that are no tensor's size.
-    """
+    name: str
+    device: str = "cpu"
+    argument_order: Sequence[str] = ()
+    dynamo: Graph | None = None  # The compile's first graph, which has the user's names.
+    has_dynamos_inputs: bool = True  # False for a backward graph, and for a piece.
+
+
+class Numbered(NamedTuple):
+    text: str
+    places: list[Place | None]  # Of each statement, `return` included.
+
+
+def canonical(graph: Graph, signature: Signature) -> str:
+    """The text of a graph as format 2 has it."""
+    return restyled(numbered(graph, signature).text)
+
+
+def numbered(graph: Graph, signature: Signature) -> Numbered:
+    """The same statements, one to a line, with temporaries called `t0`, `t1` and so on."""
+    printer = _Printer(Symbols(signature.device), signature.device)
+    return Numbered("\n".join(printer.graph(graph, signature)), printer.places)
+
+
+def in_format_1(graph: Graph, signature: Signature) -> str:
+    printer = _Format1Printer(Symbols(signature.device), signature.device)
+    return "\n".join(printer.function(graph, signature))
+
+
+def of_saved_log(graph: Graph, device: str) -> Numbered:
+    """With no Dynamo graph, only their order tells apart two integers that are no tensor's size."""
     symbols = Symbols(device)
-    if sizes_in_order:
-        read = {name for node in graph.nodes for name in node.reads}
-        for item in sorted(graph.inputs, key=lambda item: bool(scalar_expression(item.type))):
-            if item.name in read or not scalar_expression(item.type):
-                symbols.rename(item.type)
-    printer = _Printer(symbols, device, {})
-    return "\n".join(printer.function(graph, name, dynamo, argument_order))
+    read = {name for node in graph.nodes for name in node.reads}
+    for item in sorted(graph.inputs, key=lambda item: bool(scalar_expression(item.type))):
+        if item.name in read or not scalar_expression(item.type):
+            symbols.rename(item.type)
+    printer = _Printer(symbols, device)
+    return Numbered("\n".join(printer.function(graph, Signature("graph"))), printer.places)
 
 
 def statements_under_own_names(graph: Graph, inputs: Mapping[str, str]) -> list[str]:
     """The statements in canonical spelling, with only the `inputs` renamed."""
-    printer = _Printer(Symbols("cpu"), "cpu", {})
+    printer = _Printer(Symbols("cpu"), "cpu")
     printer.names.update(inputs)
-    lines = [f"{node.name} = {printer.text(node.value)}" for node in graph.all_nodes()]
+    lines = [f"{node.name} = {printer.value(node)}" for node in graph.all_nodes()]
     return [*lines, f"return {printer.text(graph.result)}"]
 
 
 class _Printer(ast.NodeTransformer):
-    def __init__(self, symbols: Symbols, device: str, counters: dict[str, dict[str, int]]) -> None:
+    # A user's name gives way to the printer's own.
+    _OWN_NAME = re.compile(rf"(t|s|u|zf|zuf)\d+|_|{UNNAMED.pattern}")
+
+    def __init__(self, symbols: Symbols, device: str) -> None:
         self._symbols = symbols
         self._own_device = re.compile(rf"(torch\.)?device\(type='{device}'(, index=\d+)?\)")
         self._device = device
-        self._counters = counters
+        self._counters: dict[str, dict[str, int]] = {}
+        self.places: list[Place | None] = []
         self.names: dict[str, str] = {}
         self._sizes: dict[str, str] = {}
         self._taken: set[str] = set()
 
-    def function(
-        self, graph: Graph, name: str, dynamo: Graph | None = None, order: Sequence[str] = ()
-    ) -> list[str]:
+    def graph(self, graph: Graph, signature: Signature) -> list[str]:
+        """The function, with comments on where its sizes and its inputs come from."""
+        dynamo, order = signature.dynamo, signature.argument_order
+        if not dynamo:
+            return self.function(graph, signature)
+        origins, shown, comments = size_origins(dynamo, order), set(), []
+        inputs = name_inputs(graph, None, order)
+        if signature.has_dynamos_inputs and same_inputs(graph, dynamo):
+            inputs = name_inputs(graph, dynamo, order)
+            shown = {size for item in inputs for size in plain_sizes(item.type)}
+        else:
+            # The order of such inputs is torch's, and must not decide the numbers.
+            types = [item.type for item in inputs] + [node.type for node in graph.nodes]
+            used = set(symbols_in(" ".join(types)))
+            self._symbols.rename(" ".join(symbol for symbol in origins if symbol in used))
+            if signature.has_dynamos_inputs:
+                comments = [f"traced: {name}" for name in traced_order(dynamo, order)]
+        header, *body = self.function(graph, signature)
+        comments += [
+            f"{self._symbols.rename(symbol)} is {origins[symbol]}"
+            for symbol in self._symbols.seen
+            if symbol in origins and symbol not in shown
+        ]
+        return [header, *(f"    # {each}" for each in comments), *body]
+
+    def function(self, graph: Graph, signature: Signature) -> list[str]:
+        self.names, self._sizes, self._taken = {}, {}, set()
+        dynamo = signature.dynamo if signature.has_dynamos_inputs else None
+        is_named = dynamo and same_inputs(graph, dynamo)
         parameters = []
-        for item, wanted in name_inputs(graph, dynamo, order).items():
-            parameters.append(self._bind(item.name, self._unused_name(wanted), item.type))
+        for item, name in name_inputs(graph, dynamo, signature.argument_order).items():
+            unused = self._unused_name(name) if is_named else name
+            parameters.append(self._bind(item.name, unused, item.type))
         for item in graph.inputs:
             if item.name not in self.names:
                 self._sizes[item.name] = scalar_expression(item.type) or ""
         body = [*self._statements(graph), f"return {self.text(graph.result)}"]
+        self.places.append(None)
         for title, subgraph in graph.subgraphs.items():
-            body += _Printer(self._symbols, self._device, self._counters).function(subgraph, title)
-        return [f"def {name}({', '.join(parameters)}):", *(f"    {line}" for line in body)]
+            body += self.function(subgraph, Signature(title))
+        header = f"def {signature.name}({', '.join(parameters)}):"
+        return [header, *(f"    {line}" for line in body)]
 
     def _unused_name(self, name: str) -> str:
-        while _GENERATED_NAME.fullmatch(name) or keyword.iskeyword(name) or name in self._taken:
+        while self._OWN_NAME.fullmatch(name) or keyword.iskeyword(name) or name in self._taken:
             name += "_"
         self._taken.add(name)
         return name
@@ -101,12 +157,14 @@ class _Printer(ast.NodeTransformer):
         lines = []
         temporaries = 0
         for node in ordered_nodes(graph, list(self.names)):
-            value = self.text(node.value)
+            value = self.value(node)
             # Each pass gives a data-dependent size a new symbol; the statement says what it is.
-            annotation = "" if computes_size(node) and _UNBACKED.search(node.type) else node.type
+            is_untyped = computes_size(node) and UNBACKED.search(node.type)
+            annotation = "" if is_untyped or self._constant(node) else node.type
             if isinstance(node.value, ast.Name):
                 self.names[node.name] = value
-            elif node.name in used:
+                continue
+            if node.name in used:
                 lines.append(f"{self._bind(node.name, f't{temporaries}', annotation)} = {value}")
                 temporaries += 1
             elif _only_unpacks(node):
@@ -115,7 +173,18 @@ class _Printer(ast.NodeTransformer):
                 lines.append(f"{self._bind(node.name, '_', annotation)} = {value}")
             else:
                 lines.append(value)
+            self.places.append(node.place)
         return lines
+
+    def _constant(self, node: Node) -> str:
+        return node.constant
+
+    def value(self, node: Node) -> str:
+        value = node.value
+        if isinstance(value, ast.Call) and builtin_name(node).startswith("_assert"):
+            short = [ast.Constant(_ASSERTION) if _is_assertion(x) else x for x in value.args]
+            value = ast.Call(value.func, short, value.keywords)
+        return self._constant(node) or self.text(value)
 
     def text(self, expression: ast.expr) -> str:
         return ast.unparse(self.visit(expression))
@@ -143,9 +212,6 @@ class _Printer(ast.NodeTransformer):
         return self.generic_visit(node)
 
     def visit_Constant(self, node: ast.Constant) -> ast.expr:
-        # The rest repeats the asserted condition, with the names of nodes and symbols.
-        if isinstance(node.value, str) and node.value.startswith(f"{_ASSERTION} for expression"):
-            return ast.Constant(_ASSERTION)
         return node
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
@@ -171,6 +237,25 @@ class _Printer(ast.NodeTransformer):
             and not node.args
             and bool(self._own_device.fullmatch(ast.unparse(node)))
         )
+
+
+class _Format1Printer(_Printer):
+    """Prints no constant, and respells what is inside strings as it does what is outside."""
+
+    _OWN_NAME = re.compile(r"(t|s|u|zf|zuf)\d+|_")
+
+    def _constant(self, node: Node) -> str:
+        return ""
+
+    def visit_Constant(self, node: ast.Constant) -> ast.expr:
+        if not isinstance(node.value, str):
+            return node
+        return ast.Constant(_ASSERTION if _is_assertion(node) else as_python(node.value))
+
+
+def _is_assertion(node: ast.expr) -> bool:
+    """The rest of such a message repeats the condition, with the names of nodes and symbols."""
+    return isinstance(node, ast.Constant) and str(node.value).startswith(f"{_ASSERTION} for expr")
 
 
 def _only_unpacks(node: Node) -> bool:

@@ -1,10 +1,11 @@
 """What one compile of a function logged and counted."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from harness.graphs.canonical import canonical
+from harness.graphs.canonical import Signature, canonical, numbered
+from harness.graphs.notes import Place
 from harness.graphs.parse import Graph, parse_graph
 from harness.model.stages import BACKWARD_STAGES, PASS_STAGES, STAGES
 
@@ -91,21 +92,37 @@ class Compilation:
         return [graph for run, graph in pairs if run.setting == setting]
 
 
-def canonical_by_stage(
-    compilations: Sequence[Compilation],
-    name: str,
-    argument_order: Sequence[str],
-    device: str = "cpu",
-) -> dict[str, str]:
-    """One text per stage, with the graphs of later compiles after the first."""
-    texts: dict[str, list[str]] = {}
-    for compilation in compilations:
-        dynamo = compilation.graphs("dynamo")[0]
-        is_split = compilation.logs.get("aot", [])[1:] or compilation.raw_pieces is not None
-        for stage in compilation.stages:
-            is_whole = stage in STAGES[:2] or not (is_split or stage in BACKWARD_STAGES)
-            for index, graph in enumerate(compilation.graphs(stage)):
-                title = compilation.passes[index].setting if stage in PASS_STAGES else name
-                text = canonical(graph, title, dynamo if is_whole else None, argument_order, device)
-                texts.setdefault(stage, []).append(text)
-    return {stage: "\n\n".join(parts) for stage, parts in texts.items()}
+@dataclass(frozen=True)
+class Printout:
+    """A cell's graphs by stage, with those of later compiles after the first."""
+
+    compilations: Sequence[Compilation] = ()
+    name: str = ""
+    argument_order: Sequence[str] = ()
+    device: str = "cpu"
+
+    def texts(self, show: Callable[[Graph, Signature], str] = canonical) -> dict[str, str]:
+        return {
+            stage: "\n\n".join(show(*each) for each in graphs)
+            for stage, graphs in self._graphs().items()
+        }
+
+    def places(self) -> dict[str, list[Place | None]]:
+        """Where each statement of the texts comes from."""
+        return {
+            stage: [place for each in graphs for place in numbered(*each).places]
+            for stage, graphs in self._graphs().items()
+        }
+
+    def _graphs(self) -> dict[str, list[tuple[Graph, Signature]]]:
+        found: dict[str, list[tuple[Graph, Signature]]] = {}
+        for each in self.compilations:
+            dynamo = each.graphs("dynamo")[0]
+            is_split = each.logs.get("aot", [])[1:] or each.raw_pieces is not None
+            for stage in each.stages:
+                is_whole = stage in STAGES[:2] or not (is_split or stage in BACKWARD_STAGES)
+                for index, graph in enumerate(each.graphs(stage)):
+                    name = each.passes[index].setting if stage in PASS_STAGES else self.name
+                    signature = Signature(name, self.device, self.argument_order, dynamo, is_whole)
+                    found.setdefault(stage, []).append((graph, signature))
+        return found

@@ -37,7 +37,7 @@ def user_name(dynamo_name: str, order: Sequence[str]) -> str | None:
 
 def name_inputs(graph: Graph, dynamo: Graph | None, order: Sequence[str]) -> dict[Placeholder, str]:
     """The inputs to print, in order. Those that only pass a size are left out."""
-    if dynamo and _same_inputs(graph, dynamo):
+    if dynamo and same_inputs(graph, dynamo):
         pairs = zip(graph.inputs, dynamo.inputs, strict=True)
         named = {
             item: name or source.name
@@ -50,11 +50,26 @@ def name_inputs(graph: Graph, dynamo: Graph | None, order: Sequence[str]) -> dic
     return {item: f"arg{index}" for index, item in enumerate(tensors)}
 
 
+def traced_order(dynamo: Graph, order: Sequence[str]) -> list[str]:
+    """The user's names of Dynamo's inputs, from whose order that of unnamed inputs follows."""
+    return list(filter(None, (user_name(item.name, order) for item in dynamo.inputs)))
+
+
+def size_origins(dynamo: Graph, order: Sequence[str]) -> dict[str, str]:
+    """Where each size symbol is read from, as in `x.size(0)`, in the order of the arguments."""
+    found = []
+    for symbol, sources in dynamo.sizes.items():
+        named = [(user_name(each.input, order) or each.input, each.query) for each in sources]
+        ranked = ((_position(name, order), query, name + query) for name, query in named)
+        found += [(min(ranked), symbol)] if named else []
+    return {symbol: text for (_, _, text), symbol in sorted(found)}
+
+
 def _is_size(item: Placeholder) -> bool:
     return scalar_expression(item.type) is not None
 
 
-def _same_inputs(graph: Graph, dynamo: Graph) -> bool:
+def same_inputs(graph: Graph, dynamo: Graph) -> bool:
     return len(graph.inputs) == len(dynamo.inputs) and all(
         same_kind(one.type, other.type)
         for one, other in zip(graph.inputs, dynamo.inputs, strict=True)

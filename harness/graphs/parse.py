@@ -6,16 +6,29 @@ import ast
 import functools
 import keyword
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 
+from harness.graphs.notes import Notes, Place, SizeSource, split_notes
 from harness.model import limits
 
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+STRING = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""
+# Colours, cursor movements, window titles and character sets.
+_TERMINAL_CODE = re.compile(
+    r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[ -/]*[0-~])"
+)
 _CLASS = re.compile(r"class (\S+)\(torch\.nn\.Module\):")
 _OBJECT_REPR = re.compile(r"<(?:function |class )?([\w.]+)[^<>\n]* at 0x[0-9a-fA-F]+>")
 # An op's argument may be called `from`, and older versions print it as it is.
 _KEYWORD_ARGUMENT = re.compile(rf"((?:\(|, )(?:{'|'.join(keyword.kwlist)})) = ")
+_NOT_PYTHON = re.compile(
+    "|".join(["#.*", STRING, *(each.pattern for each in (_CLASS, _OBJECT_REPR, _KEYWORD_ARGUMENT))])
+)
+SOURCE_COMMENT = re.compile(
+    r"\s*# (?:(?:Backward .*?)?File: (.+?):(\d+) in .*?, code: (.*)|No stacktrace found.*)"
+)
+_DEEP_LINE = 200  # No shorter line can overflow Python's parser.
 _OPS, _HIGHER_ORDER = "torch.ops.", "torch.ops.higher_order."
 OP_WRAPPERS = ("auto_functionalized", "auto_functionalized_v2", "with_effects")
 _OPERATORS = {
@@ -43,6 +56,8 @@ class Node:
     name: str
     type: str
     value: ast.expr
+    place: Place | None = None
+    constant: str = ""  # The value of a constant tensor, as an expression.
 
     @functools.cached_property
     def reads(self) -> list[str]:
@@ -117,6 +132,7 @@ class Graph:
     nodes: list[Node]
     result: ast.expr
     subgraphs: dict[str, Graph] = field(default_factory=dict)
+    sizes: dict[str, list[SizeSource]] = field(default_factory=dict)  # Only of Dynamo's graph.
 
     def walk(self) -> Iterator[Graph]:
         yield self
@@ -129,7 +145,7 @@ class Graph:
 
 
 def strip_colour(text: str) -> str:
-    return _COLOUR.sub("", text)
+    return _TERMINAL_CODE.sub("", text)
 
 
 def dotted_name(expression: ast.expr) -> str:
@@ -152,19 +168,37 @@ def names_in(expression: ast.AST) -> list[str]:
 
 def parse_graph(log: str) -> Graph:
     """Parses one log record; what stands before its `class` line is ignored."""
-    text = strip_colour(log)
+    text, notes = split_notes(strip_colour(log))
     if len(text) > limits.GRAPH_BYTES:
         raise UnreadableGraphError(f"it is {limits.larger_than(limits.GRAPH_BYTES)}")
     start = _CLASS.search(text)
     if not start:
         raise UnreadableGraphError("the log holds no 'class ...(torch.nn.Module):' line")
-    # Names such as <lambda> and reprs such as <Foo object at 0x7f> are not Python.
-    source = _CLASS.sub(lambda match: f"class {_identifier(match[1])}:", text[start.start() :])
-    source = _OBJECT_REPR.sub(lambda match: _identifier(match[1]), source)
-    source = _KEYWORD_ARGUMENT.sub(r"\1_ = ", source)
+    source = _NOT_PYTHON.sub(
+        lambda found: found[0] if found[0][0] in "#'\"" else as_python(found[0]),
+        text[start.start() :],
+    )
     module = _parse(source)
     assert isinstance(module, ast.ClassDef)
-    return _read_class(module)
+    return _read_class(module, notes or Notes(), {} if notes else _commented_places(source))
+
+
+def as_python(text: str) -> str:
+    """Respells names such as <lambda> and reprs such as <Foo object at 0x7f>."""
+    text = _CLASS.sub(lambda match: f"class {_identifier(match[1])}:", text)
+    text = _OBJECT_REPR.sub(lambda match: _identifier(match[1]), text)
+    return _KEYWORD_ARGUMENT.sub(r"\1_ = ", text)
+
+
+def _commented_places(source: str) -> dict[int, Place]:
+    """By line, the source that torch's last comment names. A saved log has no more than that."""
+    places, place = {}, None
+    for number, line in enumerate(source.split("\n") if "# File: " in source else (), 1):
+        if found := SOURCE_COMMENT.fullmatch(line):
+            place = Place("", found[1], int(found[2]), found[3]) if found[1] else None
+        elif place:
+            places[number] = place
+    return places
 
 
 def parse_expression(text: str) -> Node:
@@ -186,13 +220,29 @@ def _parse(source: str) -> ast.stmt:
         unreadable = UnreadableGraphError(f"{error.msg} in {line[:200]!r}")
         unreadable.line = line
         raise unreadable from None
-    except (RecursionError, MemoryError):
+    except RecursionError:
         raise too_deep from None
+    except MemoryError:
+        if any(map(_overflows_parser, source.split("\n"))):
+            raise too_deep from None
+        raise
     except ValueError as error:  # A null byte.
         raise UnreadableGraphError(str(error)) from None
     if _is_deeper(statement, limits.NESTING):
         raise too_deep
     return statement
+
+
+def _overflows_parser(line: str) -> bool:
+    """Python's parser reports its own depth limit as a MemoryError, however much memory is left."""
+    if len(line) < _DEEP_LINE:
+        return False
+    try:
+        with suppress(SyntaxError):
+            ast.parse(line.strip()[: limits.MIB // 16])
+    except (MemoryError, RecursionError):
+        return True
+    return False
 
 
 def _is_deeper(root: ast.AST, limit: int) -> bool:
@@ -206,7 +256,7 @@ def _identifier(text: str) -> str:
     return re.sub(r"\W|^(?=\d)", "_", text)
 
 
-def _read_class(module: ast.ClassDef) -> Graph:
+def _read_class(module: ast.ClassDef, notes: Notes, by_line: Mapping[int, Place]) -> Graph:
     forward = next((item for item in module.body if isinstance(item, ast.FunctionDef)), None)
     if forward is None:
         raise UnreadableGraphError(f"{module.name} has no forward function")
@@ -215,25 +265,32 @@ def _read_class(module: ast.ClassDef) -> Graph:
         nodes=[],
         result=ast.Constant(None),
         subgraphs={
-            item.name: _read_class(item) for item in module.body if isinstance(item, ast.ClassDef)
+            item.name: _read_class(item, notes.subgraphs.get(item.name, Notes()), by_line)
+            for item in module.body
+            if isinstance(item, ast.ClassDef)
         },
+        sizes=notes.sizes,
     )
+
+    def add(name: str, annotation: str, value: ast.expr) -> None:
+        place = notes.places.get(name) or by_line.get(statement.lineno)
+        graph.nodes.append(Node(name, annotation, value, place, notes.constants.get(name, "")))
+
     for statement in forward.body:
         match statement:
             case ast.Assign(value=ast.Constant(value=None)) | ast.Expr(value=ast.Constant()):
                 pass  # `x = None` only frees memory.
             case ast.AnnAssign(target=ast.Name(id=name), value=ast.expr() as value):
-                graph.nodes.append(Node(name, _read_type(statement.annotation), value))
+                add(name, _read_type(statement.annotation), value)
             case ast.Assign(targets=[ast.Name(id=name)], value=value):
-                graph.nodes.append(Node(name, "", value))
+                add(name, "", value)
             case ast.Assign(targets=[ast.Subscript(value=base, slice=index)], value=value):
-                setitem = ast.Call(ast.Name("setitem"), [base, index, value], [])
-                graph.nodes.append(Node("", "", setitem))
+                add("", "", ast.Call(ast.Name("setitem"), [base, index, value], []))
             case ast.AugAssign(target=ast.Name(id=name), op=sign, value=value):
                 in_place = ast.Name(f"i{_OPERATORS.get(type(sign).__name__, '').rstrip('_')}")
-                graph.nodes.append(Node("", "", ast.Call(in_place, [ast.Name(name), value], [])))
+                add("", "", ast.Call(in_place, [ast.Name(name), value], []))
             case ast.Expr(value=value):
-                graph.nodes.append(Node("", "", value))
+                add("", "", value)
             case ast.Return(value=result):
                 graph.result = result or graph.result
             case ast.Pass():

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from harness.graphs.parse import strip_colour
+from harness.graphs.parse import SOURCE_COMMENT, strip_colour
 from harness.model import limits
 
 _TITLE = re.compile(r"\s*===== (.+?) =====")
@@ -16,6 +16,7 @@ _WANTED = ("", "aot_graphs", "post_grad_graphs")
 _ARTIFACT = re.compile(
     r"\[__(\w+)\] ?|\.__(\w*graph\w*)(?:[:\] -]+\[?(?:DEBUG|INFO)\]?)?\]?(?::| -)? ?"
 )
+_LATE_ARTIFACT = re.compile(r"\[__(aot_graphs|post_grad_graphs)\] ?")  # After a long progress bar.
 _OWN_PREFIX = re.compile(r"(?:\[rank\d+\]:)?[VDIWEC]\d{4} \d\d:[\d:.]+ +(\d+) \S+:\d+\] ")
 _COMPILE_ID = re.compile(r"\[(!?[\d/]+/\d+)(?:_\d+)?\]")
 # What launchers, containers and CI put before a line, and what Ray puts after one.
@@ -32,12 +33,18 @@ _RANKS = [
 _PID = re.compile(r"pid=(\d+)")
 _CLASS = re.compile(r"(\s*)(?:\S.* )?class \S+\(torch\.nn\.Module\):")
 _STATEMENT = re.compile(r" {8,}(?:return\b|\w+(?:: .*?)? = )")
+# The start of a graph's line, after other output that did not end its own.
+_LATE_START = re.compile(
+    r'(?<=\S) {4,}(?=def forward\(self\b|return [(\[]|\w+: "[^"]*" = |\w+ = (?:torch|self)\.'
+    r"|\w+ = .*;  \w+ = )"
+)
+_CODE = re.compile(r"torch\.ops\.\w+\.\w+|;  \w+ = (?:\w+ = )*None")
 _TRACEBACK_OR_BAR = re.compile(r" {0,7}(?! |def forward\()")
 
 CUT_SHORT = "is cut short"
 
 
-class LogTooLargeError(ValueError):
+class UnreadableLogError(ValueError):
     pass
 
 
@@ -48,9 +55,11 @@ class SavedGraph:
     compile_id: str = ""
     stage: str = ""
     is_marked: bool = False  # Whether each of its lines names its artifact.
+    is_delimited: bool = False  # Whether the log itself says where it ends.
     damage: str = ""
     lines: list[str] = field(default_factory=list)
     size: int = 0
+    indent: int = 4  # Of the `def` that is being read.
 
     @property
     def text(self) -> str:
@@ -59,6 +68,17 @@ class SavedGraph:
     @property
     def has_returned(self) -> bool:
         return bool(self.lines) and self.lines[-1].lstrip().startswith("return")
+
+    def add(self, text: str) -> None:
+        if text.lstrip().startswith("#") and not SOURCE_COMMENT.fullmatch(text):
+            return
+        if text.lstrip().startswith("class ") and self.lines:
+            self.indent = len(text) - len(text.lstrip()) + 4
+        self.size += len(text)
+        if self.size > limits.GRAPH_BYTES:
+            limit = limits.larger_than(limits.GRAPH_BYTES)
+            raise UnreadableLogError(f"the graph on line {self.line} is {limit}")
+        self.lines.append(text)
 
 
 class _Line(NamedTuple):
@@ -75,7 +95,7 @@ class _Line(NamedTuple):
         return next((int(each[1]) for each in ranks if each), None), process[1] if process else ""
 
 
-def saved_graphs(lines: Iterable[str]) -> list[SavedGraph]:
+def saved_graphs(lines: Iterable[tuple[int, str]]) -> list[SavedGraph]:
     """The AOT and post-grad graphs, and their wrecks. Several processes' lines may alternate."""
     graphs: list[SavedGraph] = []
     reading: dict[tuple[int | None, str], SavedGraph] = {}
@@ -91,8 +111,8 @@ def saved_graphs(lines: Iterable[str]) -> list[SavedGraph]:
                 graph = SavedGraph(line.number, source[0], found[1] if found else "", stage)
                 graph.is_marked, reading[source], announced = bool(line.artifact), graph, 0
                 graphs += [graph] * bool(stage)
-        elif graph and graph.is_marked == bool(line.artifact) and _belongs(graph, line.text):
-            _add(graph, line)
+        elif graph and graph.is_marked == bool(line.artifact) and _takes(graph, line):
+            pass
         elif _is_stray(line, is_first=not reading) and not (graph and graph.damage):
             graph = SavedGraph(line.number, source[0], damage="has lost its beginning")
             graph.is_marked, reading[source] = bool(line.artifact), graph
@@ -102,18 +122,40 @@ def saved_graphs(lines: Iterable[str]) -> list[SavedGraph]:
     return graphs + [SavedGraph(announced, damage=CUT_SHORT)] * bool(announced)
 
 
-def _split(lines: Iterable[str]) -> Iterator[_Line]:
-    for number, raw in enumerate(lines, 1):
+def _split(lines: Iterable[tuple[int, str]]) -> Iterator[_Line]:
+    for number, raw in lines:
         whole = _REPEATED.sub("", strip_colour(raw).rstrip())
         # Processes that share a pipe cut into each other's lines.
         cuts = [0, *[each.start() for each in _OWN_PREFIX.finditer(whole)][1:], None]
         for start, stop in itertools.pairwise(cuts):
             piece = whole[start:stop]
-            found = _ARTIFACT.search(piece, 0, 600) or _WRAPPING.match(piece)
+            found = _ARTIFACT.search(piece, 0, 600) or _LATE_ARTIFACT.search(piece)
+            found = found or _WRAPPING.match(piece)
             assert found
             artifact = next(filter(None, found.groups()), "")
             if artifact in _WANTED:
                 yield _Line(number, piece[: found.end()], artifact, piece[found.end() :], not stop)
+
+
+def _takes(graph: SavedGraph, line: _Line) -> bool:
+    """Adds the line to the graph, or what can be saved of it. Returns whether it did."""
+    text, is_open = line.text, bool(graph.lines) and not graph.has_returned
+    if not _belongs(graph, text):
+        if is_open and (start := _LATE_START.search(text)):
+            rest = text[start.end() :]
+            text = " " * (graph.indent + 4 * (not rest.startswith("def "))) + rest
+        else:
+            # A traceback, too, quotes code, but with an indentation of its own.
+            if is_open and _CODE.search(text) and not re.match(r" {2,6}\S", text):
+                graph.damage = (
+                    graph.damage or f"has a statement on line {line.number} that cannot be read"
+                )
+            return False
+    if line.is_whole or not text.lstrip().startswith("#"):
+        graph.add(text)
+        if not line.is_whole:
+            graph.damage = f"has another process's output inside line {line.number}"
+    return True
 
 
 def _belongs(graph: SavedGraph, text: str) -> bool:
@@ -128,16 +170,3 @@ def _is_stray(line: _Line, is_first: bool) -> bool:
     """A statement of a graph whose title is gone, as after `tail`."""
     is_ours = line.artifact or (is_first and "torch.ops.aten" in line.text)
     return bool(is_ours and _STATEMENT.match(line.text))
-
-
-def _add(graph: SavedGraph, line: _Line) -> None:
-    if line.text.lstrip().startswith("#"):
-        return
-    if not line.is_whole:
-        graph.damage = f"has another process's output inside line {line.number}"
-    graph.size += len(line.text)
-    if graph.size > limits.GRAPH_BYTES:
-        raise LogTooLargeError(
-            f"the graph on line {graph.line} is {limits.larger_than(limits.GRAPH_BYTES)}"
-        )
-    graph.lines.append(line.text)

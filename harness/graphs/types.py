@@ -3,8 +3,10 @@
 import ast
 import functools
 import re
+from collections.abc import Callable
 
-_SYMBOL = re.compile(r"\b(s|u|zf|zuf)\d+\b")
+SYMBOL = re.compile(r"\b(s|u|zf|zuf)\d+\b")
+UNBACKED = re.compile(r"\bu\d+\b")  # A size that depends on data.
 _TENSOR = re.compile(r"(\w+)(\[[^\]]*\])(\[[^\]]*\])?([\w:]*)")
 _SCALAR = re.compile(r"Sym\((.*)\)")
 
@@ -23,7 +25,7 @@ def tensor_parts(annotation: str) -> tuple[str, ...] | None:
 
 def has_symbols(annotation: str) -> bool:
     match = _TENSOR.fullmatch(annotation)
-    return bool(_SYMBOL.search(match[2] if match else annotation))
+    return bool(SYMBOL.search(match[2] if match else annotation))
 
 
 def same_kind(first: str, second: str) -> bool:
@@ -34,6 +36,25 @@ def same_kind(first: str, second: str) -> bool:
         symbolic = has_symbols(first) or has_symbols(second)
         return one[1] == other[1] and (symbolic or one[2] == other[2])
     return not any(tensors)
+
+
+def symbols_in(text: str) -> list[str]:
+    return [found[0] for found in SYMBOL.finditer(text)]
+
+
+def plain_sizes(annotation: str) -> list[str]:
+    """The sizes and strides of a tensor, or the value of a number, each as it is written."""
+    if parts := tensor_parts(annotation):
+        return [each for part in parts[1:3] for each in re.split(r", (?![^()]*\))", part[1:-1])]
+    return [scalar_expression(annotation) or ""]
+
+
+def respelled(annotation: str, spell: Callable[[str], str]) -> str:
+    """The annotation with `spell` applied to each of its expressions."""
+    if parts := tensor_parts(annotation):
+        return parts[0] + spell(parts[1]) + spell(parts[2]) + parts[3]
+    scalar = scalar_expression(annotation)
+    return annotation if scalar is None else f"Sym({spell(scalar)})"
 
 
 class Symbols:
@@ -48,24 +69,27 @@ class Symbols:
             family = self._names.setdefault(match[1], {})
             return family.setdefault(match[0], f"{match[1]}{len(family)}")
 
-        return _SYMBOL.sub(new_name, text)
+        return SYMBOL.sub(new_name, text)
+
+    @property
+    def seen(self) -> list[str]:
+        """The symbols so far, under their old names."""
+        return [old for family in self._names.values() for old in family]
 
     def annotation(self, text: str) -> str:
-        if match := _TENSOR.fullmatch(text):
-            dtype, shape, strides, device = match.groups("")
-            place = "" if device.partition(":")[0] == self._device else device
-            return dtype + self.expression(shape) + self.expression(strides) + place
-        if (scalar := scalar_expression(text)) is not None:
-            return f"Sym({self.expression(scalar)})"
-        return self.rename(text)
+        parts = tensor_parts(text)
+        if parts and parts[3].partition(":")[0] == self._device:
+            text = "".join(parts[:3])
+        is_known = parts or scalar_expression(text) is not None
+        return respelled(text, self.expression) if is_known else self.rename(text)
 
     def expression(self, text: str) -> str:
-        return _ordered(self.rename(text))
+        return ordered_operands(self.rename(text))
 
 
 @functools.lru_cache(maxsize=1024)
-def _ordered(expression: str) -> str:
-    if not _SYMBOL.search(expression):
+def ordered_operands(expression: str) -> str:
+    if not SYMBOL.search(expression):
         return expression
     try:
         tree = _OrderOperands().visit(ast.parse(expression, mode="eval"))
@@ -117,7 +141,7 @@ class _OrderOperands(ast.NodeTransformer):
 
 def _constants_first(node: ast.expr) -> tuple[bool, str]:
     text = ast.unparse(node)
-    return bool(_SYMBOL.search(text)), text
+    return bool(SYMBOL.search(text)), text
 
 
 def _constants_last(term: tuple[bool, ast.expr]) -> tuple[bool, bool, str]:

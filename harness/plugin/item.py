@@ -46,6 +46,7 @@ class CellTest:
         golden, record = self._judge_golden(result, is_update(item.config)), item.stash[RECORD]
         record.failures = result.failures + failures_by_kind(golden.findings, self.cell.mode)
         record.changes, record.update = golden.changes, golden.update
+        record.old_golden = str(self.slot) * golden.is_in_format_1
         record.ran_on, record.torch = devices.name_of(spec.device), str(torch_version())
         record.triton = result.triton
         record.log = result.log if item.config.getoption("--harness-logs") else ""
@@ -67,7 +68,9 @@ class CellTest:
             return GoldenVerdict()
         cell, version = self.cell, (torch_version().major, torch_version().minor)
         graphs = CellGraphs(self.slot, cell.mode, version, cell.spec.device, result.graphs)
-        return judge_golden(graphs, result.failures, result.known, updating, is_stated)
+        return judge_golden(
+            graphs, result.printout, result.failures, result.known, updating, is_stated
+        )
 
     def _explain(self, item: pytest.Item, record: CellRecord) -> str:
         file = Path(os.path.relpath(item.path, item.config.invocation_params.dir)).as_posix()

@@ -104,6 +104,11 @@ class HarnessSession:
             updates,
             lambda project: may_remove and runs_whole(self._config, project),
         )
+        if old := {record.old_golden for record in records} - {""}:
+            self._news.lines.append(
+                f"Format 1 is still in {count(len(old), 'golden')}; "
+                "a full `pytest --update-goldens` moves on to format 2."
+            )
         for record in records:
             if update := record.update:
                 record.changes = self._news.accepted.get((update.slot, update.mode), [])

@@ -13,6 +13,7 @@ import pytest
 from harness.goldens.inventory import slot_from_wire, slot_to_wire
 from harness.goldens.judging import CellGraphs
 from harness.graphs.diff.changes import GraphChange
+from harness.graphs.notes import Place
 from harness.model.findings import NO_CXX_COMPILER, Failure, Finding
 from harness.model.modes import Mode
 from harness.model.report import REPLAYED
@@ -56,6 +57,7 @@ class CellRecord:
     rerun: str = ""
     changes: list[GraphChange] = field(default_factory=list)  # In an update, those accepted.
     update: CellGraphs | None = None
+    old_golden: str = ""  # Its golden, if that has the cell's graphs in format 1.
 
     @property
     def findings(self) -> list[Finding]:
@@ -77,7 +79,13 @@ class CellRecord:
             slot, mode = slot_from_wire(update["slot"], root), Mode.parse(record.mode)
             version = tuple(update["version"])
             graphs = {stage: sys.intern(text) for stage, text in update["graphs"].items()}
-            record.update = CellGraphs(slot, mode, version, update["device"], graphs)
+            places = {
+                stage: [place and Place(**place) for place in each]
+                for stage, each in update["places"].items()
+            }
+            record.update = CellGraphs(
+                slot, mode, version, update["device"], graphs, update["in_format_1"], places
+            )
         return record
 
 

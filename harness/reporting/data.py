@@ -1,10 +1,12 @@
 """A run as the plain data that docs/upgrading.md describes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
 from harness.graphs.diff.changes import GraphChange
+from harness.graphs.diff.places import place_lines
+from harness.graphs.notes import Place
 from harness.model.findings import Failure, Finding
 from harness.model.unchecked import count_by_cause
 from harness.reporting.cells import CellReport
@@ -67,10 +69,17 @@ def report_data(
                 "before": change.before,
                 "after": change.after,
                 "edits": [edit.text for edit in change.edits],
+                "places": [list(map(asdict, edit.places)) for edit in change.edits],
             }
             for change in diffs
         ],
     }
+
+
+def edit_places(change: Mapping[str, Any], most: int) -> Iterator[tuple[str, list[str]]]:
+    """Each edit of an entry of `diffs`, with the lines that say where it is."""
+    for edit, places in zip(change["edits"], change["places"], strict=True):
+        yield edit, list(place_lines((Place(**each) for each in places), most))
 
 
 def _failure(failure: Failure) -> dict[str, Any]:

@@ -3,9 +3,10 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
+from harness.graphs.diff.places import place_lines
 from harness.graphs.diff.rows import CHANGED, side_by_side, unified
 from harness.model.report import count
-from harness.reporting.groups import Group, Member
+from harness.reporting.groups import Group, Member, telling_edits
 
 _FEW_GROUPS = 4
 SIGN_COLOURS = {"+": "green", "-": "red"}
@@ -39,6 +40,9 @@ def group_lines(
             yield f"{_INDENT}and {count(len(rest), 'other edit')}; -v lists all", ""
         example = group.example
         yield f"{_INDENT}e.g. {place(example)}", ""
+        edits = telling_edits(example) if example.change else ()
+        places = (each for edit in edits for each in edit.places)
+        yield from ((_INDENT + line, "") for line in place_lines(places, None if whole else 2))
         for line in _example(example, None if whole else room):
             cut = line if whole or len(line) <= width - 5 else f"{line[: max(width - 8, 40)]}..."
             yield _INDENT + cut, SIGN_COLOURS.get(line[:1], "") if example.change else ""

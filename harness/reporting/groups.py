@@ -55,18 +55,18 @@ def group_changes(members: Iterable[Member]) -> Iterator[Group]:
     """Groups the graphs that have the same edits. A costly edit outweighs the others."""
     alike: defaultdict[Hashable, list[Member]] = defaultdict(list)
     for member in members:
-        alike[frozenset(each.cause for each in _telling(member))].append(member)
+        alike[frozenset(each.cause for each in telling_edits(member))].append(member)
     for same_causes in alike.values():
         # One graph with other numbers than 300 others must not hide among them.
         variants: defaultdict[Hashable, list[Member]] = defaultdict(list)
         for member in same_causes:
-            values = frozenset(each.text for each in _telling(member) if each.has_values)
+            values = frozenset(each.text for each in telling_edits(member) if each.has_values)
             variants[values].append(member)
         are_few = len(variants) <= _FEW_VARIANTS
         yield from map(_group, variants.values() if are_few else [same_causes])
 
 
-def _telling(member: Member) -> Sequence[Edit]:
+def telling_edits(member: Member) -> Sequence[Edit]:
     assert member.change
     edits = member.change.edits
     fusions, copies = ([each for each in edits if each.cost == cost] for cost in (FUSION, COPY))
@@ -82,7 +82,7 @@ def _group(members: list[Member]) -> Group:
         graphs.update({edit.cause for edit in change.edits})
         for edit in change.edits:
             by_cause[edit.cause].append(edit)
-    telling = {edit.cause: edit.cost for edit in _telling(members[0])}
+    telling = {edit.cause: edit.cost for edit in telling_edits(members[0])}
     causes = [_common_text(by_cause[cause]) for cause in telling]
     others = [cause for cause in by_cause if cause not in telling]
     others.sort(key=lambda cause: not by_cause[cause][0].cost)

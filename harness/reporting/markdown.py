@@ -8,6 +8,7 @@ from typing import Any
 from harness.graphs.diff.rows import side_by_side, unified
 from harness.model.report import count
 from harness.model.unchecked import CAUSES
+from harness.reporting.data import edit_places
 
 _Data = Mapping[str, Any]
 
@@ -56,6 +57,8 @@ def _group(number: int, group: _Data, cells: Mapping[Any, _Data], data: _Data) -
         yield _block("text", "\n".join(said or [cell["reason"]]).splitlines())
     else:
         change = data["diffs"][example["diff"]]
+        if places := dict.fromkeys(line for _, lines in edit_places(change, 3) for line in lines):
+            yield _block("text", list(places)[:_CASES])
         yield _block("diff", list(unified(side_by_side(change["before"], change["after"]))))
     if cell["rerun"]:
         yield _block("sh", [cell["rerun"]], columns=2000)

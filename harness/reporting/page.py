@@ -16,6 +16,7 @@ from harness.model.modes import Mode, columns_for, describe
 from harness.model.report import count
 from harness.model.unchecked import CAUSES
 from harness.reporting.cells import FINE_OUTCOMES, OUTCOME_LETTERS
+from harness.reporting.data import edit_places
 
 _Data = Mapping[str, Any]
 
@@ -29,7 +30,7 @@ def render(data: _Data) -> str:
         lstrip_blocks=True,
     )
     environment.filters.update(count=count, runs=_runs)
-    environment.globals.update(side_by_side=side_by_side, marked=marked)
+    environment.globals.update(side_by_side=side_by_side, marked=marked, edit_places=edit_places)
     assets = resources.files("harness.reporting") / "templates"
     style, script = ((assets / name).read_text("utf-8") for name in ("page.css", "page.js"))
     details: dict[str, int] = {}  # The modes of a case often fail alike.

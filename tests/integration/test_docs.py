@@ -23,7 +23,7 @@ def test_the_inline_example(project):
     start = blocks("README.md", "python")[0].partition("@case")[0]
     source = project.write("cases/views.py", blocks("docs/goldens.md", "python")[0], prelude=start)
     project.run("--update-goldens").assert_outcomes(passed=2)
-    assert "views.sine_pair(t0, t1)" in source.read_text()
+    assert "views.sine_pair(as_strided_" in source.read_text()
 
 
 def test_the_examples_of_cases(project):

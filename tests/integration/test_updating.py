@@ -61,13 +61,13 @@ def test_a_changed_graph_is_a_diff_and_the_command_accepts_it(recorded):
     result.stdout.fnmatch_lines(
         [
             "*The aot graph differs from the golden goldens/ops/second.golden",
-            "  -    t2: f32[[]4][[]1] = aten.add.Tensor(t1, 1)",
-            "  +    t2: f32[[]4][[]1] = aten.mul.Tensor(t1, 3)",
+            "  -    add: f32[[]4][[]1] = aten.add.Tensor(out1, 1)",
+            "  +    mul: f32[[]4][[]1] = aten.mul.Tensor(out1, 3)",
             "accept: pytest --update-goldens cases/ops.py::second",
         ]
     )
     coloured = recorded.run("--color=yes", "--junitxml=out.xml").stdout.str()
-    assert "\x1b[31m  -    t2" in coloured and "\x1b[32m  +    t2" in coloured
+    assert "\x1b[31m  -    add" in coloured and "\x1b[32m  +    mul" in coloured
     assert "#x1B" not in (recorded.root / "out.xml").read_text()
     recorded.run("--update-goldens", "cases/ops.py::second").assert_outcomes(passed=2)
     recorded.run().assert_outcomes(passed=4)

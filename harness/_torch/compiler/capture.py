@@ -15,12 +15,14 @@ from torch._logging._internal import log_registry
 
 from harness._torch.compiler.backends import watching_backend
 from harness._torch.compiler.counters import inductor_counters
+from harness._torch.compiler.notes import notes_on, size_sources
 from harness._torch.compiler.pass_hooks import Pass, intercepting_passes
-from harness._torch.compiler.printing import graph_text, with_kernel_names
+from harness._torch.compiler.printing import as_logged, graph_text, with_kernel_names
 from harness._torch.compiler.replays import intercepting_inductor
 from harness._torch.moved import UnsupportedTorchError
 from harness._torch.patches import Patch
 from harness.graphs.compilation import Compilation, PassRun
+from harness.graphs.notes import with_notes
 from harness.graphs.parse import strip_colour
 
 # Artifact name: the stage that it logs, and at which level.
@@ -30,6 +32,7 @@ _ARTIFACTS = {
     "post_grad_graphs": ("post_grad", logging.DEBUG),
 }
 _BREAK = re.compile(r"Graph break.* in user code at (.+)\n(?:Graph Break Reason: )?(.*)")
+_Listener = Callable[[logging.LogRecord], None]
 
 
 class Capture:
@@ -69,7 +72,18 @@ class Capture:
         first = next(iter(self._by_id), compile_id)
         return bool(compile_id and first and compile_id.frame_id != first.frame_id)
 
-    def add(self, stage: str, message: str) -> None:
+    def add_record(self, stage: str, record: logging.LogRecord) -> None:
+        printed = []
+
+        def noting(show: Callable[..., str], module: Any, *args: Any, **kwargs: Any) -> str:
+            printed.append(module)
+            return show(module, *args, **kwargs)
+
+        with Patch.PRINT.wrap(noting):  # torch prints a graph only when its record is read.
+            message = record.getMessage()
+        self._add(stage, message, printed[0] if printed else None)
+
+    def _add(self, stage: str, message: str, module: torch.fx.GraphModule | None) -> None:
         text, compile_id = strip_colour(message), CompileContext.current_compile_id()
         if stage == "dynamo" and self._allows_breaks and _is_inside_an_op():
             self._foreign.add(compile_id)
@@ -77,7 +91,11 @@ class Capture:
         if not text.startswith("TRACED GRAPH") or self._is_foreign(compile_id):
             return
         self._records.append(text)
-        text = with_kernel_names(text)
+        if module is None:
+            raise UnsupportedTorchError(f"the {stage} log is not printed by print_readable")
+        notes = notes_on(module)
+        notes.sizes = size_sources() if stage == "dynamo" else {}
+        text = with_notes(with_kernel_names(text), notes)
         if stage == "dynamo":
             self.count()
             # When Dynamo restarts a compile, this replaces the abandoned attempt.
@@ -86,12 +104,12 @@ class Capture:
                 logs, _made_symbols(), self.call, self._reasons, frame
             )
         elif compilation := self.current():
-            is_backward = self._in_backward or "= Backward graph" in text
+            is_backward = self._in_backward or "= Backward graph" in text.split("\n", 2)[1]
             compilation.logs.setdefault(stage + "_backward" * is_backward, []).append(text)
 
-    def add_break(self, message: str) -> None:
+    def add_break(self, record: logging.LogRecord) -> None:
         # A break inside a helper is met again for each of its callers.
-        if (found := _BREAK.match(message)) and not _is_inside_an_op():
+        if (found := _BREAK.match(record.getMessage())) and not _is_inside_an_op():
             self.breaks.setdefault(found[1], found[2])
 
     def count(self) -> None:
@@ -128,7 +146,8 @@ class Capture:
             self._in_backward = False
 
     def _add_post_grad(self, module: torch.fx.GraphModule) -> None:
-        self.add("post_grad", f"TRACED GRAPH\n ===== AFTER POST GRAD =====\n {graph_text(module)}")
+        title = "TRACED GRAPH\n ===== AFTER POST GRAD =====\n "
+        self._add("post_grad", title + as_logged(module), module)
 
     def add_replay(self, module: torch.fx.GraphModule) -> None:
         self.is_replay = True
@@ -161,8 +180,8 @@ def capturing(allows_breaks: bool = False, may_rewrite: bool = False) -> Iterato
     for module in ("_dynamo.output_graph", "_functorch.aot_autograd", "_inductor.compile_fx"):
         importlib.import_module(f"torch.{module}")
     capture = Capture(allows_breaks)
-    listeners: dict[str, tuple[int, Callable[[str], None]]] = {
-        name: (level, functools.partial(capture.add, stage))
+    listeners: dict[str, tuple[int, _Listener]] = {
+        name: (level, functools.partial(capture.add_record, stage))
         for name, (stage, level) in _ARTIFACTS.items()
     }
     if allows_breaks:
@@ -186,12 +205,12 @@ def capturing(allows_breaks: bool = False, may_rewrite: bool = False) -> Iterato
 
 
 @contextmanager
-def _tapped(logger: logging.Logger, level: int, listen: Callable[[str], None]) -> Iterator[None]:
+def _tapped(logger: logging.Logger, level: int, listen: _Listener) -> Iterator[None]:
     # Unlike a handler, this works under logging.disable and dictConfig, and keeps TORCH_LOGS as is.
     user_wants, pass_on = logger.isEnabledFor, logger.handle
 
     def handle(record: logging.LogRecord) -> None:
-        listen(record.getMessage())
+        listen(record)
         if user_wants(record.levelno):
             pass_on(record)
 

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch.fx.graph import CodeGen
 
+from harness._torch.compiler.notes import notes_on
 from harness._torch.patches import Patch
-from harness.graphs.parse import strip_colour
+from harness.graphs.notes import with_notes
+from harness.graphs.parse import STRING, strip_colour
 
-_NUMBERS = re.compile(r"kernel_idx = (\d+), constant_args_idx = (\d+)(.*)")
+_NUMBERS = re.compile(rf"#.*|{STRING}|kernel_idx = (\d+), constant_args_idx = (\d+)(.*)")
 _CLONED = re.compile(r"tensors_to_clone = \[(.*?)\]")
 # Only a launch's first, functional form says what it writes. torch may use a number again, so this
 # is keyed by the identity of the launch's constants, which it keeps alive.
@@ -17,14 +19,21 @@ _WRITTEN: dict[int, tuple[object, str]] = {}
 
 
 def graph_text(module: torch.fx.GraphModule) -> str:
+    """The graph as it would be logged, with the notes on it."""
+    return with_notes(with_kernel_names(as_logged(module)), notes_on(module))
+
+
+def as_logged(module: torch.fx.GraphModule) -> str:
     # A joint graph's own code generator unpacks its arguments, which is not part of the graph.
     with Patch.GRAPH_CODE.replace(CodeGen(), on=module.graph):
         text = module.print_readable(False, include_stride=True, include_device=True)
-    return with_kernel_names(strip_colour(text))
+    return strip_colour(text)
 
 
 def with_kernel_names(text: str) -> str:
     def named(match: re.Match[str]) -> str:
+        if match[1] is None:
+            return match[0]
         from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table as table
 
         given, rest = table.get_constant_args(int(match[2])), match[3]
@@ -38,7 +47,7 @@ def with_kernel_names(text: str) -> str:
         _, written = _WRITTEN.get(id(given), (None, ""))
         return f"kernel = {name!r}{written}{listed}{rest}"
 
-    return _NUMBERS.sub(named, text)
+    return _NUMBERS.sub(named, text) if "kernel_idx" in text else text
 
 
 def _plain(value: Any) -> object:

@@ -6,7 +6,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from harness.graphs.diff.changes import Edit
-from harness.graphs.diff.statements import ARITHMETIC, DEF, GETITEM, INPUT, RETURN, Statement
+from harness.graphs.diff.statements import (
+    ARITHMETIC,
+    DEF,
+    GETITEM,
+    INPUT,
+    ORIGIN,
+    RETURN,
+    Statement,
+)
 from harness.graphs.parse import UnreadableGraphError, parse_expression
 from harness.graphs.types import tensor_parts
 
@@ -20,6 +28,7 @@ _SUBJECTS = {
     RETURN: "the result",
     GETITEM: "an element of a result",
     ARITHMETIC: "an operator",
+    ORIGIN: "the origin of a size or an input",
 }
 _PARTS = ("dtype", "shape", "strides", "device")
 
@@ -42,6 +51,8 @@ def form_edits(old: Statement, new: Statement) -> Iterator[Edit]:
         yield Edit(f"`{old.callee}` became `{new.callee}`")
     elif old.callee in (DEF, INPUT):
         yield Edit(f"{'a graph' if old.callee == DEF else 'an input'} has another name")
+    elif old.callee == ORIGIN:
+        yield _became(subject(old), old.form, new.form)
     elif old.callee == RETURN:
         yield Edit("the graph returns more, fewer or other values")
     elif (before := _arguments(old.form)) and (after := _arguments(new.form)):

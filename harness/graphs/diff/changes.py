@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+from harness.graphs.notes import Place
 
 COPY, FUSION = "copy", "fusion"
 
@@ -21,6 +23,8 @@ class Edit:
     op: str = ""  # That makes the copy, or that was fused.
     size: str = ""  # Of a copy.
     bytes: int | None = None  # Of a copy whose sizes are not symbolic.
+    at: tuple[int, ...] = field(default=(), compare=False)  # Its statements in the new graph.
+    places: tuple[Place, ...] = ()  # Where those come from.
 
     @property
     def text(self) -> str:
@@ -39,4 +43,8 @@ class GraphChange:
         # Many modes share a graph, and a controller keeps them all.
         texts = (sys.intern(data[key]) for key in ("stage", "before", "after"))
         stage, before, after = texts
-        return cls(stage, before, after, tuple(Edit(**each) for each in data["edits"]))
+        edits = (
+            Edit(**{**each, "at": (), "places": tuple(Place(**one) for one in each["places"])})
+            for each in data["edits"]
+        )
+        return cls(stage, before, after, tuple(edits))

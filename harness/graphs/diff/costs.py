@@ -24,6 +24,20 @@ class CopySize(NamedTuple):
         return "*".join([f"{self.factor:,}", *self.symbols]) + " bytes"
 
 
+class Patch(NamedTuple):
+    """The statements that were removed and added together."""
+
+    removed: list[Statement]
+    added: list[Statement]
+    at: tuple[int, ...]  # Where that is in the new graph.
+
+
+class Copy(NamedTuple):
+    at: int
+    op: str
+    size: CopySize
+
+
 def size_of(annotation: str) -> CopySize | None:
     if not (parts := tensor_parts(annotation)):
         return None
@@ -44,15 +58,16 @@ def _factors(size: str) -> list[str]:
 
 def _copies(
     graph: Sequence[Statement], indices: Iterable[int], is_final: bool, also: Collection[str] = ()
-) -> Iterator[tuple[Statement, CopySize]]:
-    for each in (graph[index] for index in indices):
+) -> Iterator[Copy]:
+    for index in indices:
+        each = graph[index]
         is_write = each.builtin in also or _WRITE_BACKS.fullmatch(each.builtin)
         if each.builtin in _COPIES or (is_final and is_write):
             if each.builtin == "copy_" and len(set(each.operands)) == 1:
                 continue  # Inductor drops a copy of a tensor to itself.
             annotation = each.type or (graph[each.operands[0]].type if each.operands else "")
             if size := size_of(annotation):
-                yield each, size
+                yield Copy(index, each.op, size)
 
 
 def new_copies(
@@ -61,42 +76,39 @@ def new_copies(
     removed: Sequence[int],
     added: Sequence[int],
     is_final: bool,
-) -> Iterator[tuple[str, CopySize]]:
-    """The op and size of each added copy that no removed one as large makes up for."""
+) -> Iterator[Copy]:
+    """Each added copy that no removed one as large makes up for."""
     credit: Counter[tuple[str, ...]] = Counter()
-    for _, size in _copies(old, removed, is_final):
+    for _, _, size in _copies(old, removed, is_final):
         credit[size.symbols] += size.factor
     no_longer_in_place = {old[at].builtin[:-1] for at in removed if old[at].builtin.endswith("_")}
-    for statement, size in _copies(new, added, is_final, no_longer_in_place):
-        credit[size.symbols] -= size.factor
-        if credit[size.symbols] < 0:
-            yield statement.op, size
+    for copy in _copies(new, added, is_final, no_longer_in_place):
+        credit[copy.size.symbols] -= copy.size.factor
+        if credit[copy.size.symbols] < 0:
+            yield copy
 
 
-def copy_edits(copies: Iterable[tuple[str, CopySize]]) -> Iterator[Edit]:
+def copy_edits(copies: Sequence[Copy]) -> Iterator[Edit]:
     """One edit for all the copies that an op makes."""
     totals: Counter[tuple[str, tuple[str, ...]]] = Counter()
-    for op, size in copies:
+    for _, op, size in copies:
         totals[op, size.symbols] += size.factor
     for (op, symbols), factor in totals.items():
         cause, size = f"new copy: `{op}`", CopySize(factor, symbols)
         known = None if symbols else factor
-        yield Edit(cause, f"{cause} of {size}", COPY, op=op, size=str(size), bytes=known)
+        at = tuple(each.at for each in copies if (each.op, each.size.symbols) == (op, symbols))
+        yield Edit(cause, f"{cause} of {size}", COPY, op=op, size=str(size), bytes=known, at=at)
 
 
-def lost_fusions(
-    patches: Sequence[tuple[list[Statement], list[Statement]]], traced: Collection[str] | None
-) -> Iterator[Edit]:
-    """The fused ops that gave way to their parts.
-
-    A patch is the statements removed and added together. `traced` are the stage before's ops.
-    """
+def lost_fusions(patches: Sequence[Patch], traced: Collection[str] | None) -> Iterator[Edit]:
+    """The fused ops that gave way to their parts. `traced` are the stage before's ops."""
     counted = [
-        [Counter(each.op for each in side if each.computes) for side in patch] for patch in patches
+        [Counter(each.op for each in side if each.computes) for side in patch[:2]]
+        for patch in patches
     ]
     # A part that writes in place may stand apart from the rest of what was fused.
     apart = Counter(op for gone, come in counted if not gone for op in come.elements())
-    for (removed, _), (gone, come) in zip(patches, counted, strict=True):
+    for (removed, _, at), (gone, come) in zip(patches, counted, strict=True):
         fused = {each.op for each in removed if each.is_custom or _FUSED.fullmatch(each.builtin)}
         is_in_place = any(each.is_custom and not each.type for each in removed)
         parts = [*come.elements(), *(apart.elements() if fused and is_in_place else ())]
@@ -105,4 +117,4 @@ def lost_fusions(
                 traced is not None and op not in traced and any(map(traced.__contains__, parts))
             )
             if was_put_in or len(parts) > gone.total():
-                yield Edit(f"lost fusion: `{op}`", cost=FUSION, op=op)
+                yield Edit(f"lost fusion: `{op}`", cost=FUSION, op=op, at=at)

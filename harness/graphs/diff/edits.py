@@ -1,14 +1,18 @@
 """The edits that turn one graph into another, named so that other graphs can share them."""
 
 import functools
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from harness.graphs.diff.alterations import form_edits, subject, type_changes, type_edit
 from harness.graphs.diff.changes import FUSION, Edit, GraphChange
-from harness.graphs.diff.costs import copy_edits, lost_fusions, new_copies
+from harness.graphs.diff.costs import Patch, copy_edits, lost_fusions, new_copies
 from harness.graphs.diff.pairing import Pairing, in_common
+from harness.graphs.diff.places import with_places
 from harness.graphs.diff.statements import DEF, GETITEM, INPUT, Statement, read_statements
+from harness.graphs.notes import Place
 from harness.model.stages import STAGES
 
 _MADE_FROM = {
@@ -24,8 +28,12 @@ _OLD, _NEW = 0, 1
 _Place = tuple[int, int]  # A side, and a statement's index there.
 
 
-def changes_between(expected: Mapping[str, str], actual: Mapping[str, str]) -> list[GraphChange]:
-    """How each stage changed, between two sets of canonical texts."""
+def changes_between(
+    expected: Mapping[str, str],
+    actual: Mapping[str, str],
+    places: Mapping[str, Sequence[Place | None]] | None = None,
+) -> list[GraphChange]:
+    """How each stage changed, between two sets of canonical texts. `places` are of `actual`."""
     changes = []
     for stage in STAGES:
         before, after = expected.get(stage, ""), actual.get(stage, "")
@@ -34,6 +42,8 @@ def changes_between(expected: Mapping[str, str], actual: Mapping[str, str]) -> l
         old_source, source = (each.get(_MADE_FROM.get(stage, "")) for each in (expected, actual))
         if before and after:
             edits = compared(before, after).edits(stage, source)
+            if places and stage in places:
+                edits = with_places(edits, compared(before, after).pairing.new, places[stage])
         else:
             edits = [Edit(f"the {stage} graph is {'new' if after else 'gone'}")]
         is_idle = before not in ("", old_source) and after in ("", source)
@@ -71,24 +81,37 @@ class GraphDiff:
         patches = []
         whole: tuple[list[int], list[int]] = [], []  # Graphs that only one side has.
         for removed, added in self._patches().values():
-            patch = [old[at] for at in removed], [new[at] for at in added]
-            patches.append(patch)
-            if any(each.callee == DEF for side in patch for each in side):
+            where = tuple(added or self._successors(removed))
+            patches.append(
+                patch := Patch([old[at] for at in removed], [new[at] for at in added], where)
+            )
+            if any(each.callee == DEF for each in (*patch.removed, *patch.added)):
                 found.append(Edit(f"there is a graph or subgraph {'more' if added else 'fewer'}"))
                 whole[_OLD].extend(removed)
                 whole[_NEW].extend(added)
                 continue
             copies += (own := list(new_copies(old, new, removed, added, is_final)))
             if len(own) < len(removed) + len(added):
-                found.append(_replacement(*patch))
+                found.append(replace(_replacement(patch.removed, patch.added), at=where))
         for removed, added in [whole, *(([a], [b]) for a, b in sorted(self._paired[_OLD].items()))]:
             copies += new_copies(old, new, removed, added, is_final)
-        found += [edit for edits in self.altered.values() for edit in edits]
+        for index, edits in self.altered.items():
+            found += [replace(edit, at=(self.pairing.forward[index],)) for edit in edits]
         traced = {each.op for each in read_statements(source)} if source and patches else None
         found[:0] = [*lost_fusions(patches, traced), *copy_edits(copies)]
         if self._is_reordered:
             found.append(Edit("statements are in another order"))
-        return list(dict.fromkeys(found)) or [Edit("only names or spelling differ")]
+        merged: dict[Edit, list[int]] = {}
+        for edit in found or [Edit("only names or spelling differ")]:
+            merged.setdefault(edit, []).extend(edit.at)
+        return [replace(edit, at=tuple(at)) for edit, at in merged.items()]
+
+    def _successors(self, removed: Sequence[int]) -> list[int]:
+        """The statement that now stands after the removed ones, or before them at the end."""
+        forward, old = self.pairing.forward, self.pairing.old
+        after, before = range(removed[-1], len(old)), range(removed[0], -1, -1)
+        near = (at for side in (after, before) for at in side if at in forward)
+        return [*itertools.islice((forward[at] for at in near if not old[at].is_structure), 1)]
 
     # A patch is a set of statements without a partner that belong together.
     def _root(self, place: _Place) -> _Place:

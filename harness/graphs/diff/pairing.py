@@ -87,8 +87,8 @@ def _value_numbers(statements: list[Statement], numbers: dict[Hashable, int]) ->
             ordinals[index] = len(ordinals)
             signature = numbers.setdefault(tuple(signatures[index]), len(numbers))
         elif each.callee == INPUT and not each.form:
-            # An input without a name is known by its place only among the same inputs.
-            origin = signature, index - each.function
+            # An input with only a number is known by its place, among the same inputs.
+            origin = each.name if "_" in each.name else (signature, index - each.function)
         key = ordinals.get(each.function), _text(each), origin
         found.append(numbers.setdefault(key, len(numbers)))
     return found

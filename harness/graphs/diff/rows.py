@@ -1,4 +1,4 @@
-"""Two graphs side by side. A line whose temporaries are only renumbered counts as unchanged."""
+"""Two graphs side by side. A line whose values are only renamed counts as unchanged."""
 
 import itertools
 import re
@@ -10,6 +10,7 @@ from harness.graphs.diff.pairing import in_common
 from harness.graphs.diff.statements import DEF, INPUT
 
 SAME, CHANGED, SKIPPED = "same", "changed", "skipped"
+_VARYING = re.compile(r"(?<=^t)\d+$|_[\da-f]{3}(_\d+)?$")  # The number or suffix of a name.
 
 
 class Row(NamedTuple):
@@ -45,12 +46,20 @@ def _identities(
     for side, statements in ((old, pairing.old), (new, pairing.new)):
         for each in statements:
             if each.callee not in (DEF, INPUT):
-                side[each.line] = object()
+                side[each.line : each.lines.stop] = [object() for _ in each.lines]
     for one, other in pairing.forward.items():
         first, second = pairing.old[one], pairing.new[other]
         is_same = one not in comparison.altered and first.type == second.type
-        if is_same and first.callee not in (DEF, INPUT):
-            new[second.line] = old[first.line]
+        if first.callee in (DEF, INPUT):
+            continue
+        if is_same and len(first.lines) == len(second.lines):
+            new[second.line : second.lines.stop] = old[first.line : first.lines.stop]
+        elif first.lines[1:] and second.lines[1:]:  # Of a wrapped one, only some lines change.
+            for side, texts, lines in (
+                (old, old_lines, first.lines),
+                (new, new_lines, second.lines),
+            ):
+                side[lines.start : lines.stop] = [(one, texts[at]) for at in lines]
     return old, new
 
 
@@ -81,7 +90,7 @@ def marked(line: str, other: str | None) -> list[tuple[str, bool]]:
     if other is None:
         return [(line, False)]
     tokens, others = (re.findall(r"\w+|\W", each) for each in (line, other))
-    unnumbered = ([re.sub(r"^t\d+$", "t0", token) for token in each] for each in (tokens, others))
+    unnumbered = ([_VARYING.sub("", token) for token in each] for each in (tokens, others))
     shared = {at for at, _ in in_common(*unnumbered)}
     runs = itertools.groupby(enumerate(tokens), lambda pair: pair[0] not in shared)
     return [("".join(token for _, token in run), differs) for differs, run in runs]

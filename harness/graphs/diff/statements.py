@@ -1,4 +1,4 @@
-"""Reads canonical text as statements that do not depend on how temporaries are numbered."""
+"""Reads canonical text as statements that do not depend on how values are named."""
 
 import ast
 import re
@@ -6,27 +6,32 @@ from dataclasses import dataclass
 
 from harness.graphs.flow import VIEWS
 from harness.graphs.parse import UnreadableGraphError, parse_expression
+from harness.graphs.wrapping import signature_parts, unwrapped
 
 # What a statement calls if it calls no function.
 DEF, INPUT, RETURN, GETITEM, ARITHMETIC = "def", "input", "return", "getitem", "arithmetic"
+ORIGIN = "origin"  # A comment that says where a size or the inputs come from.
 VALUE = "_"
 
-_HEADER = re.compile(r"def ([^(]*)\((.*)\):")
-_PARAMETER = re.compile(r"(?:[^,()\[\]]|\[[^\]]*\]|\([^()]*(?:\([^()]*\)[^()]*)*\))+")
-_ASSIGNMENT = re.compile(r"(t\d+|_)(?:: (.+?))? = (.*)")
-_UNNAMED = re.compile(r"arg\d+")
+_ASSIGNMENT = re.compile(r"(\w+)(?:: (.+?))? = (.*)")
+UNNAMED = re.compile(r"arg(\d+|_[\da-f]{3}(_\d+)?)")
 _BUILTIN = ("aten", "prims", "torch", "math", "operator", "self", VALUE)
 
 
 @dataclass(frozen=True)
 class Statement:
-    line: int
+    lines: range
     function: int  # The index of its `def`.
     callee: str
     op: str  # What runs: the callee, unless that is a wrapper such as `auto_functionalized`.
     type: str
     form: str  # The expression, with VALUE for each value that it reads.
     operands: tuple[int, ...] = ()
+    name: str = ""  # Of its value, if anything can read that.
+
+    @property
+    def line(self) -> int:
+        return self.lines.start
 
     @property
     def builtin(self) -> str:
@@ -41,7 +46,7 @@ class Statement:
 
     @property
     def is_structure(self) -> bool:
-        return self.callee in (DEF, INPUT, RETURN, GETITEM)
+        return self.callee in (DEF, INPUT, RETURN, GETITEM, ORIGIN)
 
     @property
     def is_size(self) -> bool:
@@ -59,22 +64,28 @@ def read_statements(text: str) -> list[Statement]:
     statements: list[Statement] = []
     scope: dict[str, int] = {}
     function = 0
-    for number, line in enumerate(map(str.strip, text.split("\n"))):
-        if header := _HEADER.fullmatch(line):
+    for lines, line in unwrapped(text):
+        if line.startswith("def "):
             scope, function = {}, len(statements)
-            statements.append(Statement(number, function, DEF, DEF, "", header[1]))
-            for parameter in _PARAMETER.findall(header[2]):
-                name, _, annotation = parameter.strip().partition(": ")
+            head, parameters = signature_parts(line)
+            statements.append(Statement(lines, function, DEF, DEF, "", head[4:-1]))
+            for name, _, annotation in (each.partition(": ") for each in parameters):
                 scope[name] = len(statements)
-                form = "" if _UNNAMED.fullmatch(name) else name
-                statements.append(Statement(number, function, INPUT, INPUT, annotation, form))
-        elif line:
+                form = "" if UNNAMED.fullmatch(name) else name
+                statements.append(
+                    Statement(lines, function, INPUT, INPUT, annotation, form, (), name)
+                )
+        elif line.startswith("#"):
+            statements.append(Statement(lines, function, ORIGIN, ORIGIN, "", line[1:].strip()))
+        else:
             assignment = _ASSIGNMENT.fullmatch(line)
             name, annotation, expression = assignment.groups("") if assignment else ("", "", line)
             callee, op, form, operands = _read(expression, scope)
-            if name not in ("", "_"):
+            if name := name * (name != VALUE):
                 scope[name] = len(statements)
-            statements.append(Statement(number, function, callee, op, annotation, form, operands))
+            statements.append(
+                Statement(lines, function, callee, op, annotation, form, operands, name)
+            )
     return statements
 
 

@@ -1,6 +1,8 @@
 """`harness diff`."""
 
+import gzip
 import itertools
+import json
 import os
 import subprocess
 import sys
@@ -8,6 +10,7 @@ import sys
 import pytest
 
 from harness.cli.main import main
+from harness.graphs.diff import partners
 from harness.model import limits
 
 
@@ -50,7 +53,42 @@ def alternating(*logs):
     return [line for lines in zip(*logs, strict=False) for line in lines]
 
 
+BAR = " 50%|#####     | 1/2 [00:01<00:01,  1.00it/s]"
+
+
+def in_docker(lines):
+    """Docker cuts a long line into records, between which the other stream may write."""
+    other = json.dumps({"log": "step 1\n", "stream": "stdout"})
+    pieces = (piece for line in lines for piece in (line[:99], line[99:] + "\n"))
+    return alternating([json.dumps({"log": x, "stream": "stderr"}) for x in pieces], [other] * 99)
+
+
+def as_trace(lines, rank=None):
+    head = "V0301 10:11:12.131000 7 torch/_inductor/compile_fx.py:12] "
+
+    def heading(name):
+        ranked = {} if rank is None else {"rank": rank}
+        return head + json.dumps({"artifact": {"name": name}, **ranked, "has_payload": "0"})
+
+    payload = [f"\t{line}" for line in record("tan")[2:]]
+    found = [heading("before_post_grad_graph"), *payload]
+    for line in lines:
+        if line == "TRACED GRAPH":
+            found.append(heading("inductor_post_grad_graph"))
+        elif "=====" not in line:
+            found.append("\t" + line.replace(" /site/graph_module.py ", ""))
+    return found
+
+
 FORMS = {
+    "gzip": lambda lines: gzip.compress("\n".join(prefixed(lines)).encode()),
+    "Docker's JSON": lambda lines: in_docker(prefixed(lines)),
+    "Docker's JSON, no prefix": in_docker,
+    "TORCH_TRACE": as_trace,
+    "terminal codes": lambda lines: [f"\x1b[2K{x}\x1b[K\x1b(B\x1b]0;a\x07\x1b[?25h" for x in lines],
+    "bars": lambda lines: [BAR + x if x.startswith("    ") else x for x in lines],
+    "padded bars": lambda lines: [f"{BAR}   {x}" if "aten" in x else x for x in lines],
+    "long bars": lambda lines: ["#" * 700 + x for x in prefixed(lines)],
     "no prefix": lambda lines: lines,
     "torch's prefix": prefixed,
     "first line only": lambda lines: [
@@ -96,6 +134,62 @@ def test_logs_as_people_have_them(diff, form):
     status, output = diff(PLAIN, form([*record(), *record("exp")]))
     assert status == 1 and "1. [change] `aten.cos` became `aten.exp`" in output
     assert " 2. " not in output
+
+
+def test_a_statement_inside_other_output_is_never_skipped_in_silence(diff):
+    write = "        write = torch.ops.lib.write.default(mul);  write = None"
+    for line, status, said in [
+        (BAR + write, 1, "`lib.write` is new"),
+        (BAR + write[12:], 2, "has a statement on line 19 that cannot be read"),
+        ("    torch.ops.lib.write(x)", 0, "No difference"),  # From a traceback.
+    ]:
+        result = diff(PLAIN, [*PLAIN[:-2], line, *PLAIN[-2:]])
+        assert result[0] == status and said in result[1]
+
+
+def test_a_folder_of_traces(tmp_path, capsys):
+    for name, ops in (("a", ["sin", "cos"]), ("b", ["sin", "exp"]), ("empty", [])):
+        (tmp_path / name).mkdir()
+        for rank, op in enumerate(ops):
+            file = tmp_path / name / f"dedicated_log_torch_trace_rank_{rank}_x.log"
+            file.write_text("\n".join(as_trace(record(op), rank)))
+    assert main(["diff", str(tmp_path / "a"), str(tmp_path / "b")]) == 1
+    output = capsys.readouterr().out
+    assert "rank_1_x.log:10 [rank 1]" in output and "at model.py:3: return x.exp()" in output
+    assert main(["diff", str(tmp_path / "a"), str(tmp_path / "empty")]) == 2
+    assert "has no file dedicated_log_torch_trace*" in capsys.readouterr().err
+
+
+def test_among_many_changed_graphs_each_meets_few_and_finds_its_partner(diff, monkeypatch):
+    def graphs(factor):
+        each = (record(f"op{n}") for n in range(300))
+        return [[line.replace(", 2)", f", {factor})") for line in lines] for lines in each]
+
+    compared, candidates = [], partners._candidates
+
+    def counted(*sides):
+        compared.extend(pairs := list(candidates(*sides)))
+        return pairs
+
+    monkeypatch.setattr(partners, "_candidates", counted)
+    status, output = diff([*itertools.chain(*graphs(2))], [*itertools.chain(*graphs(3)[::-1])])
+    assert status == 1 and "2 became 3: 300 graphs" in output and len(compared) < 300 * 50
+
+
+def test_running_out_of_memory_is_not_called_nesting(diff, monkeypatch):
+    def parse(*_):
+        raise MemoryError
+
+    with monkeypatch.context() as patch:
+        patch.setattr("ast.parse", parse)
+        status, output = diff(record("erf"), PLAIN)
+    assert status == 2 and "out of memory" in output and "nested" not in output
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="It has no endless file.")
+def test_an_endless_line(capsys):
+    assert main(["diff", "/dev/zero", "/dev/zero"]) == 2
+    assert "line 1 is larger than the limit" in capsys.readouterr().err
 
 
 def test_a_change_on_one_rank(diff):
@@ -159,6 +253,9 @@ def test_a_cut_before_a_subgraph(diff):
     ("log", "cause"),
     [
         (NOISE, "no whole graph was found"),
+        (gzip.compress("\n".join(PLAIN).encode())[:-20], "ended before the end-of-stream"),
+        ([*in_docker(PLAIN), '{"log": "  x = torch'], "is not a whole record of Docker's"),
+        ([*as_trace(PLAIN)[:-2]], "on line 19 is cut short"),
         (b"", "no whole graph was found"),
         (bytes(range(256)), "no whole graph was found"),
         (record(title="Forward graph 0"), "has no post_grad graphs"),

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness.goldens.inline import InlineError, find_ordinal, replace_literal
+from harness.goldens.migration import migrate
 from harness.goldens.paths import file_stems
 from harness.goldens.store import GoldenError, Slot
 from harness.goldens.table import Golden
@@ -56,7 +57,7 @@ def test_a_file_as_editors_save_it_reads_as_the_clean_one(tmp_path, saved):
     ("old", "new", "cause"),
     [
         ("== aot", "<<<<<<< HEAD\n== aot", "merge-conflict marker on line 4"),
-        ("format 1", "format 2", "format 2, newer .* Upgrade"),
+        ("format 1", "format 3", "format 3, newer .* Upgrade"),
         ("# torch-op", "# other", "first line"),
         ("recorded with", "made by", "line 2"),
         ("== end", "== end\nmore", "text after"),
@@ -70,6 +71,16 @@ def test_damage_is_named_with_the_file(tmp_path, old, new, cause):
     assert old in FORMAT_1
     with pytest.raises(GoldenError, match=rf"case\.golden: .*{cause}"):
         read(tmp_path, FORMAT_1.replace(old, new, 1))
+
+
+def test_format_2_has_room_for_ranks():
+    golden = parse_golden(FORMAT_1)
+    assert migrate(golden) and not migrate(golden)
+    for place in ("rank1", "cuda-rank10"):
+        golden.record(MODE, (2, 13), graph(place), place)
+    text = format_golden(golden)
+    assert f"== aot on rank1: {MODE}" in text and parse_golden(text) == golden
+    assert golden.graphs(MODE, (2, 13), "rank1") == graph("rank1") != golden.graphs(MODE, (2, 13))
 
 
 def test_a_file_cut_anywhere_is_cut_short(tmp_path):

@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from harness.graphs.canonical import canonical
+from harness.graphs.canonical import Signature, numbered
 from harness.graphs.parse import UnreadableGraphError, parse_graph
 
 
@@ -18,7 +18,7 @@ def log(parameters, body):
 
 def printed(parameters, body, dynamo=None, order=()):
     source = parse_graph(log(dynamo, "return ()")) if dynamo else None
-    return canonical(parse_graph(log(parameters, body)), "f", source, order)
+    return numbered(parse_graph(log(parameters, body)), Signature("f", "cpu", order, source)).text
 
 
 PARAMETERS = 'arg0_1: "Sym(s77)", arg1_1: "f32[s77][1]cpu", arg2_1: "f32[2, s77][s77, 1]cpu"'
@@ -154,7 +154,7 @@ def test_an_argument_cannot_be_mistaken_for_a_temporary():
 
 def test_merged_inputs_get_no_users_name():
     text = printed('base: "f32[8][1]"', "return base", 'L_a_: "f32[5][1]", L_b_: "f32[5][1]"')
-    assert text.startswith("def f(arg0: f32[8][1]):")
+    assert text.startswith("def f(arg0: f32[8][1]):\n    # traced: a\n    # traced: b\n")
 
 
 def test_nested_graphs_are_kept():
@@ -162,8 +162,9 @@ def test_nested_graphs_are_kept():
         '\n    class true_graph_0(torch.nn.Module):\n        def forward(self, y: "f32[2][1]"):'
         "\n            z = torch.ops.aten.sin.default(y)\n            return z"
     )
-    assert "    def true_graph_0(arg0: f32[2][1]):\n        t0 = aten.sin(arg0)" in canonical(
-        parse_graph(text), "f"
+    assert (
+        "    def true_graph_0(arg0: f32[2][1]):\n        t0 = aten.sin(arg0)"
+        in numbered(parse_graph(text), Signature("f")).text
     )
 
 

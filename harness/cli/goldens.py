@@ -1,7 +1,7 @@
-"""`harness drop-versions`."""
+"""`harness drop-versions` and `harness migrate`, which edit goldens without running a case."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from harness.cli.diff import TROUBLE
@@ -9,22 +9,19 @@ from harness.goldens.inline import InlineError
 from harness.goldens.orphans import is_ours
 from harness.goldens.paths import SUFFIX
 from harness.goldens.store import GoldenError, Slot, inline_slots
-from harness.goldens.table import Version
+from harness.goldens.table import Golden
 from harness.model.report import count
 
 
-def drop_versions(paths: Sequence[Path], oldest: Version | None, newest: Version | None) -> int:
+def edit_goldens(command: str, paths: Sequence[Path], change: Callable[[Golden], bool]) -> int:
     errors = [f"{path} does not exist." for path in paths if not path.exists()]
     seen = written = 0
     for slot in _slots(paths or [Path("goldens"), Path("cases")], errors):
         seen += 1
         try:
-            with slot.editing() as current:
-                golden = current.read()
-                if golden.keep_versions(oldest, newest):
-                    current.write(golden)
-                    written += 1
-                    print(f"updated {slot}")
+            if slot.edit(change):
+                written += 1
+                print(f"updated {slot}")
         except GoldenError as error:
             errors.append(str(error))
     if seen:
@@ -32,7 +29,7 @@ def drop_versions(paths: Sequence[Path], oldest: Version | None, newest: Version
     elif not errors:
         errors.append("No golden was found. Run this beside goldens/, or name the folders.")
     for message in errors:
-        print(f"harness drop-versions: {message}", file=sys.stderr)
+        print(f"harness {command}: {message}", file=sys.stderr)
     return TROUBLE if errors else 0
 
 

@@ -1,0 +1,99 @@
+"""Reads from a live graph what its log leaves out: source lines, constants, sources of sizes."""
+
+import ctypes
+import functools
+import hashlib
+import re
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch._guards import TracingContext
+from torch._subclasses.fake_tensor import FakeTensor
+
+from harness._torch.ops.interception import unobserved
+from harness.graphs.notes import Notes, Place, SizeSource
+from harness.system.origins import origin_of_file
+
+_SPELLED_OUT = 16  # The most elements of a constant that are printed.
+_FRAME = re.compile(r'^ *File "(.+)", line (\d+), in .*(?:\n {4}(.*))?', re.MULTILINE)
+_QUERY = re.compile(r"(.*?)(?:\.(size|stride|storage_offset)\(\)(?:\[(\d+)\])?)?")
+
+
+def notes_on(module: torch.fx.GraphModule) -> Notes:
+    notes = Notes()
+    for node in module.graph.nodes:
+        stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+        path = next((str(each[0]) for each in reversed(stack.values())), "")
+        if place := _place(path, node.stack_trace or ""):
+            notes.places[node.name] = place
+        # Frozen parameters are the model's weights, which are no part of its program.
+        if node.op == "get_attr" and not node.target.startswith("_frozen_param"):
+            value = functools.reduce(getattr, node.target.split("."), module)
+            if text := _constant(value):
+                notes.constants[node.name] = text
+    for name, child in module.named_children():
+        if isinstance(child, torch.fx.GraphModule):
+            notes.subgraphs[name] = notes_on(child)
+    return notes
+
+
+@functools.lru_cache(maxsize=4096)
+def _place(module: str, stack_trace: str) -> Place | None:
+    """The innermost frame that is not torch's."""
+    for file, line, code in reversed(_FRAME.findall(stack_trace)):
+        if origin_of_file(file).is_under_test:
+            # From `L['self']._modules['layers'][0].mlp` and the like.
+            words = re.findall(r"\w+", re.sub(r"\bgetattr\(|\b[LG]\[|\._modules\b", " ", module))
+            return Place(".".join(words[words[:1] == ["self"] :]), file, int(line), code.strip())
+    return None
+
+
+def _constant(value: object) -> str:
+    if isinstance(value, FakeTensor):
+        value = value.constant
+    if type(value) is not torch.Tensor or value.is_meta or value.is_mkldnn or value.is_nested:
+        return ""
+    with unobserved():
+        plain = value.dequantize() if value.is_quantized else value.detach().to_dense()
+        plain = plain.cpu().resolve_conj().resolve_neg().contiguous()
+        if 0 < plain.numel() <= _SPELLED_OUT:
+            with suppress(RuntimeError):  # A packed dtype has no Python numbers.
+                return f"tensor({_shortest(plain)}, dtype={value.dtype})"
+        digest = hashlib.sha256(ctypes.string_at(plain.data_ptr(), plain.nbytes)).hexdigest()
+        return f"tensor(size={list(value.shape)}, dtype={value.dtype}, sha256={digest[:16]!r})"
+
+
+def _shortest(tensor: torch.Tensor) -> str:
+    """The elements, each with the fewest digits that give it back in its dtype."""
+
+    def short(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(short, value))
+        if not isinstance(value, float):
+            return value
+        near = (float(f"{value:.{digits}g}") for digits in range(1, 18))
+        return next((each for each in near if tensor.new_tensor(each).item() == value), value)
+
+    return repr(short(tensor.tolist()))
+
+
+def size_sources() -> dict[str, list[SizeSource]]:
+    """For each size symbol of the compile that is going on, all that it is read from."""
+    context = TracingContext.try_get()
+    shapes = context.fake_mode.shape_env if context and context.fake_mode else None
+    found: dict[str, list[SizeSource]] = {}
+    for symbol, sources in shapes.var_to_sources.items() if shapes else ():
+        assert shapes
+        # Symbols that proved equal stand under one of their names.
+        for name in {str(symbol), str(shapes.replacements.get(symbol, symbol))}:
+            found.setdefault(name, []).extend(map(_size_source, sources))
+    return found
+
+
+def _size_source(source: Any) -> SizeSource:
+    match = _QUERY.fullmatch(source.name() if callable(source.name) else source.name)
+    assert match
+    root, kind, dimension = match.groups("")
+    root = root[found.start() :] if (found := re.search(r"\b[LG]\[", root)) else root
+    return SizeSource(re.sub(r"\W+", "_", root), f".{kind}({dimension})" * bool(kind))

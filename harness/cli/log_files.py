@@ -1,0 +1,71 @@
+"""The lines of a saved log, whatever it was saved in."""
+
+import gzip
+import io
+import json
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from harness.graphs.saved import UnreadableLogError
+from harness.model import limits
+
+_TRACES = "dedicated_log_torch_trace*"
+_GZIP = b"\x1f\x8b"
+_DOCKER = '{"log":'
+
+
+def files_of(name: str) -> list[str]:
+    """The log itself, or the traces in a `TORCH_TRACE` folder."""
+    if name == "-" or not Path(name).is_dir():
+        return [name]
+    if not (traces := sorted(Path(name).rglob(_TRACES))):
+        raise UnreadableLogError(f"it is a folder, and has no file {_TRACES} of TORCH_TRACE")
+    return list(map(str, traces))
+
+
+def numbered_lines(name: str) -> Iterator[tuple[int, str]]:
+    return _out_of_docker(_lines(name))
+
+
+def _lines(name: str) -> Iterator[tuple[int, str]]:
+    too_large = UnreadableLogError(f"it is {limits.larger_than(limits.LOG_BYTES)}")
+    if name != "-" and Path(name).stat().st_size > limits.LOG_BYTES:
+        raise too_large
+    with open(sys.stdin.fileno() if name == "-" else name, "rb") as file:  # noqa: PTH123
+        data: Any = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP) else file
+        text = io.TextIOWrapper(data, json.detect_encoding(data.peek(4)), errors="replace")
+        number = total = 0  # A pipe has no size to ask for.
+        while line := text.readline(limits.GRAPH_BYTES + 1):
+            number += 1
+            if len(line) > limits.GRAPH_BYTES:
+                raise UnreadableLogError(
+                    f"line {number} is {limits.larger_than(limits.GRAPH_BYTES)}"
+                )
+            if (total := total + len(line)) > limits.LOG_BYTES:
+                raise too_large
+            yield number, line
+
+
+def _out_of_docker(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str]]:
+    """Unpacks Docker's JSON records, which hold a long line in pieces."""
+    begun: dict[object, str] = {}  # By stream.
+    number = 0
+    for number, line in lines:
+        if not line.startswith(_DOCKER):
+            yield number, line
+            continue
+        try:
+            record = json.loads(line)
+            stream = str(record.get("stream"))
+            text = begun.pop(stream, "") + record["log"]
+        except (ValueError, TypeError, RecursionError):
+            raise UnreadableLogError(f"line {number} is not a whole record of Docker's") from None
+        if len(text) > limits.GRAPH_BYTES:
+            raise UnreadableLogError(f"line {number} is {limits.larger_than(limits.GRAPH_BYTES)}")
+        if text.endswith("\n"):
+            yield from ((number, each) for each in io.StringIO(text, newline=None))
+        else:
+            begun[stream] = text
+    yield from ((number, text) for text in begun.values())

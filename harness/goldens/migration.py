@@ -1,0 +1,95 @@
+"""Moves a golden from format 1 to format 2 without recording it again.
+
+Format 2 says more about some graphs than their old text holds. Such a text stays in the file under
+a mark, and is judged as before, until an update meets the same graph and knows the rest.
+"""
+
+import functools
+import re
+from collections.abc import Mapping
+
+from harness.goldens.table import FORMAT, IN_FORMAT_1, NO_GRAPH, Golden
+from harness.graphs.diff.statements import DEF, INPUT, read_statements
+from harness.graphs.names import restyled
+from harness.graphs.types import plain_sizes, symbols_in
+from harness.model.modes import Mode
+
+# A string, or an attribute that may be a constant.
+_LOSSY = re.compile(r"""['"]|^self\.(?!\w*graph\w*$)[\w.]+$""")
+
+
+def migrate(golden: Golden) -> bool:
+    """Returns whether there was anything to do."""
+    if golden.format == FORMAT:
+        return False
+    migrated = functools.cache(_migrated)  # Modes share their texts.
+    for table in (golden, *golden.devices.values()):
+        for history in table.histories.values():
+            history.update({since: migrated(text) for since, text in history.items()})
+    golden.format = FORMAT
+    return True
+
+
+def _migrated(text: str) -> str:
+    if text in ("", NO_GRAPH):
+        return text
+    return restyled(text) if all(map(_says_all, text.split("\n\n"))) else IN_FORMAT_1 + text
+
+
+def _says_all(graph: str) -> bool:
+    statements = read_statements(graph)
+    if not statements or statements[0].callee != DEF:
+        return False
+    inputs = [each for each in statements if each.callee == INPUT and each.function == 0]
+    shown = {size for each in inputs for size in plain_sizes(each.type)}
+    sizes = {symbol for symbol in symbols_in(graph) if not symbol.startswith("u")}
+    return (
+        bool(inputs)
+        and sizes <= shown
+        and all(each.form for each in inputs)  # Each has the user's name.
+        and not any(_LOSSY.search(each.form) for each in statements)
+    )
+
+
+def has_old_texts(golden: Golden, expected: Mapping[str, str]) -> bool:
+    """Whether some of a cell's expected texts are in format 1."""
+    return golden.format < FORMAT or any(each.startswith(IN_FORMAT_1) for each in expected.values())
+
+
+def as_recorded(
+    golden: Golden, expected: Mapping[str, str], graphs: Mapping[str, str], old: Mapping[str, str]
+) -> dict[str, str]:
+    """A cell's graphs, each in the format of the text that it is held against."""
+    if golden.format < FORMAT:
+        return dict(old)
+    marked = {stage for stage, text in expected.items() if text.startswith(IN_FORMAT_1)}
+    return {
+        stage: IN_FORMAT_1 + old[stage] if stage in marked else graphs[stage] for stage in graphs
+    }
+
+
+def complete(
+    golden: Golden, mode: Mode, device: str, graphs: Mapping[str, str], old: Mapping[str, str]
+) -> bool:
+    """Replaces each marked text that is this cell's graph, for all the versions that share it.
+
+    Returns whether there was any.
+    """
+    table = golden if device == "cpu" else golden.devices.get(device, Golden())
+    is_changed = False
+    for stage, text in old.items():
+        history = table.histories.get((stage, mode.spelled_out()), {})
+        met = [since for since in history if history[since] == IN_FORMAT_1 + text]
+        history.update(dict.fromkeys(met, graphs[stage]))
+        is_changed |= bool(met)
+    return is_changed
+
+
+def to_record(
+    golden: Golden, expected: Mapping[str, str], graphs: Mapping[str, str], old: Mapping[str, str]
+) -> dict[str, str]:
+    """As `as_recorded`, but a graph that has changed leaves format 1 if its file has."""
+    alike = as_recorded(golden, expected, graphs, old)
+    if golden.format < FORMAT:
+        return alike
+    return {stage: x if x == expected.get(stage) else graphs[stage] for stage, x in alike.items()}
