@@ -93,6 +93,9 @@ def size(folder, rounds):
     print(f"a 1 GiB argument peaks {peak / 1e9:.2f} GB above the idle process")
     ratio = float(run(folder, ["large_graph.py"])[1])
     print(f"a 10,000-node graph takes {ratio:.1f} times as long as a 1,000-node one")
+    few, many = (run(folder, ["large_log.py", str(graphs)])[1].split() for graphs in (500, 5000))
+    times, memory = (float(large) / float(small) for small, large in zip(few, many, strict=True))
+    print(f"5,000 changed graphs take {times:.1f} times the time of 500, {memory:.1f} the memory")
 
 
 if __name__ == "__main__":

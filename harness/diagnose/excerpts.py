@@ -6,12 +6,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from harness.graphs.canonical import Signature, canonical, statements_under_own_names
+from harness.graphs.canonical import Signature, numbered, statements_under_own_names
 from harness.graphs.compilation import Compilation
 from harness.graphs.diff.statements import DEF, RETURN, read_statements
 from harness.graphs.inputs import name_inputs
 from harness.graphs.parse import Graph, UnreadableGraphError, parse_graph
-from harness.graphs.wrapping import unwrapped
 from harness.model.stages import BACKWARD_STAGES
 
 _SHOWN = 14
@@ -45,12 +44,11 @@ class Excerpts:
                 return []
             is_forward = stage not in BACKWARD_STAGES
             signature = Signature("graph", "cpu", self.argument_order, self._dynamo, is_forward)
-            text = canonical(graphs[-1], signature)
+            # Format 2 uses a name again, which would mislead where lines are left out.
+            text = numbered(graphs[-1], signature).text
         except UnreadableGraphError:
             return []
-        # One line for each statement, so that a long signature leaves room for the rest.
-        lines = [" " * 4 * bool(span.start) + line for span, line in unwrapped(text)]
-        return [f"{_TITLES[stage]}:", *_indented(_telling(lines))]
+        return [f"{_TITLES[stage]}:", *_indented(_telling(text.splitlines()))]
 
     def of_change(self, before: Sequence[str], after: Sequence[str]) -> list[str]:
         try:

@@ -1,6 +1,7 @@
 """Reads canonical text as statements that do not depend on how values are named."""
 
 import ast
+import functools
 import re
 from dataclasses import dataclass
 
@@ -92,19 +93,25 @@ def read_statements(text: str) -> list[Statement]:
 def _read(text: str, scope: dict[str, int]) -> tuple[str, str, str, tuple[int, ...]]:
     """The callee, op, form and operands of a statement."""
     try:
-        node = parse_expression(text)
+        called, wrapped, names = _outline(text)
     except UnreadableGraphError:
         return ARITHMETIC, ARITHMETIC, text, ()
-    names = (each for each in ast.walk(node.value) if isinstance(each, ast.Name))
-    read = sorted((each for each in names if each.id in scope), key=lambda each: each.col_offset)
+    read = [(start, name) for start, name in names if name in scope]
     form = text.encode()  # Columns count bytes.
-    for each in reversed(read):
-        form = form[: each.col_offset] + VALUE.encode() + form[each.end_col_offset :]
-    root, dot, rest = node.callee.partition(".")
+    for start, name in reversed(read):
+        form = form[:start] + VALUE.encode() + form[start + len(name.encode()) :]
+    root, dot, rest = called.partition(".")
     callee = (VALUE if root in scope else root) + dot + rest
     if text.startswith("return "):
         callee = RETURN
     elif not callee:
         callee = GETITEM if form.startswith(f"{VALUE}[".encode()) else ARITHMETIC
-    op = node.wrapped or node.kernel or callee
-    return callee, op, form.decode(), tuple(scope[each.id] for each in read)
+    return callee, wrapped or callee, form.decode(), tuple(scope[name] for _, name in read)
+
+
+@functools.lru_cache(maxsize=4096)  # Layers, stages and modes repeat their statements.
+def _outline(text: str) -> tuple[str, str, list[tuple[int, str]]]:
+    """What an expression calls, what that stands in for, and its names with their columns."""
+    node = parse_expression(text)
+    names = [(x.col_offset, x.id) for x in ast.walk(node.value) if isinstance(x, ast.Name)]
+    return node.callee, node.wrapped or node.kernel, sorted(names)
