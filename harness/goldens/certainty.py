@@ -1,6 +1,7 @@
 """Whether a module declares the same cases on every machine. When in doubt, it does not."""
 
 import ast
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,7 +9,8 @@ from pathlib import Path
 _KNOWN = ("harness", "torch", "triton", "pytest", "expecttest")
 # The options that decide which goldens a case has, and which modes they hold.
 _DECIDING = ("name", "params", "golden", "modes", "backend")
-_STATEMENTS = ast.Import | ast.ImportFrom | ast.FunctionDef | ast.ClassDef | ast.Assign | ast.Expr
+_DEFINITIONS = ast.FunctionDef | ast.ClassDef
+_STATEMENTS = _DEFINITIONS | ast.Import | ast.ImportFrom | ast.Assign | ast.Expr | ast.Pass
 _LITERALS = ast.Constant | ast.List | ast.Tuple | ast.Dict | ast.Attribute | ast.UnaryOp | ast.Name
 _CHOICES = ast.IfExp | ast.BoolOp | ast.comprehension
 
@@ -19,27 +21,50 @@ def declares_plainly(source: Path) -> bool:
         body = ast.parse(source.read_bytes()).body
     except (OSError, SyntaxError, ValueError):
         return False
-    if not all(isinstance(each, _STATEMENTS) for each in body):
+    nodes = [node for statement in body for node in _run_on_import(statement)]
+    if not all(map(_is_plain, nodes)):
         return False
-    known = dict(_known_names(body))
-    fixed = {*known, *(each.name for each in body if isinstance(each, ast.FunctionDef))}
-    for statement in body:
-        nodes = list(_run_on_import(statement))
-        calls = [each for each in nodes if isinstance(each, ast.Call)]
-        called = [each.func for each in calls] + getattr(statement, "decorator_list", [])
-        if any(isinstance(each, _CHOICES) for each in nodes):
-            return False
-        if not all(_root(each) in known for each in called):
-            return False
-        for call in calls:
-            is_case = known.get(ast.unparse(call.func), ast.unparse(call.func)).endswith("case")
-            options = (each.value for each in call.keywords if each.arg in (None, *_DECIDING))
-            if is_case and not all(_is_fixed(each, fixed) for each in options):
-                return False
-        if isinstance(statement, ast.Assign):
-            names = {each.id for each in statement.targets if isinstance(each, ast.Name)}
-            fixed = fixed | names if _is_fixed(statement.value, fixed) else fixed - names
-    return True
+    # A name that is bound twice may be either, unless both are imports from known packages.
+    bindings, imports = Counter(map(_bound_name, nodes)), list(_known_names(body))
+    times_imported = Counter(name for name, _ in imports)
+    known = {name: there for name, there in imports if bindings[name] == times_imported[name]}
+    once = {name for name in bindings if bindings[name] == 1}
+    fixed = {*known, *once & {each.name for each in nodes if isinstance(each, _DEFINITIONS)}}
+    for each in body:
+        if isinstance(each, ast.Assign) and _is_fixed(each.value, fixed):
+            fixed |= set(map(_bound_name, each.targets)) & once
+    calls = [each for each in nodes if isinstance(each, ast.Call)]
+    decorators = [one for each in nodes for one in getattr(each, "decorator_list", [])]
+    if not all(_root(each) in known for each in [*(call.func for call in calls), *decorators]):
+        return False
+
+    def is_case(node: ast.expr) -> bool:
+        name = ast.unparse(node.func) if isinstance(node, ast.Call) else ""
+        return known.get(name, name).endswith("case")
+
+    options = (each for call in calls if is_case(call) for each in call.keywords)
+    deciding = [each.value for each in options if each.arg in (None, *_DECIDING)]
+    # A case has the name of its function.
+    targets = (each for call in calls if is_case(call.func) for each in call.args)
+    deciding += [each for each in targets if not isinstance(each, ast.Lambda)]
+    return all(_is_fixed(each, fixed) for each in deciding)
+
+
+def _is_plain(node: ast.AST) -> bool:
+    if isinstance(node, ast.stmt):
+        return isinstance(node, _STATEMENTS)
+    if isinstance(getattr(node, "ctx", None), ast.Store):
+        return isinstance(node, ast.Name)
+    return not isinstance(node, _CHOICES) and _bound_name(node) != "*"
+
+
+def _bound_name(node: ast.AST) -> str:
+    match node:
+        case ast.Name(ctx=ast.Store()):
+            return node.id
+        case ast.alias():
+            return node.asname or node.name.partition(".")[0]
+    return node.name if isinstance(node, _DEFINITIONS) else ""
 
 
 def _known_names(body: list[ast.stmt]) -> Iterator[tuple[str, str]]:

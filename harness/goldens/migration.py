@@ -1,54 +1,25 @@
-"""Moves a golden from format 1 to format 2 without recording it again.
+"""Moves a golden from format 1 to format 2, and loses none of its sections.
 
-Format 2 says more about some graphs than their old text holds. Such a text stays in the file under
-a mark, and is judged as before, until an update meets the same graph and knows the rest.
+Format 2 says more about a graph than its old text holds. So each old text stays in the file under a
+mark, and is judged as before, until an update meets the same graph and knows the rest.
 """
 
-import functools
-import re
 from collections.abc import Mapping
 
 from harness.goldens.table import FORMAT, IN_FORMAT_1, NO_GRAPH, Golden
-from harness.graphs.diff.statements import DEF, INPUT, read_statements
-from harness.graphs.names import restyled
-from harness.graphs.types import plain_sizes, symbols_in
 from harness.model.modes import Mode
-
-# A string, or an attribute that may be a constant.
-_LOSSY = re.compile(r"""['"]|^self\.(?!\w*graph\w*$)[\w.]+$""")
 
 
 def migrate(golden: Golden) -> bool:
     """Returns whether there was anything to do."""
     if golden.format == FORMAT:
         return False
-    migrated = functools.cache(_migrated)  # Modes share their texts.
     for table in (golden, *golden.devices.values()):
         for history in table.histories.values():
-            history.update({since: migrated(text) for since, text in history.items()})
+            for since, text in history.items():
+                history[since] = text if text in ("", NO_GRAPH) else IN_FORMAT_1 + text
     golden.format = FORMAT
     return True
-
-
-def _migrated(text: str) -> str:
-    if text in ("", NO_GRAPH):
-        return text
-    return restyled(text) if all(map(_says_all, text.split("\n\n"))) else IN_FORMAT_1 + text
-
-
-def _says_all(graph: str) -> bool:
-    statements = read_statements(graph)
-    if not statements or statements[0].callee != DEF:
-        return False
-    inputs = [each for each in statements if each.callee == INPUT and each.function == 0]
-    shown = {size for each in inputs for size in plain_sizes(each.type)}
-    sizes = {symbol for symbol in symbols_in(graph) if not symbol.startswith("u")}
-    return (
-        bool(inputs)
-        and sizes <= shown
-        and all(each.form for each in inputs)  # Each has the user's name.
-        and not any(_LOSSY.search(each.form) for each in statements)
-    )
 
 
 def has_old_texts(golden: Golden, expected: Mapping[str, str]) -> bool:

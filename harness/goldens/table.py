@@ -12,7 +12,7 @@ Version = tuple[int, int]
 ALWAYS: Version = (0, 0)
 NO_GRAPH = "(no graph)"
 FORMAT = 2
-IN_FORMAT_1 = "(in format 1)\n"  # Begins a text that a migration could not complete.
+IN_FORMAT_1 = "(in format 1)\n"  # Begins a text that a migration has kept as it was.
 
 
 @dataclass

@@ -9,17 +9,24 @@ from typing import NamedTuple
 
 from harness.graphs.diff.statements import UNNAMED
 from harness.graphs.flow import builtin_name
-from harness.graphs.inputs import name_inputs, same_inputs, size_origins, traced_order
+from harness.graphs.inputs import (
+    name_inputs,
+    same_inputs,
+    size_origins,
+    traced_order,
+    unclear_sources,
+)
 from harness.graphs.names import restyled
 from harness.graphs.notes import Place
 from harness.graphs.order import computes_size, ordered_nodes
-from harness.graphs.parse import Graph, Node, as_python, names_in, op_name
+from harness.graphs.parse import Graph, Node, Placeholder, as_python, names_in, op_name
 from harness.graphs.types import UNBACKED, Symbols, plain_sizes, scalar_expression, symbols_in
 
 # `op` appends this and a number to a namespace in which the op's name is taken.
 NAMESPACE_SUFFIX = "__harness"
 
 _PROCESS_COUNTERS = ("kernel_idx", "constant_args_idx")
+_DEVICE = re.compile(r"(?:torch\.)?device\(type='(\w+)'(?:, index=(\d+))?\)")
 _ASSERTION = "Runtime assertion failed"
 
 
@@ -57,12 +64,12 @@ def canonical(graph: Graph, signature: Signature) -> str:
 
 def numbered(graph: Graph, signature: Signature) -> Numbered:
     """The same statements, one to a line, with temporaries called `t0`, `t1` and so on."""
-    printer = _Printer(Symbols(signature.device), signature.device)
+    printer = _Printer(Symbols(signature.device))
     return Numbered("\n".join(printer.graph(graph, signature)), printer.places)
 
 
 def in_format_1(graph: Graph, signature: Signature) -> str:
-    printer = _Format1Printer(Symbols(signature.device), signature.device)
+    printer = _Format1Printer(Symbols(signature.device, tells_indices_apart=False))
     return "\n".join(printer.function(graph, signature))
 
 
@@ -73,13 +80,13 @@ def of_saved_log(graph: Graph, device: str) -> Numbered:
     for item in sorted(graph.inputs, key=lambda item: bool(scalar_expression(item.type))):
         if item.name in read or not scalar_expression(item.type):
             symbols.rename(item.type)
-    printer = _Printer(symbols, device)
+    printer = _Printer(symbols)
     return Numbered("\n".join(printer.function(graph, Signature("graph"))), printer.places)
 
 
 def statements_under_own_names(graph: Graph, inputs: Mapping[str, str]) -> list[str]:
     """The statements in canonical spelling, with only the `inputs` renamed."""
-    printer = _Printer(Symbols("cpu"), "cpu")
+    printer = _Printer(Symbols("cpu"))
     printer.names.update(inputs)
     lines = [f"{node.name} = {printer.value(node)}" for node in graph.all_nodes()]
     return [*lines, f"return {printer.text(graph.result)}"]
@@ -87,17 +94,16 @@ def statements_under_own_names(graph: Graph, inputs: Mapping[str, str]) -> list[
 
 class _Printer(ast.NodeTransformer):
     # A user's name gives way to the printer's own.
-    _OWN_NAME = re.compile(rf"(t|s|u|zf|zuf)\d+|_|{UNNAMED.pattern}")
+    _OWN_NAME = re.compile(rf"(t|s|u|zf|zuf)\d+|_|aten|device|inf|nan|{UNNAMED.pattern}")
 
-    def __init__(self, symbols: Symbols, device: str) -> None:
+    def __init__(self, symbols: Symbols) -> None:
         self._symbols = symbols
-        self._own_device = re.compile(rf"(torch\.)?device\(type='{device}'(, index=\d+)?\)")
-        self._device = device
         self._counters: dict[str, dict[str, int]] = {}
         self.places: list[Place | None] = []
         self.names: dict[str, str] = {}
         self._sizes: dict[str, str] = {}
         self._taken: set[str] = set()
+        self._parameters: dict[Placeholder, str] = {}  # The first function's names stay.
 
     def graph(self, graph: Graph, signature: Signature) -> list[str]:
         """The function, with comments on where its sizes and its inputs come from."""
@@ -105,10 +111,14 @@ class _Printer(ast.NodeTransformer):
         if not dynamo:
             return self.function(graph, signature)
         origins, shown, comments = size_origins(dynamo, order), set(), []
+        exact: dict[Placeholder, str] = {}
         inputs = name_inputs(graph, None, order)
         if signature.has_dynamos_inputs and same_inputs(graph, dynamo):
             inputs = name_inputs(graph, dynamo, order)
             shown = {size for item in inputs for size in plain_sizes(item.type)}
+            sources = dict(zip(graph.inputs, dynamo.inputs, strict=True))
+            unclear = unclear_sources(dynamo, order)
+            exact = {x: unclear[sources[x].name] for x in inputs if sources[x].name in unclear}
         else:
             # The order of such inputs is torch's, and must not decide the numbers.
             types = [item.type for item in inputs] + [node.type for node in graph.nodes]
@@ -117,6 +127,7 @@ class _Printer(ast.NodeTransformer):
             if signature.has_dynamos_inputs:
                 comments = [f"traced: {name}" for name in traced_order(dynamo, order)]
         header, *body = self.function(graph, signature)
+        comments += [f"{self._parameters[item]} is {source}" for item, source in exact.items()]
         comments += [
             f"{self._symbols.rename(symbol)} is {origins[symbol]}"
             for symbol in self._symbols.seen
@@ -131,6 +142,7 @@ class _Printer(ast.NodeTransformer):
         parameters = []
         for item, name in name_inputs(graph, dynamo, signature.argument_order).items():
             unused = self._unused_name(name) if is_named else name
+            self._parameters.setdefault(item, unused)
             parameters.append(self._bind(item.name, unused, item.type))
         for item in graph.inputs:
             if item.name not in self.names:
@@ -215,12 +227,12 @@ class _Printer(ast.NodeTransformer):
         return node
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
-        if self._is_own_device(node):
-            return ast.Name("device")
+        if (device := self._device(node)) is not None:
+            return ast.Name(device or "device")
         keywords = [
             self._renumbered(item)
             for item in node.keywords
-            if not (item.arg == "device" and self._is_own_device(item.value))
+            if not (item.arg == "device" and self._device(item.value) == "")
         ]
         return self.generic_visit(ast.Call(node.func, node.args, keywords))
 
@@ -231,12 +243,13 @@ class _Printer(ast.NodeTransformer):
         number = seen.setdefault(ast.unparse(item.value), len(seen))
         return ast.keyword(item.arg, ast.Constant(number))
 
-    def _is_own_device(self, node: ast.expr) -> bool:
-        return (
-            isinstance(node, ast.Call)
-            and not node.args
-            and bool(self._own_device.fullmatch(ast.unparse(node)))
-        )
+    def _device(self, node: ast.expr) -> str | None:
+        """How to print a device: empty for the run's own, and None for what is no device."""
+        is_call = isinstance(node, ast.Call) and not node.args
+        if not (found := _DEVICE.fullmatch(ast.unparse(node)) if is_call else None):
+            return None
+        _, _, index = (name := self._symbols.device(":".join(found.groups("")))).partition(":")
+        return name and found[0].replace(f"index={found[2]}", f"index={index}")
 
 
 class _Format1Printer(_Printer):

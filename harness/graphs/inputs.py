@@ -1,10 +1,12 @@
 """Gives a graph's inputs the user's names, in a fixed order."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 
+from harness.graphs.notes import SizeSource
 from harness.graphs.parse import Graph, Placeholder
-from harness.graphs.types import same_kind, scalar_expression
+from harness.graphs.types import SYMBOL, same_kind, scalar_expression
 
 # A case file whose own name is taken is imported under that name, this and twelve digits.
 MODULE_SUFFIX = "_harness"
@@ -12,6 +14,10 @@ MODULE_SUFFIX = "_harness"
 _SOURCE = re.compile(r"([LG])_(.+?)_?")
 _MODULE_TABLES = re.compile(r"_+(?:modules|parameters|buffers)_+")
 _IMPORT = re.compile(rf"^_*import_|_*{MODULE_SUFFIX}\d{{12}}")
+_ROOT = re.compile(r"\b[LG]\['([^']*)'\]")
+_TABLE_ENTRY = re.compile(r"\.(?:_modules|_parameters|_buffers|__dict__)\['([^']*)'\]")
+_STEP = re.compile(r"""\['([^']*)'\]|\["([^"]*)"\]|\[(-?\d+)\]|(?<!\w)(?!__)(\w+)""")
+_PLAIN_WORD = re.compile(r"[a-zA-Z0-9]+(_[a-zA-Z0-9]+)*")
 _WRAPPED = re.compile(r"(?P<wrapper>args_(?P<position>\d+)|kwargs|fn_self|fn)(?P<rest>_.*|)")
 
 
@@ -50,19 +56,57 @@ def name_inputs(graph: Graph, dynamo: Graph | None, order: Sequence[str]) -> dic
     return {item: f"arg{index}" for index, item in enumerate(tensors)}
 
 
+def unclear_sources(dynamo: Graph, order: Sequence[str]) -> dict[str, str]:
+    """The source of each of Dynamo's inputs whose name could also stand for another."""
+    named = {
+        item.name: dynamo.sources[item.name]
+        for item in dynamo.inputs
+        if item.name in dynamo.sources and not SYMBOL.fullmatch(item.name)
+    }
+    uses = Counter(_name_of(source, order) for source in named.values())
+    return {
+        name: _path(source)
+        for name, source in named.items()
+        if uses[_name_of(source, order)] > 1 or _loses_characters(source)
+    }
+
+
 def traced_order(dynamo: Graph, order: Sequence[str]) -> list[str]:
-    """The user's names of Dynamo's inputs, from whose order that of unnamed inputs follows."""
-    return list(filter(None, (user_name(item.name, order) for item in dynamo.inputs)))
+    """Dynamo's inputs and constants, from whose order that of unnamed inputs follows."""
+    unclear = unclear_sources(dynamo, order)
+    inputs = (unclear.get(item.name) or user_name(item.name, order) for item in dynamo.inputs)
+    return list(filter(None, [*inputs, *(node.constant for node in dynamo.nodes)]))
 
 
 def size_origins(dynamo: Graph, order: Sequence[str]) -> dict[str, str]:
     """Where each size symbol is read from, as in `x.size(0)`, in the order of the arguments."""
-    found = []
-    for symbol, sources in dynamo.sizes.items():
-        named = [(user_name(each.input, order) or each.input, each.query) for each in sources]
-        ranked = ((_position(name, order), query, name + query) for name, query in named)
-        found += [(min(ranked), symbol)] if named else []
-    return {symbol: text for (_, _, text), symbol in sorted(found)}
+
+    def ranked(source: SizeSource) -> tuple[tuple[int, str], str]:
+        name = _name_of(source.input, order)
+        spelled = _path(source.input) if _loses_characters(source.input) else name
+        return _position(name, order), spelled + source.query
+
+    found = [(min(map(ranked, each)), symbol) for symbol, each in dynamo.sizes.items() if each]
+    return {symbol: text for (_, text), symbol in sorted(found)}
+
+
+def _name_of(source: str, order: Sequence[str]) -> str:
+    """The name of the input that Dynamo would make of a source such as `L['x'][0]`."""
+    start = found.start() if (found := _ROOT.search(source)) else 0
+    name = re.sub(r"[^a-zA-Z0-9]+", "_", source[start:])
+    return user_name(name, order) or name
+
+
+def _path(source: str) -> str:
+    """A source as the user would write it."""
+    path = _TABLE_ENTRY.sub(r".\1", _ROOT.sub(r"\1", source))
+    return _IMPORT.sub("", path)
+
+
+def _loses_characters(source: str) -> bool:
+    """Whether it has a key or an attribute that is no plain word, as `[-1]` and `._cache` are."""
+    steps = _STEP.findall(_path(source))
+    return not all(_PLAIN_WORD.fullmatch("".join(each)) for each in steps)
 
 
 def _is_size(item: Placeholder) -> bool:

@@ -22,7 +22,7 @@ class Place:
 class SizeSource(NamedTuple):
     """What a size symbol is read from."""
 
-    input: str  # As Dynamo names it, such as `L_x_`.
+    input: str  # As Dynamo's guards spell it, such as `L['x']`.
     query: str  # Such as `.size(0)`; empty if the input is itself the number.
 
 
@@ -30,6 +30,7 @@ class SizeSource(NamedTuple):
 class Notes:
     places: dict[str, Place] = field(default_factory=dict)  # By node.
     constants: dict[str, str] = field(default_factory=dict)  # By node, as an expression.
+    sources: dict[str, str] = field(default_factory=dict)  # By input of Dynamo's graph.
     sizes: dict[str, list[SizeSource]] = field(default_factory=dict)  # By symbol.
     subgraphs: dict[str, Notes] = field(default_factory=dict)
 
@@ -47,6 +48,7 @@ def _from_json(data: dict[str, Any]) -> Notes:
     return Notes(
         {node: Place(**each) for node, each in data["places"].items()},
         data["constants"],
+        data["sources"],
         {symbol: [SizeSource(*one) for one in each] for symbol, each in data["sizes"].items()},
         {name: _from_json(each) for name, each in data["subgraphs"].items()},
     )

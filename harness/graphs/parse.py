@@ -132,7 +132,9 @@ class Graph:
     nodes: list[Node]
     result: ast.expr
     subgraphs: dict[str, Graph] = field(default_factory=dict)
-    sizes: dict[str, list[SizeSource]] = field(default_factory=dict)  # Only of Dynamo's graph.
+    # Only of Dynamo's graph:
+    sources: dict[str, str] = field(default_factory=dict)
+    sizes: dict[str, list[SizeSource]] = field(default_factory=dict)
 
     def walk(self) -> Iterator[Graph]:
         yield self
@@ -269,6 +271,7 @@ def _read_class(module: ast.ClassDef, notes: Notes, by_line: Mapping[int, Place]
             for item in module.body
             if isinstance(item, ast.ClassDef)
         },
+        sources=notes.sources,
         sizes=notes.sizes,
     )
 

@@ -14,9 +14,9 @@ _TITLES = {"Forward graph": "aot", "Backward graph": "aot_backward", "AFTER POST
 _WANTED = ("", "aot_graphs", "post_grad_graphs")
 # As torch prints an artifact's name, or as the end of its logger's.
 _ARTIFACT = re.compile(
-    r"\[__(\w+)\] ?|\.__(\w*graph\w*)(?:[:\] -]+\[?(?:DEBUG|INFO)\]?)?\]?(?::| -)? ?"
+    r"\[__(\w*[^\W_])\] ?|\.__(\w*graph\w*)(?:[:\] -]+\[?(?:DEBUG|INFO)\]?)?\]?(?::| -)? ?"
 )
-_LATE_ARTIFACT = re.compile(r"\[__(aot_graphs|post_grad_graphs)\] ?")  # After a long progress bar.
+_WANTED_ARTIFACT = re.compile(r"\[__(aot_graphs|post_grad_graphs)\] ?")
 _OWN_PREFIX = re.compile(r"(?:\[rank\d+\]:)?[VDIWEC]\d{4} \d\d:[\d:.]+ +(\d+) \S+:\d+\] ")
 _COMPILE_ID = re.compile(r"\[(!?[\d/]+/\d+)(?:_\d+)?\]")
 # What launchers, containers and CI put before a line, and what Ray puts after one.
@@ -25,7 +25,7 @@ _WRAPPING = re.compile(
     r"|\[\d\d:\d\d:\d\d[\d.]*\] ?|\[(?:rank|default) ?\d+\]:?|\[\d+,\d+\]<std\w+>:"
     r"|\([^()]*pid=\d+[^()]*\) ?|[\w.-]+ +\| | *\d+: )*"
 )
-_REPEATED = re.compile(r" \[repeated \d+x across cluster\].*")
+_REPEATED = re.compile(r" \[repeated \d+x across cluster\](?: \(Ray [^)]*\))?")
 _RANKS = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (r"rank[ =_]?(\d+)", r"[_ ]TP(\d+)", r"\[default(\d+)\]", r"^ *(\d+): ")
@@ -39,6 +39,7 @@ _LATE_START = re.compile(
     r"|\w+ = .*;  \w+ = )"
 )
 _CODE = re.compile(r"torch\.ops\.\w+\.\w+|;  \w+ = (?:\w+ = )*None")
+_QUOTED = re.compile(r" {2,6}\S")
 _TRACEBACK_OR_BAR = re.compile(r" {0,7}(?! |def forward\()")
 
 CUT_SHORT = "is cut short"
@@ -68,6 +69,10 @@ class SavedGraph:
     @property
     def has_returned(self) -> bool:
         return bool(self.lines) and self.lines[-1].lstrip().startswith("return")
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self.lines) and not self.has_returned
 
     def add(self, text: str) -> None:
         if text.lstrip().startswith("#") and not SOURCE_COMMENT.fullmatch(text):
@@ -102,6 +107,9 @@ def saved_graphs(lines: Iterable[tuple[int, str]]) -> list[SavedGraph]:
     announced = 0  # A graph begins at its title, since its first line may follow other output.
     for line in _split(lines):
         graph = reading.get(source := line.source)
+        if graph and graph.is_marked != bool(line.artifact):
+            graph = None
+        line = _after_other_output(graph, line) if graph else line
         if line.text.endswith("TRACED GRAPH") and (line.artifact or line.text == "TRACED GRAPH"):
             announced = line.number
         elif title := _TITLE.match(line.text):
@@ -111,14 +119,19 @@ def saved_graphs(lines: Iterable[tuple[int, str]]) -> list[SavedGraph]:
                 graph = SavedGraph(line.number, source[0], found[1] if found else "", stage)
                 graph.is_marked, reading[source], announced = bool(line.artifact), graph, 0
                 graphs += [graph] * bool(stage)
-        elif graph and graph.is_marked == bool(line.artifact) and _takes(graph, line):
-            pass
+        elif graph and _belongs(graph, line.text):
+            _add(graph, line)
         elif _is_stray(line, is_first=not reading) and not (graph and graph.damage):
             graph = SavedGraph(line.number, source[0], damage="has lost its beginning")
             graph.is_marked, reading[source] = bool(line.artifact), graph
             graphs.append(graph)
-        elif graph and not graph.is_marked and not line.artifact and _CLASS.match(line.text):
+        elif graph and not graph.is_marked and _CLASS.match(line.text):
             reading[source] = SavedGraph(line.number)  # Of another kind, whose title is unknown.
+        elif _is_code(line):
+            # Other output may look like a prefix, so a line of no known source may be anyone's.
+            for each in [graph] if graph else reading.values():
+                if each.is_open and each.is_marked == bool(line.artifact) and not each.damage:
+                    each.damage = f"has a statement on line {line.number} that cannot be read"
     return graphs + [SavedGraph(announced, damage=CUT_SHORT)] * bool(announced)
 
 
@@ -129,7 +142,8 @@ def _split(lines: Iterable[tuple[int, str]]) -> Iterator[_Line]:
         cuts = [0, *[each.start() for each in _OWN_PREFIX.finditer(whole)][1:], None]
         for start, stop in itertools.pairwise(cuts):
             piece = whole[start:stop]
-            found = _ARTIFACT.search(piece, 0, 600) or _LATE_ARTIFACT.search(piece)
+            prefix = piece[:600].partition(" " * 8)[0]  # A statement may hold any text.
+            found = _WANTED_ARTIFACT.search(piece) or _ARTIFACT.search(prefix)
             found = found or _WRAPPING.match(piece)
             assert found
             artifact = next(filter(None, found.groups()), "")
@@ -137,25 +151,25 @@ def _split(lines: Iterable[tuple[int, str]]) -> Iterator[_Line]:
                 yield _Line(number, piece[: found.end()], artifact, piece[found.end() :], not stop)
 
 
-def _takes(graph: SavedGraph, line: _Line) -> bool:
-    """Adds the line to the graph, or what can be saved of it. Returns whether it did."""
-    text, is_open = line.text, bool(graph.lines) and not graph.has_returned
-    if not _belongs(graph, text):
-        if is_open and (start := _LATE_START.search(text)):
-            rest = text[start.end() :]
-            text = " " * (graph.indent + 4 * (not rest.startswith("def "))) + rest
-        else:
-            # A traceback, too, quotes code, but with an indentation of its own.
-            if is_open and _CODE.search(text) and not re.match(r" {2,6}\S", text):
-                graph.damage = (
-                    graph.damage or f"has a statement on line {line.number} that cannot be read"
-                )
-            return False
-    if line.is_whole or not text.lstrip().startswith("#"):
-        graph.add(text)
+def _after_other_output(graph: SavedGraph, line: _Line) -> _Line:
+    """The graph's own part of a line, if other output stands before it."""
+    is_own = _STATEMENT.match(line.text) or SOURCE_COMMENT.fullmatch(line.text)
+    if is_own or not graph.is_open or not (start := _LATE_START.search(line.text)):
+        return line
+    rest = line.text[start.end() :]
+    return line._replace(text=" " * (graph.indent + 4 * (not rest.startswith("def "))) + rest)
+
+
+def _add(graph: SavedGraph, line: _Line) -> None:
+    if line.is_whole or not line.text.lstrip().startswith("#"):
+        graph.add(line.text)
         if not line.is_whole:
             graph.damage = f"has another process's output inside line {line.number}"
-    return True
+
+
+def _is_code(line: _Line) -> bool:
+    """A traceback, too, quotes code, but with an indentation of its own."""
+    return bool(_CODE.search(line.text)) and not _QUOTED.match(line.text)
 
 
 def _belongs(graph: SavedGraph, text: str) -> bool:

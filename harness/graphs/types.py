@@ -58,10 +58,11 @@ def respelled(annotation: str, spell: Callable[[str], str]) -> str:
 
 
 class Symbols:
-    """Renumbers the size symbols of one graph by first use."""
+    """Renumbers the size symbols of one graph by first use, and the devices of the run's kind."""
 
-    def __init__(self, device: str) -> None:
-        self._device = device
+    def __init__(self, device: str, tells_indices_apart: bool = True) -> None:
+        self._device, self._tells_indices_apart = device, tells_indices_apart
+        self._indices: dict[str, int] = {}
         self._names: dict[str, dict[str, str]] = {}
 
     def rename(self, text: str) -> str:
@@ -76,10 +77,18 @@ class Symbols:
         """The symbols so far, under their old names."""
         return [old for family in self._names.values() for old in family]
 
+    def device(self, name: str) -> str:
+        """Empty for the run's own, which is the first of its kind."""
+        kind, _, index = name.partition(":")
+        if kind != self._device:
+            return name
+        is_counted = index and self._tells_indices_apart
+        number = self._indices.setdefault(index, len(self._indices)) if is_counted else 0
+        return f"{kind}:{number}" if number else ""
+
     def annotation(self, text: str) -> str:
-        parts = tensor_parts(text)
-        if parts and parts[3].partition(":")[0] == self._device:
-            text = "".join(parts[:3])
+        if parts := tensor_parts(text):
+            text = "".join(parts[:3]) + self.device(parts[3])
         is_known = parts or scalar_expression(text) is not None
         return respelled(text, self.expression) if is_known else self.rename(text)
 

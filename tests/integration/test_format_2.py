@@ -72,11 +72,47 @@ def test_a_pair_of_compiled_programs_prints_alike_only_if_it_is_alike(data, inpu
     assert graph_of(respelled, inputs, mode) == graph_of(one, inputs, mode)
 
 
+@torch._dynamo.assume_constant_result
+def table(first):
+    return torch.tensor([first, 2.0])
+
+
+@pytest.mark.parametrize(
+    ("parameters", "one", "other"),
+    [
+        ("x, _x, d", "x - _x", "_x - x"),
+        ("\u03b1, \u03b2, d", "\u03b1 - \u03b2", "\u03b2 - \u03b1"),
+        ("d_1, y, d", "d[1] - d_1", "d_1 - d[1]"),
+        ("x, y, d", "d[1] * 2", "d[-1] * 2"),
+        ("x, y, d", "d['a.b'] * 2", "d['a_b'] * 2"),
+        ("x, y, d", "d['+'] - d['-']", "d['-'] - d['+']"),
+        ("x, y, d", "x * d[3].shape[0]", "x * d[-3].shape[0]"),
+        ("x, inf, d", "x * inf + inf", "x * float('inf') + inf"),
+        ("x, y, d", "x + table(1.0)", "x + table(3.0)"),
+    ],
+)
+def test_inputs_whose_names_are_alike_are_told_apart(parameters, one, other):
+    def inputs():
+        alike = {key: torch.randn(2) for key in (1, -1, "a.b", "a_b", "+", "-")}
+        return torch.randn(2), torch.randn(2), alike | {3: torch.ones(5), -3: torch.ones(7)}
+
+    functions = (eval(f"lambda {parameters}: {each}") for each in (one, other))
+    reports = [check(each, inputs=inputs, modes=DYNAMIC, blame=False) for each in functions]
+    assert all(each.ok for each in reports) and reports[0].graphs != reports[1].graphs
+
+
 def test_what_the_text_says_of_sizes_constants_and_strings():
-    text = graph_of(["x[[0, 2]] = 0.1", "labelled(x, '<A at 0x1>')", "return x * m.shape[1] + a"])
+    text = graph_of(
+        [
+            "x[[0, 2]] = torch.tensor([0.1, 3.0])",
+            "labelled(x, '<A at 0x1>')",
+            "return x * m.shape[1] + a",
+        ]
+    )
     assert re.search(r"# (s\d) is m.size\(1\)\n.*aten.mul.Tensor\(\w+, \1\)", text, re.DOTALL)
     assert (
-        "tensor([0, 2], dtype=torch.int64)" in text and "tensor(0.1, dtype=torch.float32)" in text
+        "tensor([0, 2], dtype=torch.int64)" in text
+        and "tensor([0.1, 3.0], dtype=torch.float32)" in text
     )
     assert "label='<A at 0x1>'" in text
 
@@ -170,10 +206,9 @@ def old_project(project, program, inline):
 
 
 @pytest.mark.parametrize("inline", [False, True], ids=["file", "inline"])
-@pytest.mark.parametrize("program", [PLAIN, WITH_A_STRING], ids=["plain", "string"])
 @pytest.mark.parametrize("by_command", [False, True], ids=["update", "command"])
-def test_format_1_passes_untouched_and_then_moves_on_whole(project, program, inline, by_command):
-    file = old_project(project, program, inline)
+def test_format_1_passes_untouched_and_then_moves_on_whole(project, inline, by_command):
+    file = old_project(project, PLAIN, inline)
     before = file.read_bytes()
     for arguments in ([], ["--update-goldens", "-k", "static"]):
         project.run(*arguments).assert_outcomes(passed=1)
@@ -183,13 +218,13 @@ def test_format_1_passes_untouched_and_then_moves_on_whole(project, program, inl
         assert main(["migrate"]) == 0 and "format 2" in file.read_text()
         result = project.run()
         result.assert_outcomes(passed=1)
-        assert ("Format 1 is still" in result.stdout.str()) == (program is WITH_A_STRING)
-    project.run("--update-goldens").assert_outcomes(passed=1)
+        result.stdout.fnmatch_lines([ADVICE])
+    project.run("--update-goldens", *["-k", "static"] * by_command).assert_outcomes(passed=1)
     text = file.read_text()
     assert (
-        "format 2" in text and text.count("\n== aot") == 3 and "cos: f32[4][1] = aten.cos" in text
+        "format 2" in text and text.count("\n== aot") == 3 and "sin: f32[4][1] = aten.sin" in text
     )
-    assert text.count(IN_FORMAT_1) == 1 and "t0 = self._tensor_constant0" in text
+    assert text.count(IN_FORMAT_1) == 2 and "t0 = self._tensor_constant0" in text
     result = project.run()
     result.assert_outcomes(passed=1)
     result.stdout.no_fnmatch_line(ADVICE)
@@ -212,7 +247,7 @@ def test_a_full_update_moves_a_golden_whose_case_cannot_run_here(project):
     file = old_project(project, PLAIN, inline=False)
     project.edit("cases/ops.py", "def f(x)", "@pytest.mark.skip\ndef f(x)")
     project.run("--update-goldens").assert_outcomes(skipped=1)
-    assert "sin: f32[4][1] = aten.sin(x)" in file.read_text()
+    assert "format 2" in file.read_text() and file.read_text().count(IN_FORMAT_1) == 3
 
 
 def test_a_releases_goldens_keep_every_section_and_pass_when_migrated(project):

@@ -16,6 +16,7 @@ from harness.graphs.notes import Notes, Place, SizeSource
 from harness.system.origins import origin_of_file
 
 _SPELLED_OUT = 16  # The most elements of a constant that are printed.
+_SHORT = 8  # A number of so few characters is printed exactly.
 _FRAME = re.compile(r'^ *File "(.+)", line (\d+), in .*(?:\n {4}(.*))?', re.MULTILINE)
 _QUERY = re.compile(r"(.*?)(?:\.(size|stride|storage_offset)\(\)(?:\[(\d+)\])?)?")
 
@@ -27,6 +28,8 @@ def notes_on(module: torch.fx.GraphModule) -> Notes:
         path = next((str(each[0]) for each in reversed(stack.values())), "")
         if place := _place(path, node.stack_trace or ""):
             notes.places[node.name] = place
+        if source := getattr(node.meta.get("grapharg"), "source", None):
+            notes.sources[node.target] = _spelled(source)
         # Frozen parameters are the model's weights, which are no part of its program.
         if node.op == "get_attr" and not node.target.startswith("_frozen_param"):
             value = functools.reduce(getattr, node.target.split("."), module)
@@ -70,7 +73,7 @@ def _shortest(tensor: torch.Tensor) -> str:
     def short(value: Any) -> Any:
         if isinstance(value, list):
             return list(map(short, value))
-        if not isinstance(value, float):
+        if not isinstance(value, float) or len(repr(value)) <= _SHORT:
             return value
         near = (float(f"{value:.{digits}g}") for digits in range(1, 18))
         return next((each for each in near if tensor.new_tensor(each).item() == value), value)
@@ -92,8 +95,11 @@ def size_sources() -> dict[str, list[SizeSource]]:
 
 
 def _size_source(source: Any) -> SizeSource:
-    match = _QUERY.fullmatch(source.name() if callable(source.name) else source.name)
+    match = _QUERY.fullmatch(_spelled(source))
     assert match
     root, kind, dimension = match.groups("")
-    root = root[found.start() :] if (found := re.search(r"\b[LG]\[", root)) else root
-    return SizeSource(re.sub(r"\W+", "_", root), f".{kind}({dimension})" * bool(kind))
+    return SizeSource(root, f".{kind}({dimension})" * bool(kind))
+
+
+def _spelled(source: Any) -> str:
+    return str(source.name() if callable(source.name) else source.name)

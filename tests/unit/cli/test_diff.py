@@ -54,6 +54,7 @@ def alternating(*logs):
 
 
 BAR = " 50%|#####     | 1/2 [00:01<00:01,  1.00it/s]"
+OUTPUT = ["[__main__] hi", "x [repeated 2x across cluster]", "===== epoch 1 =====", " " * 8 + "##"]
 
 
 def in_docker(lines):
@@ -88,6 +89,7 @@ FORMS = {
     "terminal codes": lambda lines: [f"\x1b[2K{x}\x1b[K\x1b(B\x1b]0;a\x07\x1b[?25h" for x in lines],
     "bars": lambda lines: [BAR + x if x.startswith("    ") else x for x in lines],
     "padded bars": lambda lines: [f"{BAR}   {x}" if "aten" in x else x for x in lines],
+    "another logger": lambda lines: ["[__main__] hi " + x for x in prefixed(lines)],
     "long bars": lambda lines: ["#" * 700 + x for x in prefixed(lines)],
     "no prefix": lambda lines: lines,
     "torch's prefix": prefixed,
@@ -141,6 +143,9 @@ def test_a_statement_inside_other_output_is_never_skipped_in_silence(diff):
     for line, status, said in [
         (BAR + write, 1, "`lib.write` is new"),
         (BAR + write[12:], 2, "has a statement on line 19 that cannot be read"),
+        ("12: " + write, 2, "has a statement on line 19 that cannot be read"),
+        (write.replace("(mul)", "(mul, '[__a]')"), 1, "`lib.write` is new"),
+        *((other + write, 1, "`lib.write` is new") for other in OUTPUT),
         ("    torch.ops.lib.write(x)", 0, "No difference"),  # From a traceback.
     ]:
         result = diff(PLAIN, [*PLAIN[:-2], line, *PLAIN[-2:]])
@@ -236,6 +241,11 @@ def test_what_is_lost_is_never_the_same(diff):
 def test_a_graph_that_leaves_the_gpu_and_integers_that_trade_places(diff):
     on_gpu = [line.replace("cpu", "cuda:0") for line in PLAIN]
     assert diff(on_gpu, PLAIN)[0] == 0 and diff(on_gpu, on_gpu[:10] + PLAIN[10:])[0] == 1
+    second = [
+        x.replace('cuda:0" = torch.ops.aten.mul', 'cuda:1" = torch.ops.aten.mul') for x in on_gpu
+    ]
+    assert diff(on_gpu, second)[0] == 1
+    assert diff(on_gpu, [x.replace("cuda:0", "cuda:3") for x in on_gpu])[0] == 0
     sizes = [x.replace("self, ", 'self, n: "Sym(s1)", m: "Sym(s2)", ') for x in record()]
     old, new = ([x.replace(", 2)", f", {pair})") for x in sizes] for pair in ("n, m", "m, n"))
     assert diff(old, new)[0] == 1
