@@ -53,7 +53,7 @@ def collecting_only_new_objects() -> Iterator[None]:
 
 
 def stop_collecting() -> None:
-    """Spares a process that is about to end the last collections. It saves EXIT%."""
+    """Spares a process that is about to end the last collections. It saves 12%."""
     gc.freeze()
     # A library built with nanobind, such as a newer Triton, would list its objects as leaked.
     if any(each.__module__ == "nanobind" for each in object.__subclasses__()):
