@@ -138,10 +138,10 @@ class _Namer:
     def _for_input(self, index: int) -> Iterator[str]:
         own = self._contexts[0][index]
         yield _suffixed("arg", own)
+        # To look further would not tell a model's layers apart, and would shift their counts.
         for reader in self._readers[index][:1]:
             position = self._statements[reader].operands.index(index)
-            for depth in (0, *_DEPTHS):
-                yield _suffixed("arg", own, position, self._contexts[depth][reader])
+            yield _suffixed("arg", own, position, self._contexts[0][reader])
 
     def _anchor(self, index: int) -> str:
         _, anchor = self._anchors[index]

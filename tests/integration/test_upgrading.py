@@ -1,6 +1,8 @@
 """What a run shows when much has changed, and what it does on a torch that it does not know."""
 
 import json
+import os
+import subprocess
 import sys
 
 import pytest
@@ -186,3 +188,28 @@ def test_a_newer_torch_runs_and_says_so(project, monkeypatch):
     result = project.run()
     result.assert_outcomes(passed=1)
     result.stdout.fnmatch_lines(["*is newer than any that this release was tested with*"])
+
+
+def test_a_real_log_and_no_torch_in_the_command(tmp_path):
+    program = "import torch; torch.compile(lambda x: x.sin(), backend='aot_eager')(torch.ones(2))"
+    environment = {**os.environ, "TORCH_LOGS": "aot_graphs"}
+    log = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True)
+    (tmp_path / "a.log").write_bytes(log.stderr)
+    (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
+    result = subprocess.run(
+        [sys.executable, "-m", "harness", "diff", "a.log", "-"],
+        input=log.stderr.replace(b"aten.sin", b"aten.cos"),
+        cwd=tmp_path,
+        capture_output=True,
+    )
+    assert result.returncode == 1 and b"`aten.sin` became `aten.cos`" in result.stdout
+
+
+def test_a_real_trace_and_a_real_log_have_the_same_graphs(tmp_path, capsys):
+    program = "import torch; torch.compile(lambda x: x.sin())(torch.ones(2, requires_grad=True))"
+    off = dict.fromkeys(["TORCHINDUCTOR_FX_GRAPH_CACHE", "TORCHINDUCTOR_AUTOGRAD_CACHE"], "0")
+    logs = {"TORCH_LOGS": "aot_graphs,post_grad_graphs", "TORCH_TRACE": str(tmp_path / "trace")}
+    with (tmp_path / "a.log").open("wb") as log:
+        subprocess.run([sys.executable, "-c", program], env=os.environ | off | logs, stderr=log)
+    assert main(["diff", str(tmp_path / "trace"), str(tmp_path / "a.log")]) == 0
+    assert "No difference in 3 graphs." in capsys.readouterr().out

@@ -29,7 +29,9 @@ class Pairing:
         self.forward: dict[int, int] = {}
         self.backward: dict[int, int] = {}
         numbers: dict[Hashable, int] = {}
-        values = [_value_numbers(side, numbers) for side in (self.old, self.new)]
+        sides = self.old, self.new
+        one, other = ([each.type for each in side if each.callee == INPUT] for side in sides)
+        values = [_value_numbers(side, numbers, by_place=one == other) for side in sides]
         self._pair_anywhere(*values)
         self._pair_in_order(_text)
         self._pair_anywhere(*([*map(_text, side)] for side in (self.old, self.new)))
@@ -73,7 +75,9 @@ def _text(statement: Statement) -> Hashable:
     return statement.callee, statement.type, statement.form
 
 
-def _value_numbers(statements: list[Statement], numbers: dict[Hashable, int]) -> list[int]:
+def _value_numbers(
+    statements: list[Statement], numbers: dict[Hashable, int], by_place: bool
+) -> list[int]:
     """Numbers the statements, alike where they compute the same from the same inputs."""
     signatures: defaultdict[int, list[str]] = defaultdict(list)
     for each in statements:
@@ -87,8 +91,9 @@ def _value_numbers(statements: list[Statement], numbers: dict[Hashable, int]) ->
             ordinals[index] = len(ordinals)
             signature = numbers.setdefault(tuple(signatures[index]), len(numbers))
         elif each.callee == INPUT and not each.form:
-            # An input with only a number is known by its place, among the same inputs.
-            origin = each.name if "_" in each.name else (signature, index - each.function)
+            # An unnamed input is known by its place among the same inputs, or else by its suffix.
+            has_suffix = "_" in each.name and not by_place
+            origin = each.name if has_suffix else (signature, index - each.function)
         key = ordinals.get(each.function), _text(each), origin
         found.append(numbers.setdefault(key, len(numbers)))
     return found

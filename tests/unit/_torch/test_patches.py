@@ -18,10 +18,10 @@ INSTANCES = {
 
 
 @pytest.mark.parametrize("patch", Patch, ids=lambda patch: patch.name)
-def test_every_target_exists(patch, pytester):
+def test_every_target_exists(patch, project):
     if patch.module.startswith("triton"):
         pytest.importorskip("triton")
-    owner = INSTANCES[patch](pytester.parseconfig()) if patch in INSTANCES else patch.owner
+    owner = INSTANCES[patch](project.pytester.parseconfig()) if patch in INSTANCES else patch.owner
     assert patch.purpose and patch.attribute in dir(owner)
 
 

@@ -3,8 +3,6 @@
 import gzip
 import itertools
 import json
-import os
-import subprocess
 import sys
 
 import pytest
@@ -299,18 +297,3 @@ def test_limits_on_nesting(diff, deep):
     nested = [line.replace(", 2)", f", {deep})") for line in record("cos")]
     status, output = diff(PLAIN, [*record(), *nested])
     assert status == 2 and "nested more than 50 deep" in output and len(output) < 1000
-
-
-def test_a_real_log_and_no_torch_in_the_command(tmp_path):
-    program = "import torch; torch.compile(lambda x: x.sin(), backend='aot_eager')(torch.ones(2))"
-    environment = {**os.environ, "TORCH_LOGS": "aot_graphs"}
-    log = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True)
-    (tmp_path / "a.log").write_bytes(log.stderr)
-    (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
-    result = subprocess.run(
-        [sys.executable, "-m", "harness", "diff", "a.log", "-"],
-        input=log.stderr.replace(b"aten.sin", b"aten.cos"),
-        cwd=tmp_path,
-        capture_output=True,
-    )
-    assert result.returncode == 1 and b"`aten.sin` became `aten.cos`" in result.stdout
