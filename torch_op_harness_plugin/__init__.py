@@ -23,6 +23,8 @@ _REGISTRY = "__harness_cases__"
 # With the name of the value that each takes, if any.
 _FLAGS = {
     "device {cpu,cuda}": "the device that cases and fuzzing run on (default: cpu)",
+    "modes A,B": "the modes of this run, such as standard,production (default: each case's own)",
+    "strict": "let the torch bugs that only a varied call of `stock` shows fail its cell",
     "logs DIR": "save each cell's raw graph_code, aot_graphs and post_grad_graphs logs under DIR",
     "report FILE": "write the run as one .html page, as .json or as .md; may be repeated",
     "shard K/N": "run the Kth of N parts of the tests; no two parts update the same golden",
@@ -58,6 +60,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "the free GPU memory that -n auto needs for each worker",
         default="2048",
     )
+    parser.addini("harness_modes", "the modes of a run that has no --harness-modes", default="")
     parser.addini("harness_audit_calls", "how many calls of each op get a whole audit", default="3")
     parser.addini(
         "harness_audit_unsupported",
@@ -97,6 +100,10 @@ def pytest_configure(config: pytest.Config) -> None:
         from harness.plugin.device import DeviceSession
 
         config.pluginmanager.register(DeviceSession(config), "torch-op-harness-device")
+    if config.getoption("--harness-modes") is not None or config.getini("harness_modes"):
+        from harness.plugin.modes import ModeSelection
+
+        config.pluginmanager.register(ModeSelection(config), "torch-op-harness-modes")
     if (shard := config.getoption("--harness-shard")) is not None:
         from harness.plugin.shard import Sharding
 

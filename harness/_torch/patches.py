@@ -18,6 +18,9 @@ _DYNAMO, _COMPILE_FX = "torch._dynamo", "torch._inductor.compile_fx:"
 _OBSERVER = "torch.fx.passes.graph_transform_observer:GraphTransformObserver."
 _INTERPRETER, _DUMP = "triton.runtime.interpreter:", "skips a dump of settings"
 
+_FX_CACHE = "torch._inductor.codecache:FxGraphCache."
+_AOT_CACHE = "torch._functorch._aot_autograd.autograd_cache:"
+
 
 class Patch(Enum):
     # Seeing graphs and passes.
@@ -51,6 +54,12 @@ class Patch(Enum):
     SETTING = "torch.utils._config_module:_ConfigEntry.env_value_force", _REQUIRED, "stops caching"
     BISECTOR = "torch._inductor.compiler_bisector:BACKENDS", _REQUIRED, "bisects lowerings alone"
     CUDA_GRAPH = "torch.cuda:CUDAGraph.replay", _REQUIRED, "sees that a CUDA graph was recorded"
+    # Caches.
+    FX_FOLDER = f"{_FX_CACHE}_get_tmp_dir", _REQUIRED, "gives a cell a cache of its own"
+    AOT_FOLDER = f"{_AOT_CACHE}AOTAutogradCache._get_tmp_dir", _REQUIRED, "does so for AOTAutograd"
+    FX_KEY = f"{_FX_CACHE}prepare_key", _REQUIRED, "learns why a graph is not cached"
+    FX_LOOKUP = f"{_FX_CACHE}load_with_key", _REQUIRED, "sees a hit or a miss"
+    AOT_KEY = f"{_AOT_CACHE}autograd_cache_key", _REQUIRED, "learns why a graph is traced again"
     # Seeing ops.
     OVERLOAD = "torch._ops:OpOverload.__call__", _REQUIRED, "sees the calls of custom ops"
     PACKET = "torch._ops:OpOverloadPacket.__call__", _REQUIRED, "sees the calls of custom ops"

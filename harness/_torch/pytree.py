@@ -1,11 +1,25 @@
 """Walks the lists and tuples in an op's arguments and results."""
 
 import torch
-from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map
+from torch.utils._pytree import (
+    keystr,
+    tree_flatten,
+    tree_flatten_with_path,
+    tree_leaves,
+    tree_map,
+    tree_unflatten,
+)
 
 from harness._torch.tensors import is_plain
 
-__all__ = ["leaves_by_path", "plain_tensors", "tree_leaves", "tree_map"]
+__all__ = [
+    "leaves_by_path",
+    "plain_tensors",
+    "tree_flatten",
+    "tree_leaves",
+    "tree_map",
+    "tree_unflatten",
+]
 
 
 def leaves_by_path(value: object, name: str) -> dict[str, object]:

@@ -65,6 +65,10 @@ def is_marked_dynamic(value: object) -> bool:
     return isinstance(value, torch.Tensor) and any(getattr(value, mark, None) for mark in _MARKS)
 
 
+def marked_dimensions(tensor: torch.Tensor) -> set[int]:
+    return {dimension for mark in _MARKS for dimension in getattr(tensor, mark, ())}
+
+
 def holders(tensor: torch.Tensor) -> int:
     """A number that grows when something takes hold of the tensor or of its storage."""
     of_storage: int = torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)

@@ -8,9 +8,9 @@ import sys
 import types
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, TypeVar, cast
 
-from harness.api.options import Options, check_target, parse_options
+from harness.api.options import CaseOptions, check_target, parse_options, require_fit
 from harness.engine.cell import Spec
 from harness.engine.target import Target
 from harness.model.errors import DeclarationError, Location, points_at_user, user_location
@@ -33,6 +33,7 @@ class Case:
     name: str | None
     golden: bool | Expect
     location: Location
+    sizes: object
 
 
 @points_at_user
@@ -41,14 +42,17 @@ def case(
     inputs: Callable[..., object],
     name: str | None = None,
     golden: bool | Expect = True,
-    **options: Unpack[Options],
+    **options: Unpack[CaseOptions],
 ) -> Callable[[_T], _T]:
     """Declares a function, an `nn.Module` or a module class as a case: one test per mode.
 
     `inputs` makes the arguments anew for each run. `golden` is True for a file under `goldens/`,
     an `expecttest.Expect` to keep the graphs inline, or False. See docs/cases.md for the rest.
     """
-    specs = parse_options(inputs, options, extra=("inputs", "name", "golden"))
+    specs = parse_options(inputs, options, extra=("inputs", "name", "golden"), is_for_pytest=True)
+    if not _is_importing():  # Then pytest will not collect it, and give it fixtures.
+        for spec in specs:
+            require_fit(spec)
     if name is not None and not (isinstance(name, str) and name.strip()):
         raise DeclarationError(f"name= takes some text; got {name!r}.")
     # Whoever passes an Expect has imported expecttest. Others need not have it.
@@ -68,8 +72,8 @@ def case(
         for spec in specs:
             check_target(target, spec)
         declared = cast(_T, _own_copy(target))
-        _declaring_module().setdefault(REGISTRY, []).append(
-            Case(declared, specs, name, golden, location)
+        (frame.f_globals if (frame := _module_frame()) else {}).setdefault(REGISTRY, []).append(
+            Case(declared, specs, name, golden, location, options.get("sizes"))
         )
         return declared
 
@@ -90,9 +94,14 @@ def _own_copy(target: Target) -> Target:
     return copy
 
 
-def _declaring_module() -> dict[str, Any]:
-    """The globals of the module being imported, even if a helper calls `case` for it."""
+def _module_frame() -> types.FrameType | None:
+    """The top level of the module that is running, even if a helper calls `case` for it."""
     frame = inspect.currentframe()
     while frame and frame.f_code.co_name != "<module>":
         frame = frame.f_back
-    return frame.f_globals if frame else {}
+    return frame
+
+
+def _is_importing() -> bool:
+    caller = (frame := _module_frame()) and frame.f_back
+    return bool(caller and caller.f_code.co_name in ("exec_module", "_call_with_frames_removed"))

@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, Literal
 
 from harness._torch import devices
 from harness._torch.moved import unsupported
-from harness.api.options import Options, check_target, parse_options, require_device
+from harness.api.options import CaseOptions, check_target, parse_options, require_device
 from harness.checks.contracts.of_case import check_contracts
 from harness.checks.judging import run_cell_safely
+from harness.checks.restarting import run_and_restart
 from harness.checks.verdict import CellResult
 from harness.diagnose.explaining import explain
+from harness.diagnose.variants import add_variants
 from harness.engine.cell import Cell
 from harness.engine.target import Target, own_name
 from harness.model.errors import DeclarationError, points_at_user
@@ -32,7 +34,7 @@ def check(
     inputs: Callable[..., object],
     *,
     golden: Literal[False] = False,
-    **options: Unpack[Options],
+    **options: Unpack[CaseOptions],
 ) -> Report:
     """Compares `fn`, compiled in each mode, with eager. Takes the options of `case`."""
     if golden is not False:
@@ -49,6 +51,7 @@ def check(
             result, key = judge_cell(cell, folder), cell.label
             add_failures(report.failures, result.failures, label)
             add_failures(report.known, result.known, label)
+            add_failures(report.torch_faults, result.torch_faults, label)
             add_unchecked(report.unchecked, result.unchecked, key)
             if result.skipped:
                 report.not_run[key] = result.skipped
@@ -68,7 +71,8 @@ def judge_cell(cell: Cell, reproducer_folder: Callable[[], Path] | None) -> Cell
         return CellResult(skipped=reason, unchecked=[Unchecked("not_run", reason)])
     try:
         contracts = cell.once(check_contracts, lambda: check_contracts(cell))
-        result = run_cell_safely(cell, contracts.breaches)
+        run = run_and_restart if cell.runner.restarts else run_cell_safely
+        result = run(cell, contracts.breaches)
     except Exception as error:
         if not (moved := unsupported(error)):
             raise
@@ -76,9 +80,11 @@ def judge_cell(cell: Cell, reproducer_folder: Callable[[], Path] | None) -> Cell
         return CellResult([Failure.of([finding])])
     idle = [Unchecked("expectation", text) for text in cell.spec.idle_expectations()]
     result.unchecked = list(dict.fromkeys([*result.unchecked, *contracts.unchecked, *idle]))
-    result.notes = list(dict.fromkeys([*result.notes, *map(str, result.unchecked)]))
     if cell.spec.blame and result.failures:
         explain(cell, result, reproducer_folder, op_is_broken=bool(contracts.breaches))
+    if cell.runner.varies_calls and not (result.failures or result.known or result.skipped):
+        add_variants(cell, result, reproducer_folder)
+    result.notes = list(dict.fromkeys([*result.notes, *map(str, result.unchecked)]))
     if cell.spec.unchecked == "fail":
         result.failures += failures_by_kind([each.finding for each in result.unchecked], cell.mode)
     return result

@@ -1,56 +1,24 @@
-"""The `inputs` factory, and the `sizes` and `params` that are passed to it."""
+"""The `inputs` factory, and the sizes, params and fixtures that are passed to it."""
 
 import inspect
-import itertools
-import re
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-
+from harness.engine.cell import Spec
 from harness.engine.scenario import Inputs, Params
 from harness.model.errors import DeclarationError
 
 
-def parse_params(params: object) -> dict[str, Params]:
-    """Each set of params, by the id that tells it from the others."""
-    if params is None:
-        return {"": {}}
-    sets: Sequence[Params] = []
-    if isinstance(params, Mapping) and all(map(_is_list, params.values())):
-        sets = [dict(zip(params, row, strict=True)) for row in itertools.product(*params.values())]
-    elif isinstance(params, list | tuple) and all(isinstance(row, Mapping) for row in params):
-        sets = params
-    if not sets or not all(sets) or not all(isinstance(key, str) for row in sets for key in row):
-        raise DeclarationError(
-            'params= takes lists by name, as in {"dtype": [torch.float32, torch.bfloat16]}, '
-            f"or a list of dicts; got {params!r}."
-        )
-    ids = ["-".join(_param_id(*item) for item in row.items()) for row in sets]
-    repeats = Counter(ids)
-    unique = [name if repeats[name] == 1 else f"{name}@{index}" for index, name in enumerate(ids)]
-    return dict(zip(unique, sets, strict=True))
+@dataclass(frozen=True)
+class Fixture:
+    """Stands for a pytest fixture among a factory's arguments, until a test has its value."""
 
-
-def _is_list(value: object) -> bool:
-    return isinstance(value, list | tuple | range)
-
-
-def _param_id(name: str, value: object) -> str:
-    if isinstance(value, torch.dtype | torch.memory_format | torch.device):
-        text = str(value).removeprefix("torch.")
-    elif isinstance(value, tuple | list) and all(isinstance(item, int) for item in value):
-        text = "x".join(map(str, value)) or "scalar"
-    elif isinstance(value, str | int | float | None):
-        text = str(value)
-    else:
-        text = str(getattr(value, "__name__", name))
-    return re.sub(r"[^\w.+-]", "_", text) or "_"
+    name: str
 
 
 def bind_inputs(factory: object, sizes: object, params: Params) -> list[Inputs]:
-    """The factory's call for each size, or its one call."""
+    """The factory's call for each size, or its one call. `misfit` tells whether it takes them."""
     if not callable(factory):
         raise DeclarationError(
             "inputs= takes a function that makes the arguments anew for each run, as in "
@@ -61,21 +29,48 @@ def bind_inputs(factory: object, sizes: object, params: Params) -> list[Inputs]:
     if not any(item.kind is item.VAR_KEYWORD for item in signature.parameters.values()):
         # The others may be for a module's constructor.
         params = {name: value for name, value in params.items() if name in signature.parameters}
-    bound = [Inputs(factory, (), params, "")]
-    if sizes is not None:
-        if not isinstance(sizes, list | tuple | range) or not sizes:
-            raise DeclarationError(f"sizes= takes a list such as [4, 9]; got {sizes!r}.")
-        bound = [_with_size(factory, signature, size, params) for size in sizes]
+    if sizes is None:
+        return [Inputs(factory, (), params, "")]
+    if not isinstance(sizes, list | tuple | range) or not sizes:
+        raise DeclarationError(f"sizes= takes a list such as [4, 9]; got {sizes!r}.")
+    return [_with_size(factory, signature, size, params) for size in sizes]
+
+
+def misfit(bound: Sequence[Inputs], params: Params) -> str:
+    """Why the factory cannot be called so, if it cannot."""
+    signature = inspect.signature(bound[0].factory)
     for inputs in bound:
         try:
             signature.bind(*inputs.args, **inputs.kwargs)
         except TypeError as error:
-            passed = [*(["a size"] if sizes is not None else []), *map(repr, params)]
-            raise DeclarationError(
+            passed = ["a size"] * bool(inputs.label) + [
+                repr(x) for x in params if x in inputs.kwargs
+            ]
+            return (
                 f"The inputs factory takes {signature}, but sizes= and params= pass it "
                 f"{', '.join(passed) or 'nothing'}: {error}."
-            ) from None
-    return bound
+            )
+    return ""
+
+
+def with_fixtures(spec: Spec, sizes: object, is_fixture: Callable[[str], bool]) -> Spec:
+    """Gives fixtures to a factory that has parameters left over."""
+    if not misfit(spec.inputs, spec.params):
+        return spec
+    factory = spec.inputs[0].factory
+    fixtures = {
+        name: Fixture(name)
+        for name, item in inspect.signature(factory).parameters.items()
+        if item.default is item.empty and is_fixture(name)
+    }
+    bound = bind_inputs(factory, sizes, {**fixtures, **spec.params})
+    if problem := misfit(bound, spec.params):
+        raise DeclarationError(f"{problem} Any other parameter must be the name of a fixture.")
+    return replace(spec, inputs=bound)
+
+
+def fixture_names(spec: Spec) -> list[str]:
+    return [each.name for each in spec.inputs[0].kwargs.values() if isinstance(each, Fixture)]
 
 
 def _with_size(

@@ -9,19 +9,20 @@ from torch.nn.parameter import is_lazy
 
 from harness._torch import devices
 from harness._torch.compiler import settings
-from harness.api.inputs import bind_inputs, parse_params
+from harness.api.inputs import bind_inputs, misfit
+from harness.api.params import parse_params
+from harness.api.runners import Runners
 from harness.checks.compiles import GraphBreaks
 from harness.checks.counting import Times, parse_count
 from harness.compare.tolerance import Tolerance
 from harness.engine.cell import Expectation, Spec
+from harness.engine.layouts import unsupported_words
 from harness.engine.target import constructor_params
+from harness.engine.variants import FLOATS, OVERLAP
 from harness.model.errors import DeclarationError, did_you_mean
 from harness.model.known_bugs import KnownBug
-from harness.model.modes import DEVICES, Selector, matrix, select
+from harness.model.modes import DEVICES, Selector
 from harness.model.unchecked import POLICIES
-from harness.runners import RUNNERS
-from harness.runners.runner import Runner
-from harness.runners.torch_compile import INDUCTOR, runner_for
 
 
 class Options(TypedDict, total=False):
@@ -31,42 +32,59 @@ class Options(TypedDict, total=False):
     sizes: Sequence[object] | None
     modes: Selector | None
     backend: str | Callable[..., Any] | None
+    compile: Callable[[Any], Any] | None
+    autocast: torch.dtype | None
     tolerance: float | Sequence[float] | Mapping[Any, Any] | None
     inductor_config: Mapping[str, object] | None
     dynamo_config: Mapping[str, object] | None
+    functorch_config: Mapping[str, object] | None
     expect: Expectation | Sequence[Expectation] | None
     known_bug: KnownBug | Sequence[KnownBug] | None
     blame: bool
-    graph_breaks: Times
+    graph_breaks: Times | Literal["any"]
     device: str | None
     cuda_graphs: bool
     state: Callable[[], object] | None
     unchecked: Literal["list", "fail"] | None
 
 
-def parse_options(inputs: object, options: Mapping[str, Any], extra: Sequence[str]) -> list[Spec]:
-    """A Spec for each set of params. `extra` names the caller's own options, for suggestions."""
-    known = [*Options.__annotations__, *extra]
+class CaseOptions(Options, total=False):
+    """Those that `audit` has too, with a meaning of its own."""
+
+    strict: bool
+    unsupported: str | Sequence[str] | None
+
+
+def parse_options(
+    inputs: object, options: Mapping[str, Any], extra: Sequence[str], is_for_pytest: bool = False
+) -> list[Spec]:
+    """A Spec for each set of params. `extra` names the caller's own options, for suggestions.
+
+    Only pytest can apply marks, and tell whether a factory's other parameters are fixtures.
+    """
+    known = [*CaseOptions.__annotations__, *extra]
     for name in options:
         if name in ("rtol", "atol"):
             raise DeclarationError(f"Unknown option {name!r}. Use tolerance={{{name!r}: ...}}.")
-        if name not in Options.__annotations__:
+        if name not in CaseOptions.__annotations__:
             raise DeclarationError(f"Unknown option {name!r}.{did_you_mean(name, known)}")
-    runners = _runners(options.get("backend"))
-    everything = [mode for runner in runners.values() for mode in runner.modes]
-    has_backend = options.get("backend") is not None
-    default, expecting = (everything, everything) if has_backend else (matrix(), INDUCTOR.modes)
+    runners = Runners.of(options.get("backend"), options.get("compile"))
     expectations = _list_of(Expectation, options.get("expect"), "expect", "calls(my_op, 1)")
     bugs = _list_of(
         KnownBug, options.get("known_bug"), "known_bug", 'known_bug("URL", kinds="mutation")'
     )
-    for name in ("blame", "cuda_graphs"):
+    for name in ("blame", "cuda_graphs", "strict"):
         if not isinstance(options.get(name, True), bool):
             raise DeclarationError(f"{name}= takes True or False; got {options[name]!r}.")
     if (device := options.get("device")) not in (None, *DEVICES):
         raise DeclarationError(f'device= takes "cpu" or "cuda"; got {device!r}.')
-    breaks = parse_count("graph_breaks=", options.get("graph_breaks", 0))
+    times = options.get("graph_breaks", 0)
+    breaks = parse_count("graph_breaks=", (0, None) if times == "any" else times)
     may_break = breaks.allowed != range(1)
+    if (autocast := options.get("autocast")) not in (None, torch.float16, torch.bfloat16):
+        raise DeclarationError(
+            f"autocast= takes torch.bfloat16 or torch.float16; got {autocast!r}."
+        )
     if (unchecked := options.get("unchecked")) not in (None, *POLICIES):
         raise DeclarationError(f'unchecked= takes "list" or "fail"; got {unchecked!r}.')
     state = options.get("state")
@@ -75,24 +93,28 @@ def parse_options(inputs: object, options: Mapping[str, Any], extra: Sequence[st
             "state= takes a function that returns the tensors, as in `state=lambda: [cache]`; got "
             f"a {type(state).__name__}."
         )
-    modes = select(options.get("modes"), default, everything)
-    bug_modes = [(bug, select(bug.modes, default, everything)) for bug in bugs]
-    expected = [
-        (each, list(filter(each.applies_in, select(each.modes, expecting, everything))))
-        for each in expectations
-    ]
-    return [
+    modes = runners.select(options.get("modes"))
+    marks = [each for bug in bugs for each in runners.marked_by(bug, modes)]
+    expected = [(each, runners.expecting(each)) for each in expectations]
+    if times != "any" and "graph_breaks" in options:
+        expected.append((GraphBreaks(None, breaks), runners.breaking(may_break)))
+    configs = {
+        name: _parse_config(name, options.get(f"{name}_config")) for name in settings.CONFIGS
+    }
+    specs = [
         Spec(
             params_id=params_id,
-            params=params,
-            inputs=bind_inputs(inputs, options.get("sizes"), params),
+            params=params.values,
+            marks=params.marks,
+            inputs=bind_inputs(inputs, options.get("sizes"), params.values),
             modes=modes,
-            runners=runners,
+            has_own_modes=options.get("modes") is not None,
+            standard=runners.standard,
+            runners=runners.by_name,
             tolerance=Tolerance.parse(options.get("tolerance")),
-            inductor_config=_parse_config("inductor", options.get("inductor_config")),
-            dynamo_config=_parse_config("dynamo", options.get("dynamo_config")),
-            expectations=expected + [(GraphBreaks(None, breaks), modes)] * may_break,
-            known_bugs=[each for each in bug_modes if settings.torch_version() in each[0].versions],
+            configs=configs,
+            expectations=expected,
+            known_bugs=[each for each in marks if settings.torch_version() in each[0].versions],
             blame=options.get("blame", True),
             allows_graph_breaks=may_break,
             device=device or "cpu",
@@ -100,9 +122,24 @@ def parse_options(inputs: object, options: Mapping[str, Any], extra: Sequence[st
             cuda_graphs=options.get("cuda_graphs", False),
             state=state,
             unchecked=unchecked,
+            autocast=autocast,
+            strict=options.get("strict", False),
+            unsupported=unsupported_words(options.get("unsupported") or (), [FLOATS, OVERLAP]),
         )
         for params_id, params in parse_params(options.get("params")).items()
     ]
+    for spec in () if is_for_pytest else specs:
+        require_fit(spec)
+        if spec.marks:
+            raise DeclarationError(
+                f"params {spec.params_id} has pytest marks, which only `case` applies."
+            )
+    return specs
+
+
+def require_fit(spec: Spec) -> None:
+    if problem := misfit(spec.inputs, spec.params):
+        raise DeclarationError(problem)
 
 
 def check_target(target: object, spec: Spec) -> None:
@@ -149,18 +186,6 @@ def _list_of(kind: type, value: object, option: str, example: str) -> list[Any]:
                 f"{option}= takes values such as `{example}`, or a list of those; got {item!r}."
             )
     return items
-
-
-def _runners(backend: object) -> dict[str, Runner]:
-    if backend is None:
-        return dict(RUNNERS)
-    if isinstance(backend, str):
-        if backend not in (names := settings.backend_names()):
-            raise DeclarationError(f"Unknown backend {backend!r}.{did_you_mean(backend, names)}")
-    elif not callable(backend):
-        raise DeclarationError(f"backend= takes a backend's name or a callable; got {backend!r}.")
-    runner = runner_for(backend)
-    return {runner.name: runner}
 
 
 def _parse_config(config: str, value: object) -> dict[str, object]:

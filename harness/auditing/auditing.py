@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -73,6 +74,10 @@ def audit(
         if name in options:
             raise DeclarationError(f"audit writes its own programs, so it takes no {name}=.")
     specs = parse_options(inputs, options, extra=("inputs", "unsupported", "strict"))
+    if inspect.isgeneratorfunction(inputs):
+        raise DeclarationError(
+            "audit starts from one call, so inputs= is no generator. Use `check`."
+        )
     for name in specs[0].params.keys() - specs[0].inputs[0].kwargs.keys():
         raise DeclarationError(f"params= has {name!r}, which the inputs factory does not take.")
     require_device(specs[0])
@@ -80,7 +85,7 @@ def audit(
     auditor = Auditor(
         Unsupported.parse(unsupported, arguments),
         bool(strict),
-        uses_every_mode=options.get("modes") is not None or options.get("backend") is not None,
+        uses_every_mode=any(options.get(x) is not None for x in ("modes", "backend", "compile")),
     )
     for spec in specs:
         for factory in spec.inputs:
@@ -175,7 +180,8 @@ class Auditor:
             modes = spec.modes
             if not self.uses_every_mode and use.title != PLAIN:
                 modes = [mode for mode in _COVERING if mode.v2 or call.mutated]
-            modes = [mode for mode in modes if mode.dynamic or len(use.calls) == 1]
+            if len(use.calls) > 1:
+                modes = [x for x in modes if x.dynamic or spec.runners[x.runner].is_automatic]
             if set(modes) & set(spec.inductor_modes):
                 safest_executor().warm_up(start_compiler, True)
             own = replace(spec, inputs=use.inputs, modes=modes, params={}, params_id="")

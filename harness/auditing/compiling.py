@@ -10,6 +10,7 @@ from harness.auditing.uses import PLAIN, Use
 from harness.checks.contracts.calls import FrozenCall
 from harness.checks.contracts.of_case import Contracts, check_memory
 from harness.checks.judging import result_or_death, run_cell
+from harness.checks.restarting import run_and_restart
 from harness.checks.verdict import CellResult
 from harness.diagnose.explaining import explain
 from harness.diagnose.habits import OP
@@ -38,7 +39,11 @@ class UseRun:
 
     def run(self) -> Verdicts:
         cells = list(self.spec.cells(self.use.function(self.call.op), self.use.name).values())
-        answers = safest_executor().map(lambda cell: self._judge(cell, run_cell(cell)), cells)
+        # A restart has a second process of its own, which a fork could not keep.
+        cells.sort(key=lambda cell: cell.runner.restarts)
+        forked = [cell for cell in cells if not cell.runner.restarts]
+        answers = [*safest_executor().map(lambda cell: self._judge(cell, run_cell(cell)), forked)]
+        answers += [self._judge(cell, run_and_restart(cell, ())) for cell in cells[len(forked) :]]
         verdicts = Verdicts()
         memory = Contracts()
         if self.use.title == PLAIN and cells:

@@ -8,7 +8,7 @@ import torch
 from harness._torch.isolation import generator_states, isolated, seed
 from harness._torch.ops.dispatching import EveryOp
 from harness._torch.tensors import fill_with_zeros
-from harness.auditing.layouts import LAYOUTS, PIECES, movable, relaid
+from harness.auditing.layouts import PIECES, movable, relaid
 from harness.auditing.shapes import Guess, guesses
 from harness.auditing.unsupported import Unsupported
 from harness.checks.contracts import rules
@@ -23,6 +23,7 @@ from harness.compare.snapshot import Call, Snapshot
 from harness.compare.tolerance import Tolerance
 from harness.engine.executors import safest_executor
 from harness.engine.executors.executor import Died, Unsent
+from harness.engine.layouts import LAYOUTS
 from harness.model.errors import first_line
 from harness.model.findings import Finding
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import torch
 
 from harness._torch.pytree import tree_leaves
-from harness.auditing.layouts import dense_strides, movable, order_of
+from harness.auditing.layouts import movable
 from harness.checks.contracts.calls import FrozenCall, Tensors
+from harness.engine.layouts import dense_strides, order_of
 
 SIZES, RANKS = "sizes", "ranks"
 

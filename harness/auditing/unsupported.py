@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
-from harness.auditing.layouts import LAYOUTS, PIECES
+from harness.auditing.layouts import PIECES
 from harness.auditing.shapes import RANKS, SIZES
 from harness.checks.contracts.calls import argument_of
+from harness.engine.layouts import unsupported_words
 from harness.model.errors import DeclarationError, did_you_mean
 
-_GROUPS = {"noncontiguous": ("transposed", "strided", "padded")}
-_WORDS = [*LAYOUTS, PIECES, SIZES, RANKS, *_GROUPS]
 _ANY = ""
 
 
@@ -29,13 +28,7 @@ class Unsupported:
                     f"unsupported= names {argument!r}, which is no argument of the op."
                     + did_you_mean(argument, arguments)
                 )
-            for word in words if isinstance(words, list | tuple | set) else [words]:
-                if word not in _WORDS:
-                    raise DeclarationError(
-                        f"{word!r} cannot be declared unsupported.{did_you_mean(word, _WORDS)} "
-                        f"The words are {', '.join(_WORDS)}."
-                    )
-                pairs |= {(argument, each) for each in _GROUPS.get(word, (word,))}
+            pairs |= {(argument, each) for each in unsupported_words(words, [PIECES, SIZES, RANKS])}
         return cls(frozenset(pairs))
 
     def covers(self, word: str, paths: Iterable[str]) -> bool:

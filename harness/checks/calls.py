@@ -24,6 +24,7 @@ from harness.model.findings import Finding
 from harness.model.modes import Mode, Selector
 from harness.model.report import count
 from harness.model.stages import BACKWARD_STAGES, PASS_STAGES, STAGES
+from harness.runners.runner import Runner
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,12 @@ class Calls(Count):
 
     def applies_in(self, mode: Mode) -> bool:
         return not (self.at in BACKWARD_STAGES and mode.inference)
+
+    def holds_by_default_in(self, runner: Runner) -> bool:
+        if self.at == "export":
+            return runner.is_exported
+        is_logged = not runner.is_exported or self.at in (None, "post_grad", *PASS_STAGES)
+        return is_logged and super().holds_by_default_in(runner)
 
     def states_count_of(self, op: str) -> bool:
         return op == self.callee.bare_name and self.at not in ("dynamo", "before_pass")

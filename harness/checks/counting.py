@@ -53,8 +53,8 @@ class Count(Expectation):
         latest: dict[int, Compilation] = {}
         for call, group in itertools.groupby(compiled.compilations, lambda each: each.call):
             # With graph breaks, a later call may compile only some of the parts again.
-            latest |= {each.frame: each for each in group}
-            if found := self.judge_parts(cell, list(latest.values())):
+            latest |= {each.frame: each for each in group if not each.is_cached}
+            if latest and (found := self.judge_parts(cell, list(latest.values()))):
                 which = [f"That is the graph compiled{cell.scenario.label(call)}."] * bool(call)
                 return replace(found, details=[*found.details, *which], call=call)
         return None

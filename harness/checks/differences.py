@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
 
 from harness.checks.effects import EFFECT, effect_differences, generator_differences, with_remedy
-from harness.compare.calls import NOT_MADE, Comparison, compare_backward, place_of
+from harness.compare.calls import FLAG, NOT_MADE, Comparison, compare_backward, place_of
 from harness.compare.reruns import Noise, Reruns
 from harness.compare.snapshot import Call
 from harness.compare.writes import map_writes
@@ -86,7 +86,11 @@ def _with_effects(
     effects = list(effect_differences(eager, compiled, state))
     yield from effects
     for each in values.found:
-        if each.code == NOT_MADE and each.subject not in state.written - state.scratch:
+        if cell.runner.is_exported and (notion := _no_notion(each, eager, compiled)):
+            yield Unchecked(
+                "notion", f"An exported program {notion}: {each.headline}.", (), each.subject
+            )
+        elif each.code == NOT_MADE and each.subject not in state.written - state.scratch:
             if not (effects or each.subject in state.given):
                 text = (
                     f"`{each.subject}` is made by a kernel only in eager. It is taken for a memo."
@@ -99,6 +103,23 @@ def _with_effects(
             yield each
     if not (is_wrong or values.found or effects):  # Other draws are no news beside other results.
         yield from generator_differences(eager, compiled, state, may_compile=index != 1)
+
+
+def _no_notion(finding: Finding, eager: Call, compiled: Call) -> str:
+    """Why the difference is by design in an exported program, if it is."""
+    path = finding.subject
+    if path in eager.outputs:
+        if finding.code in ("strides", FLAG):
+            return "lays out its results as it likes"
+        own = compiled.after.view(path)
+        sharing = [
+            each for each in compiled.after.views.values() if own and each.storage == own.storage
+        ]
+        return "may return a copy for a view" * (finding.code == "sharing" and len(sharing) == 1)
+    is_python = not (eager.after.view(path) and compiled.after.view(path))
+    return "runs no Python" * (
+        finding.code == "moved" or (is_python and finding.kind == "mutation")
+    )
 
 
 def _in_call(finding: Finding, cell: Cell, index: int, eager: Call, compiled: Call) -> Finding:

@@ -5,8 +5,10 @@ import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from harness._torch.compiler.capture import Capture, capturing
+from harness._torch.compiler.settings import is_compiled, overridden
 from harness._torch.isolation import dispatch_state_restored, isolated
 from harness._torch.triton.interpreter import interpreting_triton
 from harness.checks.contracts import rules
@@ -24,9 +26,9 @@ from harness.engine.reference import run_reference
 from harness.engine.survey import survey
 from harness.graphs.compilation import Printout
 from harness.graphs.parse import UnreadableGraphError
-from harness.model.errors import first_line
-from harness.model.findings import Finding
-from harness.model.report import INTERPRETED, REPLAYED, TRITON_NOTES
+from harness.model.errors import NotApplicableError, display_path, first_line
+from harness.model.findings import Finding, paragraph
+from harness.model.report import INTERPRETED, REPLAYED, TRITON_NOTES, count
 from harness.model.unchecked import Unchecked
 from harness.runners.runner import Settings
 from harness.system.heap import collecting_only_new_objects, with_room_for_frames
@@ -68,7 +70,7 @@ def result_or_death(
     if isinstance(answer, Unsent):
         result = CellResult(skipped=answer.how, unchecked=[Unchecked("not_run", answer.how)])
         return result.judged(cell.mode, breaches, cell.known_bugs if breaches else [])
-    found = [*breaches, death(answer, cell.scenario)]
+    found = [*breaches, death(answer)]
     return CellResult().judged(cell.mode, found, cell.known_bugs)
 
 
@@ -76,9 +78,12 @@ def run_cell(cell: Cell, breaches: Sequence[Finding] = ()) -> CellResult:
     """Runs the cell in this process. `breaches` of its ops' contracts count as its own findings."""
     run = _CellRun(cell)
     with collecting_only_new_objects(), interpreting_triton(cell.spec.device) as triton, isolated():
-        found = run.findings()
-    if triton.unsound:
-        reason = f"{triton.unsound}, so this needs a GPU."
+        found, reason = [], ""
+        try:
+            found = run.findings()
+        except NotApplicableError as error:
+            reason = str(error)
+    if reason := (triton.unsound and f"{triton.unsound}, so this needs a GPU.") or reason:
         skipped = CellResult(skipped=reason, unchecked=[Unchecked("not_run", reason)])
         return skipped.judged(cell.mode, breaches, [])
     result, overruns = run.result, map(rules.triton_overrun, sorted(triton.overruns))
@@ -95,6 +100,19 @@ def run_cell(cell: Cell, breaches: Sequence[Finding] = ()) -> CellResult:
     found = [each for each in found if each.code != EFFECT or each.op not in broken]
     result.notes = list(dict.fromkeys(result.notes))
     return result.judged(cell.mode, [*breaches, *overruns, *found], cell.known_bugs)
+
+
+def _not_as_written(cell: Cell) -> Iterator[str]:
+    """What the case asks of the compiler, and the mode sets aside."""
+    if is_compiled(cell.target):
+        yield (
+            "The case is already compiled, and each mode compiles the function inside it anew, "
+            "without those options. To test that compile, pass the plain function and compile=."
+        )
+    if names := overridden(cell.spec.configs, cell.runner.uses_caches):
+        advice = " The modes `stock` and `restart`, and compile=, run with torch's local caches on."
+        advice *= not cell.runner.uses_caches
+        yield f"This mode overrides {', '.join(names)} with False.{advice}"
 
 
 @dataclass
@@ -149,6 +167,7 @@ class _CellRun:
             text = f"No tensor of the case is on {cell.spec.device}, so nothing ran there."
             result.unchecked.append(Unchecked("mode", text))
         result.unchecked += unwatched(cell.scenario.state)
+        result.unchecked += [Unchecked("mode", text) for text in _not_as_written(cell)]
 
     def _run_compiled(self, eager: Observation, settings: Settings) -> Finding | None:
         """Makes the compiled calls, and returns what stopped them, if anything."""
@@ -159,8 +178,11 @@ class _CellRun:
                     self._play(eager, settings, capture)
             except PlayError as stop:
                 self.seen = self.seen if self.compiled else stop.done
+                if isinstance(stop.error, NotApplicableError):
+                    raise stop.error from None
                 if not isinstance(stop.error, UnrepeatableInputsError):
-                    return compiled_crash(stop, self.cell.scenario)
+                    crash = compiled_crash(stop, self.cell.scenario)
+                    return replace(crash, remedy=" ".join(_not_as_written(self.cell)))
                 headline = f"The case is at fault: its inputs are not repeatable. {stop.error}."
                 return Finding("crash", "unrepeatable_inputs", headline, at_fault="case")
             finally:
@@ -191,6 +213,11 @@ class _CellRun:
         result.printout = Printout(compilations, cell.name, result.argument_order, cell.spec.device)
         result.graphs = result.printout.texts()
         result.notes += cell.runner.notes(compilations, settings)
+        if cell.runner.is_automatic and (breaks := self.compiled.graph_breaks):
+            places = (f"{display_path(Path(place))}: {why}" for place, why in breaks.items())
+            result.notes.append(
+                paragraph(f"The graph breaks in {count(len(breaks), 'place')}:", places)
+            )
         result.unchecked += cell.runner.unchecked(compilations, cell.mode)
         for expectation, observed in self.observed.items():
             if found := expectation.judge(cell, replace(self.compiled, observed=observed)):

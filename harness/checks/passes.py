@@ -65,7 +65,7 @@ class InductorCounter(Count):
         listed = ", ".join(f"{each} ({number})" for each, number in sorted(moved.items()))
         hints = [f"The compile counted: {listed or 'nothing'}"]
         if not moved[name] and (option := counters.optional_passes().get(name)):
-            chosen = cell.spec.inductor_config.get(option)
+            chosen = cell.spec.configs["inductor"].get(option)
             if counters.is_empty_pass(name):
                 hints.append("This torch has no pattern in that pass, so it never fires.")
             elif not (isinstance(chosen, Mapping) and name in chosen):

@@ -11,12 +11,14 @@ from harness.model.findings import BUG_IS_GONE, Failure, Finding, failures_by_ki
 from harness.model.known_bugs import KnownBug
 from harness.model.modes import Mode
 from harness.model.unchecked import Unchecked
+from harness.runners.runner import Suspect
 
 
 @dataclass
 class CellResult:
     failures: list[Failure] = field(default_factory=list)
     known: list[Failure] = field(default_factory=list)
+    torch_faults: list[Failure] = field(default_factory=list)  # Only a variant shows them.
     known_reasons: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     unchecked: list[Unchecked] = field(default_factory=list)
@@ -28,6 +30,7 @@ class CellResult:
     # For blame:
     compilations: list[Compilation] = field(default_factory=list)
     argument_order: Sequence[str] = ()
+    suspect: Suspect | None = None  # Where the run itself has shown the stage.
 
     @property
     def findings(self) -> list[Finding]:

@@ -161,11 +161,16 @@ class Comparison:
         if open_to_nan is not None and not is_bytes:
             open_to_nan &= ~widened(compiled).isfinite() if eager.is_floating_point() else True
             skipped = open_to_nan if skipped is None else skipped | open_to_nan
-        unlike = (
-            "" if start_bytes is None else _unlike_writes(start_bytes, eager_bytes, compiled_bytes)
-        )
+        unlike, written = "", None
+        if start_bytes is not None:
+            own_start = start_bytes
+            if self.compiled.before is not self.eager.before and (own := self.compiled.start(path)):
+                own_start = self.compiled.before.bytes(own)
+                written = unequal(start_bytes, eager_bytes) | unequal(own_start, compiled_bytes)
+                written = written.any(-1, keepdim=is_bytes)
+            unlike = _unlike_writes((start_bytes, eager_bytes), (own_start, compiled_bytes))
         context = self.eager, self.reruns, self.unchecked, eager.dtype
-        elements = Elements(path, eager, compiled, before, *context, skipped, is_bytes)
+        elements = Elements(path, eager, compiled, before, *context, skipped, is_bytes, written)
         difference = elements.judge(self.tolerance, unlike)
         if (
             difference is None
@@ -198,6 +203,10 @@ class Comparison:
         if equal(eager, compiled):
             return
         mask = unequal(eager, compiled)
+        starts = [_start_of(call, path) for call in (self.eager, self.compiled)]
+        if self.compiled.before is not self.eager.before and {*map(len, starts)} == {len(eager)}:
+            # What a sequence carries may differ by the rounding of earlier calls.
+            mask &= unequal(starts[0], eager) | unequal(starts[1], compiled)
         for each in covering.values():
             if each.fits(mask):
                 each.bytes_in(mask).fill_(False)
@@ -208,10 +217,7 @@ class Comparison:
         whole = has_arithmetic(view.dtype) and len(eager) % view.dtype.itemsize == 0
         dtype = view.dtype if whole else torch.uint8
         mask = mask.view(-1, dtype.itemsize).any(-1)
-        memories = [eager, compiled]
-        start = self.eager.before.view(path)
-        if start and len(self.eager.before.storage(start)) == len(eager):
-            memories.append(self.eager.before.storage(start))
+        memories = [eager, compiled, *starts[: len(starts[0]) == len(eager)]]
         details = list_elements("storage", mask, *(whole_elements(m, dtype) for m in memories))
         details.append(
             f"{path} has shape {list(view.shape)}, strides {list(view.strides)} "
@@ -221,6 +227,12 @@ class Comparison:
         text = f"its storage differs outside its view, in {elements}"
         headline = f"{self.label(path, self.eager)}: {text}"
         self.found.append(Finding("mutation", OUTSIDE_VIEW, headline, details, subject=path))
+
+
+def _start_of(call: Call, path: str) -> torch.Tensor:
+    """The storage of an argument before the call. It is empty if that was not kept."""
+    view = call.before.view(path)
+    return call.before.storage(view) if view else torch.empty(0, device="cpu")
 
 
 def place_of(finding: Finding) -> tuple[str, bool]:
@@ -284,11 +296,14 @@ def _flips_a_zero(
     return False
 
 
-def _unlike_writes(start: torch.Tensor, eager: torch.Tensor, compiled: torch.Tensor) -> str:
-    """Says how the writes differ, if no element is changed by both. That is never rounding."""
+def _unlike_writes(*sides: tuple[torch.Tensor, torch.Tensor]) -> str:
+    """Says how the writes differ, if no element is changed by both. That is never rounding.
+
+    A side is its bytes before the call and after it. Eager's comes first.
+    """
     eager_writes = compiled_writes = False
-    for slab in slabs(start[..., 0]):
-        one, other = ((each[slab] != start[slab]).any(-1) for each in (eager, compiled))
+    for slab in slabs(sides[0][0][..., 0]):
+        one, other = ((end[slab] != start[slab]).any(-1) for start, end in sides)
         if (one & other).any():
             return ""
         eager_writes |= bool(one.any())

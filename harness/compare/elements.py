@@ -52,6 +52,8 @@ class Elements:
     dtype: torch.dtype  # In which it was computed.
     skipped: torch.Tensor | None = None  # The elements that eager leaves undefined.
     is_bytes: bool = False  # Its dtype has no arithmetic.
+    # The elements that either side has changed, if the two began the call with other values.
+    written: torch.Tensor | None = None
 
     def judge(self, tolerance: Tolerance, unlike_writes: str = "") -> Difference | None:
         """`unlike_writes` says how the sides' writes differ, if no element is changed by both."""
@@ -105,6 +107,7 @@ class Elements:
     def _one_sided(self, how: str) -> Difference | None:
         """No tolerance excuses a lost write. Rounding does, if it decides whether a write shows."""
         mask = self._differing(0, 0)
+        mask = mask if self.written is None else mask & self.written
         if mask.any() and self.reruns and not (self.is_bytes or self._is_unrepeatable()):
             for _, spread in self._stages(faithful=True):
                 if not (left := spread.excess(self.eager, self.compiled, mask).mask).any():

@@ -9,6 +9,7 @@ from enum import Enum
 from harness._torch.compiler import passes
 from harness._torch.compiler.pass_hooks import Pass
 from harness._torch.compiler.passes import Replay, bisect_lowerings, replaying, skipping
+from harness.checks.compiles import recompile_reason
 from harness.checks.judging import result_or_death, run_cell
 from harness.checks.verdict import CellResult
 from harness.compare.elements import ROUNDING
@@ -59,6 +60,8 @@ class Locator:
             self.cell, self.failed, lambda under: self._again(under) is Rerun.RIGHT
         ):
             return habit
+        if not self.cell.runner.can_skip_passes:
+            return self._step_down()
         if not self.cell.runner.may_use_inductor:
             return self._simplest_wrong_runner(self.failed.logged_stages)
         outcome, whole = self._replay(None)
@@ -79,6 +82,54 @@ class Locator:
         with replaying([]):
             reached = {"post_grad"} if after.graphs else set()
             return self._simplest_wrong_runner(self.failed.logged_stages | reached)
+
+    def _step_down(self) -> Suspect:
+        """For a runner that can only be run whole: it is at fault if the next simpler is right."""
+        cell, runner = self.cell, self.cell.runner
+        if runner.simpler:
+            simpler = cell.under(runner.simpler)
+            result = self._run_apart(simpler)
+            if (outcome := self._outcome(result)) is Rerun.WRONG:
+                return Locator(simpler, result).locate()
+            if outcome is not Rerun.RIGHT:
+                return _UNCLEAR
+        if self._again() is not Rerun.WRONG:
+            return _FLAKY
+        if cell.spec.passes and runner.is_exported and runner.may_use_inductor:
+            without = replace(cell, spec=cell.spec.without_passes()).under(runner)
+            if self._outcome(self._run_apart(without)) is Rerun.RIGHT:
+                names = ", ".join(cell.spec.passes)
+                return Suspect(
+                    PASS,
+                    f"your pass ({names})",
+                    ["Without it, the mode is right."],
+                    (),
+                    False,
+                    names,
+                )
+        assert runner.suspect
+        skipped = (
+            self._skipped_compiles(result)
+            if runner.simpler and not runner.suspect.is_torchs
+            else []
+        )
+        return self._with_graphs(
+            replace(runner.suspect, details=[*runner.suspect.details, *skipped])
+        )
+
+    def _skipped_compiles(self, right: CellResult) -> list[str]:
+        """Says why the simpler runner compiled for the wrong call, if this one did not."""
+        call = self.failed.miscompiles[0].call
+        if any(each.call == call for each in self.failed.compilations):
+            return []
+        again = [
+            each for each in right.compilations if each.call == call and each.recompile_reasons
+        ]
+        return [
+            f"It compiles again for call {call + 1}, and yours does not. A guard may have been "
+            f"dropped: {recompile_reason(each.recompile_reasons)}"
+            for each in again[:1]
+        ]
 
     def wrong_lowering(self) -> str:
         """The op whose generated code is wrong, or nothing. Each step builds kernels: seconds."""
@@ -103,8 +154,11 @@ class Locator:
         return self._outcome(run_cell(self.cell.under(runner)))
 
     def _again(self, under: Under = nullcontext) -> Rerun:
-        """The cell as it is. Its generated code may be wrong, so it runs apart if that is cheap."""
-        cell, executor = self.cell.under(self.cell.runner), safest_executor()
+        return self._outcome(self._run_apart(self.cell.under(self.cell.runner), under))
+
+    def _run_apart(self, cell: Cell, under: Under = nullcontext) -> CellResult:
+        """Generated code may be wrong, so it runs in another process if that is cheap."""
+        executor = safest_executor()
         if not (executor.copies_process or any(x.code == DIED for x in self.failed.findings)):
             executor = Executor()
 
@@ -112,7 +166,7 @@ class Locator:
             with under():
                 return run_cell(cell)
 
-        return self._outcome(result_or_death(cell, executor.run(task)))
+        return result_or_death(cell, executor.run(task))
 
     def _outcome(self, result: CellResult) -> Rerun:
         def places(findings: list[Finding]) -> set[tuple[str, str]]:
@@ -148,7 +202,7 @@ class Locator:
                 wrong, outcome = simpler, below
             simpler = simpler.simpler
         # Inductor builds on aot_eager's graph, so it has any fault of that, however it shows.
-        if outcome is Rerun.UNTESTED or (outcome is Rerun.OTHER and wrong != AOT_EAGER):
+        if outcome is Rerun.UNTESTED or (outcome is Rerun.OTHER and wrong.name != AOT_EAGER.name):
             return _UNCLEAR
         has_run_twice = wrong != self.cell.runner or wrong.may_use_inductor
         if not has_run_twice and self._rerun(wrong) is not Rerun.WRONG:
@@ -161,7 +215,7 @@ class Locator:
         """Run as it is, Dynamo's graph draws anew in a checkpoint's recomputation, by design."""
         is_checkpointed = "tag_activation_checkpoint" in self.failed.log
         draws = self.cell.scenario.state.draws and "gradient" in self._kinds
-        return runner == DYNAMO_ALONE and is_checkpointed and draws
+        return runner.name == DYNAMO_ALONE.name and is_checkpointed and draws
 
     def _with_graphs(self, suspect: Suspect) -> Suspect:
         shown = [line for stage in suspect.graphs for line in self._excerpts.of_stage(stage)]

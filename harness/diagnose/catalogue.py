@@ -13,6 +13,7 @@ from harness.diagnose.features import FEATURES
 from harness.diagnose.tracing import Trace
 from harness.model.findings import Finding, paragraph
 from harness.model.modes import Mode, matrix, select
+from harness.runners import RUNNERS
 
 FILE = Path(__file__).with_name("catalogue.json")
 
@@ -23,9 +24,10 @@ class Occurrence:
     modes: str | list[str] | None
     kinds: list[str]
 
-    def holds_in(self, mode: Mode) -> bool:
+    def holds_in(self, modes: Sequence[Mode]) -> bool:
         is_of_version = torch_version() in SpecifierSet(self.versions)
-        return is_of_version and mode in select(self.modes, matrix())
+        everything = [mode for runner in RUNNERS.values() for mode in runner.modes]
+        return is_of_version and not {*modes}.isdisjoint(select(self.modes, matrix(), everything))
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,11 @@ def entries() -> list[Entry]:
 
 
 def look_up(
-    mode: Mode, stage: str, findings: Sequence[Finding], log: str, trace: Callable[[], Trace]
+    modes: Sequence[Mode],
+    stage: str,
+    findings: Sequence[Finding],
+    log: str,
+    trace: Callable[[], Trace],
 ) -> list[Entry]:
     """The entries that a failure looks like. A needless copy or a breach has an empty `stage`."""
     kinds = {_family(each.kind) for each in findings}
@@ -65,7 +71,7 @@ def look_up(
         for entry in entries()
         if stage in (entry.stages or [""])
         and any(
-            each.holds_in(mode) and kinds & set(map(_family, each.kinds))
+            each.holds_in(modes) and kinds & set(map(_family, each.kinds))
             for each in entry.occurrences
         )
         and entry.code in ("", *(each.code for each in findings))

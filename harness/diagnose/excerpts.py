@@ -17,6 +17,7 @@ _SHOWN = 14
 _TITLES = {
     "dynamo": "The traced graph",
     "rewritten": "What the backend made of it",
+    "export": "The exported graph",
     "aot": "The AOT graph",
     "post_grad": "The final graph",
     "aot_backward": "The AOT backward graph",
@@ -42,8 +43,8 @@ class Excerpts:
             graphs = self.compilations[-1].graphs(stage) if self.compilations else []
             if not graphs:
                 return []
-            is_forward = stage not in BACKWARD_STAGES
-            signature = Signature("graph", "cpu", self.argument_order, self._dynamo, is_forward)
+            is_forward, traced = stage not in BACKWARD_STAGES, self.compilations[-1].traced(stage)
+            signature = Signature("graph", "cpu", self.argument_order, traced, is_forward)
             # Format 2 uses a name again, which would mislead where lines are left out.
             text = numbered(graphs[-1], signature).text
         except UnreadableGraphError:
@@ -72,7 +73,7 @@ class Excerpts:
 
     @property
     def _dynamo(self) -> Graph | None:
-        return self.compilations[-1].graphs("dynamo")[0] if self.compilations else None
+        return self.compilations[-1].traced("dynamo") if self.compilations else None
 
     def _statements(self, graph: Graph) -> list[str]:
         """The statements under torch's own names, which a pass mostly leaves alone."""

@@ -14,6 +14,7 @@ from harness.diagnose.habits import OP
 from harness.diagnose.reproducer.confirming import Reproducer, reproduce
 from harness.diagnose.tracing import Trace
 from harness.engine.cell import Cell
+from harness.engine.crashes import DIED
 from harness.goldens.paths import file_stems
 from harness.graphs.canonical import display_op_name
 from harness.model.errors import first_line
@@ -29,8 +30,17 @@ _POISONED = paragraph(
 _OP = Suspect(OP, "your op", ["Mend its broken contract first: that may explain this."], (), False)
 
 
-def explain(cell: Cell, result: CellResult, folder: _Folder, op_is_broken: bool = False) -> None:
-    """Adds to the result's failures. What takes seconds is done once for each cause in a case."""
+def explain(
+    cell: Cell,
+    result: CellResult,
+    folder: _Folder,
+    op_is_broken: bool = False,
+    only_if_new: bool = False,
+) -> None:
+    """Adds to the result's failures. What takes seconds is done once for each cause in a case.
+
+    With `only_if_new`, what looks like a known bug gets no reproducer.
+    """
     others = [each for each in result.findings if each.is_verdict and not each.is_miscompile]
     try:
         if devices.is_poisoned():
@@ -38,24 +48,26 @@ def explain(cell: Cell, result: CellResult, folder: _Folder, op_is_broken: bool 
             return
         # No stage is at fault for rounding, or for what eager itself does differently each time.
         if any(each.code not in (ROUNDING, UNREPEATABLE) for each in result.miscompiles):
-            suspect = _OP if op_is_broken else Locator(cell, result).locate()
+            suspect = _OP if op_is_broken else result.suspect or Locator(cell, result).locate()
             if devices.is_poisoned():  # By one of the reruns.
                 _append(result, result.findings, [_POISONED], Blame(UNKNOWN))
                 return
-            _explain_miscompile(cell, result, suspect, folder)
+            _explain_miscompile(cell, result, suspect, folder, only_if_new)
         if others and (known := _look_up(cell, result, "", others)):
             _append(result, others, known, None)
     except Exception as error:  # The failure itself must still be reported.
         result.notes.append(f"The failure could not be traced further: {first_line(error)}")
 
 
-def _explain_miscompile(cell: Cell, result: CellResult, suspect: Suspect, folder: _Folder) -> None:
+def _explain_miscompile(
+    cell: Cell, result: CellResult, suspect: Suspect, folder: _Folder, only_if_new: bool
+) -> None:
     wrong = sorted(result.miscompiles, key=lambda each: each.code in (ROUNDING, UNREPEATABLE))
     culprit, details = suspect.culprit, list(suspect.details)
     known = _look_up(cell, result, culprit or suspect.stage, wrong) if suspect.is_torchs else []
     reproducer = Reproducer("", "")
-    if folder:
-        if suspect.stage == CODEGEN:
+    if folder and not (only_if_new and known):
+        if suspect.stage == CODEGEN and cell.runner.can_skip_passes:
             lowering = cell.once(CODEGEN, Locator(cell, result).wrong_lowering)
             if lowering and lowering in result.log:
                 culprit, shown = lowering, display_op_name(lowering)
@@ -71,11 +83,14 @@ def _explain_miscompile(cell: Cell, result: CellResult, suspect: Suspect, folder
 
 
 def _look_up(cell: Cell, result: CellResult, stage: str, findings: list[Finding]) -> list[Entry]:
-    runner = cell.runner
-    if runner not in (AOT_EAGER, INDUCTOR):  # Any other has the bugs of the parts that it uses.
-        runner = INDUCTOR if "post_grad" in result.logged_stages else AOT_EAGER
-    mode = cell.mode.spelled_out()._replace(runner=runner.name)
-    return look_up(mode, stage, findings, result.log, functools.cache(lambda: Trace.of(cell)))
+    # Any runner has the bugs of the parts that it uses.
+    uses_inductor = cell.runner.generates_code or "post_grad" in result.logged_stages
+    mode = cell.mode.spelled_out()._replace(runner=(INDUCTOR if uses_inductor else AOT_EAGER).name)
+    modes = [cell.mode, mode, *[mode._replace(shapes="dynamic")] * cell.runner.is_automatic]
+    call = findings[0].call if findings[0].code != DIED else 0
+    return look_up(
+        modes, stage, findings, result.log, functools.cache(lambda: Trace.of(cell, call))
+    )
 
 
 def _append(

@@ -47,21 +47,29 @@ class Trace:
     inputs: _Tensors = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     outputs: _Tensors = field(default_factory=list)
+    first_inputs: _Tensors = field(default_factory=list)  # Of the case's first call.
 
     @classmethod
-    def of(cls, cell: Cell) -> Trace:
+    def of(cls, cell: Cell, call: int = 0) -> Trace:
         trace = cls()
 
         def observer(arguments: Arguments) -> Recording:
             trace.inputs = _tensors(list(arguments.values().values()))
+            trace.first_inputs = trace.first_inputs if arguments.index else trace.inputs
+            trace.steps, trace.outputs = [], []
             return Recording(trace.record)
 
         def keeping_outputs(function: Target) -> Target:
-            return lambda *args, **kwargs: trace.outputs.extend(_tensors(function(*args, **kwargs)))
+            def call(*args: object, **kwargs: object) -> object:
+                trace.outputs += _tensors(result := function(*args, **kwargs))
+                return result
+
+            return call
 
         with isolated(), interpreting_triton(cell.spec.device):
-            first = cell.scenario.up_to(0)
-            cell.play_eager(first, keeping_outputs, observer=observer, records=False)
+            cell.play_eager(
+                cell.scenario.up_to(call), keeping_outputs, observer=observer, records=False
+            )
         return trace
 
     def record(self, op: Op, args: Args, kwargs: Kwargs, result: Any) -> None:

@@ -8,9 +8,9 @@ import torch
 
 from harness._torch.tensors import is_marked_dynamic
 from harness.compare.leaves import address, as_tensor, walk
-from harness.engine.captured import Variable
-from harness.engine.restoring import Undo
 from harness.engine.state import Made, State
+from harness.reach.captured import Variable
+from harness.reach.restoring import Undo
 from harness.runners.runner import InputSummary
 
 

@@ -3,12 +3,13 @@
 import functools
 import re
 import zlib
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import torch
 
 from harness._torch.devices import waiting_for
+from harness._torch.ops.interception import without_modes
 from harness._torch.tensors import with_parts
 from harness.compare.leaves import outermost
 from harness.compare.snapshot import GRADIENT
@@ -44,6 +45,7 @@ class Backward:
             named += zip((f"(leaf{label} of {path})" for label in labels), behind, strict=True)
         first = {id(tensor): path for path, tensor in reversed(named)}
         self.leaves = {path: tensor for path, tensor in named if first[id(tensor)] == path}
+        self._gathered: dict[str, torch.Tensor] = {}
 
     @staticmethod
     def roots(outputs: dict[str, object], state: dict[str, object]) -> dict[str, torch.Tensor]:
@@ -51,7 +53,9 @@ class Backward:
         written = {path: each for path, each in _tracked(state).items() if not each.is_leaf}
         return {**written, **_tracked(outputs)}
 
-    def run(self, roots: Mapping[str, torch.Tensor], under: Under) -> dict[str, torch.Tensor]:
+    def run(
+        self, roots: Mapping[str, torch.Tensor], under: Under, retains_graph: bool
+    ) -> dict[str, torch.Tensor]:
         """The gradients, by path. Every `.grad` is left as it was."""
         reached = [*self.leaves.values(), *_leaves_behind(roots.values())]
         earlier = [(leaf, leaf.grad) for leaf in reached]
@@ -62,17 +66,39 @@ class Backward:
                 starts = {path: _dense(root) for path, root in roots.items()}
                 cotangents = [_cotangent(root, path) for path, root in starts.items()]
                 with under():
-                    _backward(list(starts.values()), cotangents)
-            return {path + GRADIENT: _gradient(leaf) for path, leaf in self.leaves.items()}
+                    _backward(list(starts.values()), cotangents, retains_graph)
+            return {
+                path + GRADIENT: _gradient(leaf, leaf.grad) for path, leaf in self.leaves.items()
+            }
         finally:
             for leaf, grad in earlier:
                 leaf.grad = grad
 
+    @contextmanager
+    def gathering(self) -> Iterator[None]:
+        """Adds up what reaches each leaf in a pass that someone else makes."""
 
-def _backward(roots: list[torch.Tensor], cotangents: list[torch.Tensor]) -> None:
+        def add(path: str, grad: torch.Tensor | None) -> None:
+            if grad is not None:
+                with without_modes():
+                    earlier, grad = self._gathered.get(path), grad.detach()
+                    self._gathered[path] = grad.clone() if earlier is None else earlier + grad
+
+        with ExitStack() as hooks:
+            for path, leaf in self.leaves.items():
+                if leaf.requires_grad:
+                    hooks.enter_context(leaf.register_hook(functools.partial(add, path)))
+            yield
+
+    def gathered(self) -> dict[str, torch.Tensor]:
+        found = self._gathered
+        return {path + GRADIENT: _gradient(x, found.get(path)) for path, x in self.leaves.items()}
+
+
+def _backward(roots: list[torch.Tensor], cotangents: list[torch.Tensor], retains: bool) -> None:
     try:
         with waiting_for("cuda" if any(each.is_cuda for each in roots) else "cpu"):
-            torch.autograd.backward(roots, cotangents)
+            torch.autograd.backward(roots, cotangents, retain_graph=retains)
     except Exception as error:
         if isinstance(error, RuntimeError) and _FORWARD_ONLY.search(str(error)):
             raise ForwardOnlyError(str(error).partition("\n")[0]) from error
@@ -104,9 +130,9 @@ def _cotangent(root: torch.Tensor, path: str) -> torch.Tensor:
     return with_parts(root, draw)
 
 
-def _gradient(leaf: torch.Tensor) -> torch.Tensor:
+def _gradient(leaf: torch.Tensor, grad: torch.Tensor | None) -> torch.Tensor:
     """The leaf's gradient, dense and contiguous. No gradient counts as zeros."""
-    grad = with_parts(leaf, _zeros) if leaf.grad is None else leaf.grad
+    grad = with_parts(leaf, _zeros) if grad is None else grad
     with torch.no_grad():
         if grad.is_nested:
             return _dense(grad).contiguous()

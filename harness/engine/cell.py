@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
+
+import torch
 
 from harness.compare.tolerance import Tolerance
 from harness.engine.play import Observation, Observer, Wrap, play
@@ -16,7 +18,7 @@ from harness.engine.target import Target
 from harness.graphs.compilation import Compilation
 from harness.model.findings import Finding
 from harness.model.known_bugs import KnownBug
-from harness.model.modes import Mode, Selector
+from harness.model.modes import Mode, Selector, named_by
 from harness.runners.eager import EAGER_RUNNER
 from harness.runners.runner import InputSummary, Runner, Settings
 
@@ -37,9 +39,14 @@ class Expectation(ABC):
     """What a case is for. Unlike a golden, no flag rewrites it."""
 
     modes: Selector | None
+    can_be_idle: ClassVar[bool] = True  # False if other modes see to it by themselves.
 
     def applies_in(self, mode: Mode) -> bool:
         return True
+
+    def holds_by_default_in(self, runner: Runner) -> bool:
+        """Whether it holds in the runner's modes, if it names none."""
+        return runner.generates_code or runner.may_rewrite
 
     def states_count_of(self, op: str) -> bool:
         """Whether it pins how often a pass or backend leaves the op, given by its bare name."""
@@ -67,12 +74,14 @@ class Spec:
 
     params_id: str
     params: Params
+    marks: Sequence[Any]  # From `pytest.param`.
     inputs: list[Inputs]
     modes: list[Mode]
+    has_own_modes: bool
+    standard: list[Mode]  # What that word means for this case.
     runners: Mapping[str, Runner]
     tolerance: Tolerance
-    inductor_config: Mapping[str, object]
-    dynamo_config: Mapping[str, object]
+    configs: Mapping[str, Mapping[str, object]]  # Under "inductor", "dynamo" and "functorch".
     expectations: list[tuple[Expectation, list[Mode]]]
     known_bugs: list[tuple[KnownBug, list[Mode]]]  # Only those of the running torch.
     blame: bool
@@ -82,6 +91,35 @@ class Spec:
     cuda_graphs: bool
     state: Callable[[], object] | None
     unchecked: str | None  # None leaves it to --harness-unchecked.
+    autocast: torch.dtype | None
+    strict: bool  # Whether a torch bug that only a variant shows is a failure.
+    unsupported: Set[str]  # The variants to leave out.
+
+    @property
+    def possible_modes(self) -> list[Mode]:
+        """Those that some run may choose."""
+        if self.has_own_modes:
+            return self.modes
+        return [mode for runner in self.runners.values() for mode in runner.modes]
+
+    def modes_in_run(self, selector: Sequence[str]) -> list[Mode]:
+        """The case's modes under --harness-modes."""
+        everything = [mode for runner in self.runners.values() for mode in runner.modes]
+        named = named_by(selector, self.standard, everything)
+        return [mode for mode in named if mode in self.possible_modes]
+
+    @property
+    def passes(self) -> Mapping[str, Sequence[object]]:
+        """The case's own passes, by the setting that holds them."""
+        held = {
+            name: list(filter(callable, value if isinstance(value, list | tuple) else [value]))
+            for name, value in self.configs["inductor"].items()
+        }
+        return {name: each for name, each in held.items() if each}
+
+    def without_passes(self) -> Spec:
+        kept = {k: value for k, value in self.configs["inductor"].items() if k not in self.passes}
+        return replace(self, configs={**self.configs, "inductor": kept})
 
     @property
     def inductor_modes(self) -> list[Mode]:
@@ -95,8 +133,8 @@ class Spec:
         return [
             f"expect[{index}] applies to none of the modes that run, so it is never checked. An "
             "expectation holds in the inductor modes unless its own modes= names aot_eager."
-            for index, (_, modes) in enumerate(self.expectations)
-            if not set(modes) & set(self.modes)
+            for index, (each, modes) in enumerate(self.expectations)
+            if each.can_be_idle and not set(modes) & set(self.modes)
         ]
 
 
@@ -128,14 +166,16 @@ class Cell:
     @cached_property
     def scenario(self) -> Scenario:
         """The cell's calls. Some bugs show only on a second call, or at a new size."""
-        spec = self.spec
-        sizes = spec.inputs if self.mode.dynamic else spec.inputs[:1]
-        graphs = spec.cuda_graphs and spec.device == "cuda" and self.runner.may_use_inductor
+        spec, runner = self.spec, self.runner
+        sizes = spec.inputs if self.mode.dynamic or runner.is_automatic else spec.inputs[:1]
+        can_record = spec.device == "cuda" and runner.may_use_inductor and not runner.is_exported
+        graphs = spec.cuda_graphs and can_record
         # For CUDA graphs, one call warms up, one records, and two replay.
         calls = [each for each in sizes for _ in range(4)] if graphs else [sizes[0], *sizes]
         inference = self.mode.inference
         state = self.once((State, inference), lambda: State(spec.state))
-        return Scenario(self.target, spec.params, calls, spec.device, inference, graphs, state)
+        settings = spec.device, inference, graphs, state, spec.autocast, runner.no_backward
+        return Scenario(self.target, spec.params, calls, *settings)
 
     def settings(self, inputs: InputSummary) -> Settings:
         spec, scenario = self.spec, self.scenario
@@ -143,11 +183,9 @@ class Cell:
         graphs = {"triton.cudagraphs": True} if scenario.cuda_graphs else {}
         return Settings(
             self.mode,
-            len(scenario.calls),
             inputs,
-            {**graphs, **spec.inductor_config},
-            spec.dynamo_config,
-            spec.allows_graph_breaks,
+            {**spec.configs, "inductor": {**graphs, **spec.configs["inductor"]}},
+            spec.allows_graph_breaks or self.runner.is_automatic,
             scenario.cuda_graphs,
         )
 
@@ -165,10 +203,15 @@ class Cell:
 
     def longest(self, inference: bool) -> Cell:
         """The case's cell that makes the most calls, in that grad mode if it has one."""
-        modes = [self.mode, *self.spec.modes]
-        mode = max(modes, key=lambda each: (each.inference == inference, each.dynamic))
-        runner = self.spec.runners.get(mode.runner, self.runner)
-        return self if mode == self.mode else replace(self, mode=mode, runner=runner)
+        others = {m: self.spec.runners[m.runner] for m in self.spec.modes if m != self.mode}
+        runners = {self.mode: self.runner, **others}
+
+        def reach(mode: Mode) -> tuple[bool, ...]:
+            has_all_sizes = mode.dynamic or runners[mode].is_automatic
+            return mode.inference == inference, has_all_sizes, not runners[mode].no_backward
+
+        mode = max(runners, key=reach)
+        return self if mode == self.mode else replace(self, mode=mode, runner=runners[mode])
 
     def play_eager(
         self, scenario: Scenario | None = None, wrap: Wrap = lambda plain: plain, **options: Any

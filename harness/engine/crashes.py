@@ -7,7 +7,7 @@ from dataclasses import replace
 from harness._torch.compiler import crashes
 from harness.engine.executors.executor import Died
 from harness.engine.play import PlayError
-from harness.engine.scenario import Scenario
+from harness.engine.scenario import MOST_CALLS, Scenario
 from harness.model.errors import show_frames
 from harness.model.findings import NO_CXX_COMPILER, Finding
 from harness.runners.confirm import NOTHING_COMPILED
@@ -45,8 +45,9 @@ _HINTS = [
 def eager_crash(stop: PlayError, scenario: Scenario) -> Finding:
     if stop.phase == "harness":
         return _own_fault(stop)
-    size = scenario.calls[stop.call].label
+    size = scenario.inputs_label(stop.call)
     context = (f" at {size}" if size else "") + " under inference mode" * scenario.inference
+    context = f" on call {stop.call + 1}" * _is_in_sequence(scenario, stop.call) + context
     where = {
         "constructor": "building the module",
         "factory": f"its inputs factory{context}",
@@ -75,9 +76,16 @@ def compiled_crash(stop: PlayError, scenario: Scenario) -> Finding:
     code, headline = "graph_break", f"torch.compile cannot trace the case as one graph{where}"
     if not crashes.is_graph_break(error):
         code, headline = "raised", f"The compiled function raised{where}, though eager runs"
+        if stop.phase == "factory" and stop.call:
+            headline = f"The inputs raised after call {stop.call}, only when that was compiled"
         rest += ["Traceback (innermost frames):", *show_frames(frames_of(error)[-_FRAMES:])]
     raised = Finding("crash", code, f"{headline}: {first}", rest, observed=first, call=stop.call)
     return replace(raised, subject=type(stop.error).__name__)
+
+
+def _is_in_sequence(scenario: Scenario, call: int) -> bool:
+    step = scenario.steps.get(max(call - 1, 0))
+    return step is not None and step.place is not None
 
 
 def _own_fault(stop: PlayError) -> Finding:
@@ -88,8 +96,8 @@ def _own_fault(stop: PlayError) -> Finding:
     return Finding("crash", "cannot_record", headline, details, at_fault="harness", observed=first)
 
 
-def death(died: Died, scenario: Scenario) -> Finding:
-    headline, last = f"The process that ran this mode {died.how}", len(scenario.calls) - 1
+def death(died: Died) -> Finding:
+    headline, last = f"The process that ran this mode {died.how}", MOST_CALLS - 1
     return Finding("crash", DIED, headline, subject="Error", observed=died.how, call=last)
 
 

@@ -19,10 +19,10 @@ from harness._torch.ops.library import Op
 from harness._torch.tensors import fill_with_zeros
 from harness.compare.leaves import as_tensor, walk
 from harness.engine.arguments import Arguments
-from harness.engine.captured import Variable, variables_of_frame
 from harness.engine.kernel_habits import KernelHabits, Storage
-from harness.engine.restoring import Undo
 from harness.engine.state import Sighting, State
+from harness.reach.captured import Variable, variables_of_frame
+from harness.reach.restoring import Undo
 from harness.system.origins import Origin, origin_of_file
 
 _NO_STATE = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type)

@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -15,12 +15,21 @@ from harness.compare.memory import holds_large_copies
 from harness.compare.snapshot import Call
 from harness.engine.arguments import Arguments
 from harness.engine.backward import BackwardError, Under
-from harness.engine.captured import captured_variables, owner_of
-from harness.engine.recording import CallRecorder
-from harness.engine.restoring import Undo, save_reused
-from harness.engine.scenario import CALL_SEEDS, INPUT_SEEDS, MODULE_SEED, Scenario, making_tensors
+from harness.engine.recording import CallRecorder, Memory, UnrepeatableInputsError
+from harness.engine.scenario import (
+    CALL_SEEDS,
+    INPUT_SEEDS,
+    MODULE_SEED,
+    Given,
+    Scenario,
+    making_tensors,
+)
+from harness.engine.sequences import Feed
 from harness.engine.state import Made
 from harness.engine.target import Target, argument_names, instantiate
+from harness.model.errors import NotApplicableError
+from harness.reach.captured import captured_variables, owner_of
+from harness.reach.restoring import Undo, save_reused
 from harness.runners.runner import InputSummary
 
 Wrap = Callable[[Target], Target]
@@ -59,74 +68,143 @@ def play(
     under: Under = nullcontext,
     notes_made: bool = False,
 ) -> Observation:
-    """Makes each call on fresh arguments, and then restores the state that the calls reached.
+    """Makes each call, and then restores the state that the calls reached.
 
-    With a `reference`, each call begins from the same bytes as its twin there. Without `records`,
-    nothing is copied and no backward pass is made, so only the observer learns anything. A mode
-    that is given as `under` sees the case's own ops, and none of the harness's.
+    With a `reference`, each call begins from the same bytes as its twin there, except in what a
+    sequence carries over. Without `records`, nothing is copied and the harness makes no backward
+    pass, so only the observer learns anything. A mode that is given as `under` sees the case's own
+    ops, and none of the harness's.
     """
-    seen, index, state = Observation(), 0, scenario.state
-    allocated: dict[int, object] = {}
-    notes_made |= state.reaches_made
-    phase: Phase = "constructor"
+    run = _Run(scenario, observer, reference, records, under, notes_made)
     try:
-        with Undo() as undo, ExitStack() as grad_mode:
-            of_module = Made("constructor")
-            with making_tensors(scenario.device, MODULE_SEED, of_module if notes_made else None):
-                function = instantiate(scenario.target, scenario.params, scenario.device)
-            phase = "harness"
-            owner, captured = owner_of(function), captured_variables(function)
-            undo.save_all(owner, captured)
-            state.save(undo)
-            restore_later = save_reused(scenario.calls[0].factory, undo)
-            phase = "forward"
-            grad_mode.enter_context(_grad_mode(scenario.inference))
-            wrapped = wrap(function)
-            for index, inputs in enumerate(scenario.calls):
-                phase, made = "factory", Made("factory")
-                if holds_large_copies():  # A compile leaves the last call's arguments in cycles.
-                    gc.collect()
-                with making_tensors(
-                    scenario.device, INPUT_SEEDS + index, made if notes_made else None
-                ):
-                    args, kwargs = inputs.make()
-                phase = "state"
-                declared = state.declared and state.declared()
-                phase = "harness"
-                undo.save_tensors(declared)
-                restore_later([args, kwargs])
-                order = argument_names(function, len(args))
-                reach = owner, captured, state, (of_module, made), undo
-                arguments = Arguments(index, args, kwargs, order, *reach)
-                summary = replace(seen.inputs, order=order) if index else arguments.summary()
-                seen = replace(seen, inputs=summary)
-                seed(CALL_SEEDS + index)
-                twin = reference.calls[index] if reference else None
-                recorder = CallRecorder(arguments, twin, allocated) if records else None
-                with (
-                    observer(arguments),
-                    recorder.effects.listening() if recorder else nullcontext(),
-                ):
-                    phase = "forward"
-                    result = _call(wrapped, arguments, scenario, under)
-                    phase = "harness"
-                    if recorder:
-                        call = recorder.forward(result, may_recycle=scenario.cuda_graphs)
-                        seen = replace(seen, calls=(*seen.calls, recorder.backward(call, under)))
-                del args, kwargs, arguments, recorder, result  # Before the next are made.
+        with Undo() as undo, ExitStack() as contexts:
+            run.make_calls(wrap, undo, contexts)
     except Exception as error:
         raise_if_moved(error)
-        if isinstance(error, BackwardError) and isinstance(error.__cause__, Exception):
-            raise PlayError(error.__cause__, "backward", index, seen) from error.__cause__
-        raise PlayError(error, phase, index, seen) from error
-    return seen
+        if isinstance(error, BackwardError) and isinstance(cause := error.__cause__, Exception):
+            raise PlayError(cause, "backward", max(run.made - 1, 0), run.seen) from cause
+        raise PlayError(error, run.phase, run.index, run.seen) from error
+    return run.seen
 
 
-def _call(function: Target, arguments: Arguments, scenario: Scenario, under: Under) -> object:
-    if scenario.cuda_graphs:
-        torch.compiler.cudagraph_mark_step_begin()
-    with waiting_for(scenario.device), under():
-        return function(*arguments.args, **arguments.kwargs)
+@dataclass
+class _Run:
+    scenario: Scenario
+    observer: Observer
+    reference: Observation | None
+    records: bool
+    under: Under
+    notes_made: bool
+    seen: Observation = field(default_factory=Observation)
+    phase: Phase = "constructor"
+    index: int = 0
+    made: int = 0  # The calls that have returned.
+    _memory: Memory = field(default_factory=Memory)
+    # Of the last call, while a sequence may still use them.
+    _result: object = None
+    _recorder: CallRecorder | None = None
+
+    def make_calls(self, wrap: Wrap, undo: Undo, contexts: ExitStack) -> None:
+        scenario, state = self.scenario, self.scenario.state
+        notes_made, of_module = self.notes_made or state.reaches_made, Made("constructor")
+        with making_tensors(scenario.device, MODULE_SEED, of_module if notes_made else None):
+            function = instantiate(scenario.target, scenario.params, scenario.device)
+        self.phase = "harness"
+        owner, captured = owner_of(function), captured_variables(function)
+        undo.save_all(owner, captured)
+        state.save(undo)
+        restore_later = save_reused(scenario.calls[0].factory, scenario.calls[0].kwargs, undo)
+        self.phase = "forward"
+        contexts.enter_context(_grad_mode(scenario.inference))
+        wrapped = wrap(function)
+        feed = contexts.enter_context(closing(Feed(scenario)))
+        made = Made("factory")
+        while True:
+            made = made if feed.is_in_sequence else Made("factory")
+            if not (given := self._next_arguments(feed, made if notes_made else None)):
+                break
+            self.phase = "state"
+            declared = state.declared and state.declared()
+            self.phase = "harness"
+            undo.save_tensors(declared)
+            restore_later(given)
+            order = argument_names(function, len(given[0]))
+            args, kwargs = given
+            reach = owner, captured, state, (of_module, made), undo
+            self._call(
+                wrapped, Arguments(self.index, args, kwargs, order, *reach), feed.is_in_sequence
+            )
+            del given, args, kwargs  # Before the next are made.
+        if state.differentiates is None and scenario.last is None:
+            state.differentiates = False
+        if self.reference and scenario.last is None and self.made < len(self.reference.calls):
+            raise UnrepeatableInputsError(f"The sequence ends after call {self.made} this time")
+
+    def _next_arguments(self, feed: Feed, made: Made | None) -> Given | None:
+        scenario = self.scenario
+        is_cut = scenario.last is not None and self.made > scenario.last
+        if feed.is_done or (is_cut and not (feed.is_in_sequence and scenario.state.differentiates)):
+            return None
+        self.phase, self.index = "factory", self.made
+        if holds_large_copies():  # A compile leaves the last call's arguments in cycles.
+            gc.collect()
+        with making_tensors(scenario.device, INPUT_SEEDS + self.index, made):
+            given = feed.advance(self.index, self._result, self._backward_of_sequence)
+        self._result = self._recorder = None
+        return None if is_cut else given
+
+    def _call(self, function: Target, arguments: Arguments, is_in_sequence: bool) -> None:
+        scenario, index, seen = self.scenario, self.index, self.seen
+        summary = replace(seen.inputs, order=arguments.order) if index else arguments.summary()
+        self.seen = replace(seen, inputs=replace(summary, calls=index + 1))
+        seed(CALL_SEEDS + index)
+        if self.reference and index >= len(self.reference.calls):
+            raise UnrepeatableInputsError(f"The sequence goes on after call {index} this time")
+        twin = self.reference.calls[index] if self.reference else None
+        recorder = None
+        if self.records:
+            recorder = CallRecorder(arguments, twin, self._memory, is_in_sequence)
+        with self.observer(arguments), recorder.effects.listening() if recorder else nullcontext():
+            self.phase = "forward"
+            if scenario.cuda_graphs:
+                torch.compiler.cudagraph_mark_step_begin()
+            with waiting_for(scenario.device), _forward_pass(scenario), self.under():
+                result = function(*arguments.args, **arguments.kwargs)
+            self.phase, self.made = "harness", index + 1
+            if recorder:
+                call = recorder.forward(result, may_recycle=scenario.cuda_graphs)
+                call = recorder.backward(call, self.under, scenario.no_backward)
+                self.seen = replace(self.seen, calls=(*seen.calls, call))
+        if is_in_sequence:
+            self._result, self._recorder = result, recorder
+
+    def _backward_of_sequence(self, backward: Callable[[], object]) -> object:
+        """Makes a backward pass that the generator asks for, as part of the last call."""
+        scenario, recorder = self.scenario, self._recorder
+        try:
+            gathering = recorder.gathering() if recorder else nullcontext()
+            with gathering, waiting_for(scenario.device), self.under():
+                result = backward()
+        except Exception as error:
+            if scenario.inference or scenario.no_backward:
+                why = scenario.no_backward or "Inference mode has no backward pass"
+                raise NotApplicableError(f"{why}, and the sequence makes one.") from None
+            raise BackwardError from error
+        scenario.state.differentiates = True
+        if recorder:
+            *earlier, last = self.seen.calls
+            self.seen = replace(self.seen, calls=(*earlier, recorder.with_gathered(last)))
+        return result
+
+
+@contextmanager
+def _forward_pass(scenario: Scenario) -> Iterator[None]:
+    with ExitStack() as stack:
+        if scenario.autocast:
+            stack.enter_context(torch.autocast(scenario.device, scenario.autocast))
+        if scenario.no_backward:
+            stack.enter_context(torch.no_grad())
+        yield
 
 
 @contextmanager

@@ -1,14 +1,15 @@
 """Records what one call is given, and what it and its backward pass leave."""
 
+import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
-from typing import Any
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from harness._torch.isolation import generator_states
-from harness._torch.tensors import storage_bytes
+from harness._torch.tensors import is_plain, storage_bytes
 from harness.compare.leaves import address, as_tensor, children, outermost, summary, walk
 from harness.compare.memory import copy_into, equal
 from harness.compare.snapshot import AS_PASSED, Call, Flags, Snapshot
@@ -21,14 +22,24 @@ class UnrepeatableInputsError(Exception):
     """The factory made other arguments than it did for eager."""
 
 
+@dataclass
+class Memory:
+    """What the earlier calls of a run have used."""
+
+    # What they have left behind, by address. Holding it keeps the addresses apart.
+    allocated: dict[int, object] = field(default_factory=dict)
+    carried: weakref.WeakSet[torch.UntypedStorage] = field(default_factory=weakref.WeakSet)
+
+
 class CallRecorder:
-    """Records the call that is made next. Given eager's `twin`, it starts from the same bytes.
+    """Records the call that is made next. Given eager's `twin`, it starts from the same bytes."""
 
-    `allocated` is what the run's calls have left behind, by address. Holding it keeps them apart.
-    """
-
-    def __init__(self, arguments: Arguments, twin: Call | None, allocated: dict[int, Any]) -> None:
+    def __init__(
+        self, arguments: Arguments, twin: Call | None, memory: Memory, is_in_sequence: bool
+    ) -> None:
+        allocated = memory.allocated
         self._arguments, self._twin, self._allocated = arguments, twin, allocated
+        self._is_in_sequence = is_in_sequence
         self.effects = EffectLog(arguments.state, is_reference=twin is None)
         values, captured = arguments.reach()
         hidden = arguments.hidden(values)
@@ -36,9 +47,13 @@ class CallRecorder:
         self._backward = Backward(values)
         # State that an earlier call allocated is each side's own result, laid out as it likes.
         self._given = {p: value for p, value in values.items() if address(value) not in allocated}
+        storages = _storages(values) if is_in_sequence else {}
+        own = {path for path, each in storages.items() if each in memory.carried}
+        own |= storages.keys() - self._given.keys()
+        memory.carried.update(storages.values())
         if twin:
-            _impose(twin, values)
-        self._before = twin.before if twin else Snapshot.of(self._given.items())
+            _impose(twin, values, own)
+        self._before = twin.before if twin and not own else Snapshot.of(self._given.items())
         self._aliases = {
             path: tensor.data
             for path, value in self._given.items()
@@ -101,15 +116,19 @@ class CallRecorder:
             effects=self.effects.take_order(),
         )
 
-    def backward(self, call: Call, under: Under) -> Call:
+    def backward(self, call: Call, under: Under, why_not: str) -> Call:
         """Makes the backward pass, if eager has one, and adds it to the record."""
         if self._backward.leaves and torch.is_inference_mode_enabled():
             return replace(call, remark="Under inference mode only the forward pass is checked.")
-        if not self._backward.leaves or (self._twin and not self._twin.backward):
+        if self._backward.leaves and why_not:
+            return replace(call, remark=f"{why_not}, so no gradient was compared.")
+        differentiates = self._is_in_sequence and self._arguments.state.differentiates
+        if differentiates or not self._backward.leaves or (self._twin and not self._twin.backward):
             return call
         roots = self._backward.roots(self._outputs, self._state)
         try:
-            whole = self._backward.run(roots, under)
+            # Until that is known, the sequence may want the graph for a backward pass of its own.
+            whole = self._backward.run(roots, under, retains_graph=differentiates is None)
         except ForwardOnlyError as error:
             if self._twin:
                 raise BackwardError from error.__cause__ or error
@@ -119,6 +138,22 @@ class CallRecorder:
         return replace(
             call, backward=self._record(Snapshot(), values, {*gradients}), roots=[*roots]
         )
+
+    @contextmanager
+    def gathering(self) -> Iterator[None]:
+        """Watches a backward pass that the sequence makes itself."""
+        with self._backward.gathering(), self.effects.listening():
+            yield
+
+    def with_gathered(self, call: Call) -> Call:
+        whole = self._backward.gathered()
+        gradients = dict(part for path, each in whole.items() for part in walk(each, path))
+        return replace(call, backward=self._record(Snapshot(), gradients, {*gradients}), remark="")
+
+
+def _storages(values: Mapping[str, object]) -> dict[str, torch.UntypedStorage]:
+    tensors = {path: each for path, each in values.items() if isinstance(each, torch.Tensor)}
+    return {path: each.untyped_storage() for path, each in tensors.items() if is_plain(each)}
 
 
 def _mark(value: object) -> object:
@@ -136,7 +171,7 @@ def _flags(outputs: Mapping[str, object]) -> dict[str, Flags]:
     }
 
 
-def _impose(twin: Call, passed: Mapping[str, object]) -> None:
+def _impose(twin: Call, passed: Mapping[str, object], own: set[str]) -> None:
     """Copies eager's bytes in, for what no seed covers, such as the factory's own generator."""
     for path, view in twin.before.views.items():
         tensor = as_tensor(passed.get(path))
@@ -145,6 +180,8 @@ def _impose(twin: Call, passed: Mapping[str, object]) -> None:
             problem = "was a tensor for eager, and now is not"
         elif (tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()) != wanted:
             problem = "has another shape, layout or dtype now"
+        elif path in own:
+            continue
         else:
             memory, start = storage_bytes(tensor), twin.before.storage(view)
             size = min(len(memory), len(start))

@@ -12,7 +12,7 @@ from harness.compare.snapshot import GRADIENT, Call, Masks, Snapshot, Undefined,
 from harness.engine.cell import Cell
 from harness.engine.crashes import eager_crash
 from harness.engine.play import Observation, PlayError
-from harness.model.errors import did_you_mean
+from harness.model.errors import NotApplicableError, did_you_mean
 from harness.model.findings import Finding
 from harness.model.unchecked import Unchecked
 
@@ -29,6 +29,8 @@ def run_reference(cell: Cell) -> Observation | Finding:
     try:
         eager = cell.play_eager()
     except PlayError as stop:
+        if isinstance(stop.error, NotApplicableError):
+            raise stop.error from None
         found = eager_crash(stop, cell.scenario)
         return replace(found, remedy=_NAME_THE_DEVICE) if _needs_default_device(cell) else found
     paths = {path for call in eager.calls for path in call.after.leaves}

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -20,9 +21,11 @@ from harness.engine.state import Made, State
 from harness.engine.target import Target
 
 Params = Mapping[str, object]
+Given = tuple[tuple[object, ...], dict[str, object]]  # One call's arguments.
 
 # Apart, so that a `randn` in the function does not repeat one of its inputs.
 MODULE_SEED, INPUT_SEEDS, CALL_SEEDS = 0, 1000, 2000
+MOST_CALLS = CALL_SEEDS - INPUT_SEEDS
 
 
 @dataclass(frozen=True)
@@ -33,32 +36,59 @@ class Inputs:
     args: tuple[object, ...]
     kwargs: Params
     label: str  # For messages; empty without `sizes`.
+    # Makes a variant of the factory's call. Of a sequence it takes the first call alone.
+    change: Callable[[Given], Given] | None = None
 
-    def make(self) -> tuple[tuple[object, ...], dict[str, object]]:
-        """The positional and keyword arguments for one call of the case."""
+    def make(self) -> Given:
+        """The arguments of the first call."""
         made = self.factory(*self.args, **self.kwargs)
-        if isinstance(made, Mapping):
-            return (), dict(made)
-        return tuple(made) if isinstance(made, tuple | list) else (made,), {}
+        if inspect.isgenerator(made):
+            with closing(made):
+                made = next(made)
+        return self.change(as_given(made)) if self.change else as_given(made)
+
+
+def as_given(made: object) -> Given:
+    if isinstance(made, Mapping):
+        return (), dict(made)
+    return tuple(made) if isinstance(made, tuple | list) else (made,), {}
+
+
+@dataclass(frozen=True)
+class Step:
+    """Where one call's arguments came from."""
+
+    inputs: Inputs
+    is_bare: bool = False  # They were one value, in no tuple.
+    place: int | None = None  # In a sequence, which of its calls it is.
 
 
 @dataclass(frozen=True)
 class Scenario:
     target: Target
     params: Params  # For a module's constructor.
-    calls: Sequence[Inputs]
+    calls: Sequence[Inputs]  # Each gives one call, or as a generator a sequence of them.
     device: str
     inference: bool
     cuda_graphs: bool
     state: State = field(default_factory=State)
+    autocast: torch.dtype | None = None
+    no_backward: str = ""  # Why the calls are made under `torch.no_grad()`, if they are.
+    last: int | None = None  # The call after which to stop.
+    steps: dict[int, Step] = field(default_factory=dict)  # By call. `play` fills it in.
 
     def up_to(self, index: int) -> Scenario:
-        return replace(self, calls=self.calls[: index + 1])
+        return replace(self, last=index)
+
+    def inputs_label(self, index: int) -> str:
+        return self.steps[index].inputs.label if index in self.steps else ""
 
     def label(self, index: int) -> str:
-        """How a message names a call. It is empty for the first, which needs no explanation."""
-        size = self.calls[index].label
-        return f" on call {index + 1}" + (f" ({size})" if size else "") if index else ""
+        """How a message names a call. A plain factory's first needs no explanation."""
+        if not index and (0 not in self.steps or self.steps[0].place is None):
+            return ""
+        size = self.inputs_label(index)
+        return f" on call {index + 1}" + (f" ({size})" if size else "")
 
 
 @contextmanager

@@ -11,8 +11,8 @@ import torch
 from harness._torch.ops.dispatching import Dispatched, tensors_in
 from harness._torch.ops.library import Op
 from harness.compare.leaves import walk
-from harness.engine.captured import Variable
-from harness.engine.restoring import Undo
+from harness.reach.captured import Variable
+from harness.reach.restoring import Undo
 
 
 @dataclass
@@ -37,6 +37,7 @@ class State:
     draws: bool = False
     has_idle_draws: bool = False  # Nothing uses their numbers, so the compiler may drop them.
     allocates: bool = False  # Uninitialised memory.
+    differentiates: bool | None = None  # Whether a sequence makes its own backward passes.
 
     def save(self, undo: Undo) -> None:
         for key, variable in (self.of_kernels | self.variables).items():

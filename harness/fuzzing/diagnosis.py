@@ -70,7 +70,7 @@ def diagnose(trial: Trial, wanted: Symptom) -> Diagnosis | None:
 
     answer = safest_executor().run(examine)
     if isinstance(answer, Died):
-        finding = death(answer, real.cell.scenario)
+        finding = death(answer)
         return Diagnosis(real, finding, Blame(UNKNOWN), str(finding))
     return answer and Diagnosis(real, *answer)
 

@@ -29,15 +29,11 @@ class Steering:
         found = [each for each in _patterns_in(trial.program) if each.name in self.avoided]
         # Any other runner may have the bugs of either standard one.
         runners = [trial.mode.runner] if trial.mode.runner in STANDARD else STANDARD
+        modes = [trial.mode, *(trial.mode.spelled_out()._replace(runner=name) for name in runners)]
         return [
             entry.name
             for entry in found
-            if any(
-                set(each.kinds) & set(WRONG_KINDS)
-                and each.holds_in(trial.mode.spelled_out()._replace(runner=name))
-                for each in entry.occurrences
-                for name in runners
-            )
+            if any(set(x.kinds) & set(WRONG_KINDS) and x.holds_in(modes) for x in entry.occurrences)
         ]
 
     def detour(self, trial: Trial) -> Trial | None:

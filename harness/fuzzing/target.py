@@ -57,6 +57,6 @@ def fuzz(
         raise DeclarationError(
             f"programs= takes 1 or more, and seed= a whole number; got {programs!r} and {seed!r}."
         )
-    if spec.inductor_config and not spec.inductor_modes:
+    if spec.configs["inductor"] and not spec.inductor_modes:
         raise DeclarationError("inductor_config= would have no effect: no mode runs Inductor.")
     return FuzzTarget(drawing_programs.programs(schemas), dict(options), programs, seed)

@@ -96,7 +96,7 @@ def outcome_or_death(trial: Trial, answer: Outcome | Died) -> Outcome:
         raise UntestableError(answer.how)
     if not isinstance(answer, Died):
         return answer
-    return Outcome([symptom_of(death(answer, trial.cell.scenario))])
+    return Outcome([symptom_of(death(answer))])
 
 
 def run_all(trials: list[Trial], starting: Callable[[int], bool] | None = None) -> list[Outcome]:

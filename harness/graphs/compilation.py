@@ -1,13 +1,16 @@
 """What one compile of a function logged and counted."""
 
+import ast
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from harness.graphs.canonical import Signature, canonical, numbered
 from harness.graphs.notes import Place
-from harness.graphs.parse import Graph, parse_graph
+from harness.graphs.parse import Graph, Placeholder, parse_graph
 from harness.model.stages import BACKWARD_STAGES, PASS_STAGES, STAGES
+
+FX_CACHE, AOT_CACHE = "the FX graph cache", "the AOTAutograd cache"
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,17 @@ class PassRun:
     after: str
     matches: int
     misses: list[str]  # Why its patterns match nothing more.
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """One question to one of torch's caches."""
+
+    cache: str
+    state: str  # "hit", "miss" or "bypass". For AOT_CACHE, "keyed" stands for the first two.
+    reason: str = ""  # Of a bypass.
+    key: str = ""
+    parts: Sequence[str] = ()  # What the key is a hash of, a line for each.
 
 
 @dataclass
@@ -36,6 +50,11 @@ class Compilation:
     passes: list[PassRun] = field(default_factory=list)
     # None unless the rewritten graph itself runs. Then its submodules that were not compiled.
     raw_pieces: list[str] | None = None
+    lookups: list[Lookup] = field(default_factory=list)
+    is_untraced: bool = False  # AOTAutograd's cache had it.
+    # Of an exported program, the user's name for each input, and which inputs are arguments.
+    names: dict[str, str] = field(default_factory=dict)
+    arguments: Sequence[str] = ()
     _parsed: dict[str, list[Graph]] = field(default_factory=dict, repr=False)
 
     def add_pass(self, run: PassRun) -> None:
@@ -58,16 +77,35 @@ class Compilation:
         return self._parsed[stage]
 
     @property
+    def is_cached(self) -> bool:
+        """Whether a cache had its forward graph, so that torch logged none."""
+        states = [each.state for each in self.lookups if each.cache == FX_CACHE]
+        return self.is_untraced or states[:1] == ["hit"]
+
+    def traced(self, stage: str) -> Graph | None:
+        """The graph whose inputs have the user's names for those of that stage."""
+        if "export" not in self.logs:
+            return next(iter(self.graphs("dynamo")), None)
+        # AOTInductor keeps a program's weights inside its graph.
+        inputs = [
+            Placeholder(f"L_{self.names.get(item.name, item.name)}_", item.type)
+            for item in self.graphs("export")[0].inputs
+            if stage == "export" or item.name in self.arguments
+        ]
+        return Graph(inputs, [], ast.Constant(None))
+
+    @property
     def stages(self) -> list[str]:
         """The stages to keep. Dynamo's counts if the backend changed it, or logged no other."""
         later = [stage for stage in STAGES[1:] if stage in self.logs]
-        return ["dynamo", *later] if "rewritten" in later or not later else later
+        return (
+            ["dynamo", *later] if "rewritten" in later or not (later or self.is_cached) else later
+        )
 
     @property
     def final_stage(self) -> str:
-        return next(
-            each for each in ("post_grad", "aot", "rewritten", "dynamo") if each in self.logs
-        )
+        stages = ("post_grad", "aot", "export", "rewritten")
+        return next((each for each in stages if each in self.logs), "dynamo")
 
     @property
     def final_graphs(self) -> list[Graph]:
@@ -117,10 +155,10 @@ class Printout:
     def _graphs(self) -> dict[str, list[tuple[Graph, Signature]]]:
         found: dict[str, list[tuple[Graph, Signature]]] = {}
         for each in self.compilations:
-            dynamo = each.graphs("dynamo")[0]
             is_split = each.logs.get("aot", [])[1:] or each.raw_pieces is not None
             for stage in each.stages:
                 is_whole = stage in STAGES[:2] or not (is_split or stage in BACKWARD_STAGES)
+                dynamo = each.traced(stage)
                 for index, graph in enumerate(each.graphs(stage)):
                     name = each.passes[index].setting if stage in PASS_STAGES else self.name
                     signature = Signature(name, self.device, self.argument_order, dynamo, is_whole)

@@ -29,6 +29,7 @@ SOURCE_COMMENT = re.compile(
     r"\s*# (?:(?:Backward .*?)?File: (.+?):(\d+) in .*?, code: (.*)|No stacktrace found.*)"
 )
 _DEEP_LINE = 200  # No shorter line can overflow Python's parser.
+_UNPACK, _PACK = "fx_pytree.tree_flatten_spec", "pytree.tree_unflatten"
 _OPS, _HIGHER_ORDER = "torch.ops.", "torch.ops.higher_order."
 OP_WRAPPERS = ("auto_functionalized", "auto_functionalized_v2", "with_effects")
 _OPERATORS = {
@@ -279,10 +280,23 @@ def _read_class(module: ast.ClassDef, notes: Notes, by_line: Mapping[int, Place]
         place = notes.places.get(name) or by_line.get(statement.lineno)
         graph.nodes.append(Node(name, annotation, value, place, notes.constants.get(name, "")))
 
+    declared: list[Placeholder] = []
     for statement in forward.body:
         match statement:
             case ast.Assign(value=ast.Constant(value=None)) | ast.Expr(value=ast.Constant()):
                 pass  # `x = None` only frees memory.
+            case ast.AnnAssign(target=ast.Name(id=name), value=None):
+                # An exported graph declares its inputs, and unpacks them from its arguments.
+                declared.append(Placeholder(name, _read_type(statement.annotation)))
+            case ast.Assign(targets=[ast.Tuple(elts=items)], value=ast.Call(func=unpacker)) if (
+                dotted_name(unpacker) == _UNPACK
+            ):
+                types = {each.name: each.type for each in declared}
+                graph.inputs = [Placeholder(x, types.get(x, "")) for x in map(dotted_name, items)]
+            case ast.Return(value=ast.Call(func=packer, args=[result, _])) if (
+                dotted_name(packer) == _PACK
+            ):
+                graph.result = result
             case ast.AnnAssign(target=ast.Name(id=name), value=ast.expr() as value):
                 add(name, _read_type(statement.annotation), value)
             case ast.Assign(targets=[ast.Name(id=name)], value=value):

@@ -17,6 +17,10 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 
+class NotApplicableError(Exception):
+    """The case cannot run in this mode, by nobody's fault. The message is a sentence."""
+
+
 class DeclarationError(ValueError):
     """An op, a case or an option is declared wrongly."""
 

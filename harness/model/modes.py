@@ -11,6 +11,9 @@ from harness.model.errors import DeclarationError, did_you_mean
 EAGER = "eager"
 # The runners of a selector or a golden heading that names none. Released goldens rely on it.
 STANDARD = ("aot_eager", "inductor")
+PRODUCTION = ("stock", "restart", "export", "aoti")
+OWN = "own"  # The runner of a case's `compile=`.
+SETS = ("standard", "production")
 DEVICES = ("cpu", "cuda")
 AXES = {
     "shapes": ("static", "dynamic"),
@@ -83,7 +86,7 @@ def columns_for(modes: Iterable[Mode]) -> tuple[Mode, ...]:
 
 
 def select(selector: object, default: Sequence[Mode], others: Sequence[Mode] = ()) -> list[Mode]:
-    """The modes that a `modes=` value names. Only the name of their runner reaches `others`."""
+    """The modes that a `modes=` value names. Only a runner's or a set's name reaches `others`."""
     if selector is None:
         return list(default)
     texts = [selector] if isinstance(selector, str) else selector
@@ -91,24 +94,43 @@ def select(selector: object, default: Sequence[Mode], others: Sequence[Mode] = (
         raise DeclarationError(
             f'modes= takes words such as "inductor-v2", or a list of those; got {selector!r}.'
         )
-    everything = list(dict.fromkeys([*others, *default]))
-    runners = dict.fromkeys(mode.runner for mode in everything)
-    known, chosen = [*runners, *AXIS_WORDS], set()
-    for text in texts:
-        words = str(text).split("-")
-        for word in words:
+    runners = dict.fromkeys(mode.runner for mode in [*others, *default])
+    known, chosen = [*runners, *AXIS_WORDS, *SETS], named_by(map(str, texts), default, others)
+    for text in map(str, texts):
+        for word in text.split("-"):
+            if word in PRODUCTION and word not in known:
+                raise DeclarationError(
+                    f"There is no mode {word!r} here: compile= and backend= take the place of "
+                    f"torch's own way to compile. The runners are {', '.join(runners)}."
+                )
             if word not in known:
                 raise DeclarationError(
                     f"Unknown mode word {word!r} in {text!r}.{did_you_mean(word, known)} "
                     f"The words, joined by '-', are {', '.join(known)}."
                 )
-        among = everything if runners.keys() & words else default
-        if not (named := {mode for mode in among if mode.has(words)}):
+        if not (named_by([text], default, others) or (chosen and text in SETS)):
             raise DeclarationError(
-                f"No mode is {text!r}: words joined by '-' must all hold. Use a list for 'or'."
+                f"No mode is {text!r}: words joined by '-' must all hold, and the modes here are "
+                f"like {default[0]}. Use a list for 'or'."
             )
-        chosen |= named
-    return [mode for mode in everything if mode in chosen]
+    return chosen
+
+
+def named_by(texts: Iterable[str], default: Sequence[Mode], others: Sequence[Mode]) -> list[Mode]:
+    """The modes for which all words of some text hold."""
+    everything = list(dict.fromkeys([*others, *default]))
+    runners = {mode.runner for mode in everything}
+    production = [each for each in everything if each.runner in PRODUCTION and each not in default]
+    sets = dict(zip(SETS, [default, production], strict=True))
+    for name in runners:  # A backend may be called what a set is.
+        sets.pop(name, None)
+
+    def is_named(mode: Mode, words: list[str]) -> bool:
+        is_reached = mode in default or any(word in runners or word in sets for word in words)
+        return is_reached and all(mode in sets[w] if w in sets else w in mode for w in words)
+
+    alternatives = [text.split("-") for text in texts]
+    return [mode for mode in everything if any(is_named(mode, words) for words in alternatives)]
 
 
 def cover(modes: Collection[Mode], expand: Callable[[Words], set[Mode]]) -> list[Words]:

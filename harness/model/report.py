@@ -14,6 +14,7 @@ TRITON_NOTES = {
     REPLAYED: "This is a replay of the post-grad graph, with Triton's interpreter. Inductor made "
     "no code.",
 }
+VARIANTS_HEADING = "torch miscompiles later calls that differ"
 
 
 @dataclass(repr=False)
@@ -30,6 +31,8 @@ class Report:
     replayed: list[str] = field(default_factory=list)  # Inductor made no code for these.
     not_run: dict[str, str] = field(default_factory=dict)  # With the reason.
     unchecked: list[Unchecked] = field(default_factory=list)
+    # torch's own, in calls that the harness has made up. They are failures too if it was strict.
+    torch_faults: list[Failure] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
@@ -41,7 +44,12 @@ class Report:
         return self.ok
 
     def __repr__(self) -> str:
-        return "\n".join([self._verdict(), *self._gaps()])
+        return "\n".join([self._verdict(), *self._torchs(), *self._gaps()])
+
+    def _torchs(self) -> list[str]:
+        listed = [each for each in self.torch_faults if each not in self.failures]
+        heading = f"{VARIANTS_HEADING} (.torch_faults; strict=True fails on them):"
+        return [heading, *self.explanations(listed)] if listed else []
 
     def _gaps(self) -> Iterator[str]:
         """A line for each cause, unless the entries are failures and so have been shown."""
@@ -87,7 +95,6 @@ class Report:
 class AuditReport(Report):
     """What `audit` found. `failures` has the op's own faults, and torch's only if it was strict."""
 
-    torch_faults: list[Failure] = field(default_factory=list)  # Any op would meet these.
     variants: list[str] = field(default_factory=list)  # Those that ran.
     skipped: dict[str, str] = field(default_factory=dict)  # With the reason.
 
@@ -98,6 +105,9 @@ class AuditReport(Report):
             lines += [f"  {line}" for line in self._in_brief(uses)]
         ran = f"{count(len(self.variants), 'variant')} ran, {len(self.skipped)} skipped."
         return "\n".join([*lines, ran])
+
+    def _torchs(self) -> list[str]:
+        return []  # The verdict has them.
 
     def _in_brief(self, failures: list[Failure]) -> Iterator[str]:
         by_use: dict[str, list[Failure]] = {}

@@ -2,5 +2,5 @@
 
 PASS_STAGES = ("before_pass", "after_pass")
 BACKWARD_STAGES = ("aot_backward", "post_grad_backward")
-STAGES = ("dynamo", "rewritten", "aot", *PASS_STAGES, "post_grad", *BACKWARD_STAGES)
+STAGES = ("dynamo", "rewritten", "export", "aot", *PASS_STAGES, "post_grad", *BACKWARD_STAGES)
 INDUCTOR_STAGES = (*PASS_STAGES, "post_grad", "post_grad_backward")

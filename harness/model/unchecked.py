@@ -11,6 +11,10 @@ POLICIES = ("list", "fail")
 CAUSES = {
     "not_run": "the whole mode",
     "mode": "a mode that did not apply",
+    "variant": "later calls that differ",
+    "cache": "a warm cache that was not hit",
+    "cache_key": "edits that a warm cache would hide",
+    "notion": "what an exported program has no notion of",
     "replayed": "generated code",
     "contract": "an op's contract",
     "gradient": "gradients",

@@ -13,10 +13,15 @@ import pytest
 
 from harness.api.case import REGISTRY, Case
 from harness.api.check import temporary_folder
+from harness.api.inputs import with_fixtures
+from harness.engine.cell import Spec
 from harness.engine.target import own_name
 from harness.goldens.paths import SUFFIX, file_stems, golden_folder
 from harness.goldens.store import Slot
+from harness.model.errors import DeclarationError
+from harness.model.modes import Mode
 from harness.plugin.item import CellTest, make_items, marks_of
+from harness.plugin.modes import modes_of_run
 from torch_op_harness_plugin.discovery import cases_folder, root_of
 
 if TYPE_CHECKING:
@@ -32,21 +37,44 @@ def collect_cases(module: pytest.Module, session: HarnessSession) -> list[pytest
     cells: dict[str, list[CellTest]] = {name: [] for name in cases}
     for (name, case, spec), stem in zip(variants, file_stems(titles), strict=True):
         slot = _slot(case, folder / f"{stem}{SUFFIX}")
-        if slot and not session.inventory.claim(slot, spec.modes):
+        if slot and not session.inventory.claim(slot, spec.possible_modes):
             raise module.CollectError(
                 case.location.annotate(f"Another case already keeps its graphs in {slot}.")
             )
-        for text in spec.idle_expectations():
+        selector = modes_of_run(module.config)
+        in_run = spec.modes_in_run(selector) if selector else spec.modes
+        chosen = _for_run(_bound(case, spec, module), in_run, module.config)
+        for text in chosen.idle_expectations():
             warnings.warn_explicit(text, UserWarning, case.location.file, case.location.line)
-        blame = spec.blame and not module.config.getoption("--harness-no-blame")
-        unchecked = spec.unchecked or module.config.getoption("--harness-unchecked")
-        device = module.config.getoption("--harness-device")
-        chosen = replace(spec, blame=blame, device=device, unchecked=unchecked)
         scripts = _reproducer_folder(module)
-        of_spec = chosen.cells(case.target, name).values()
-        cells[name] += [CellTest(case, cell, slot, scripts) for cell in of_spec]
+        for mode, cell in chosen.cells(case.target, name).items():
+            own_slot = slot if cell.runner.has_golden else None
+            cells[name].append(CellTest(case, cell, own_slot, scripts, mode not in in_run))
     session.inventory.add_module(module.path, project, cases)
     return [item for of_case in cells.values() for item in make_items(module, of_case)]
+
+
+def _bound(case: Case, spec: Spec, module: pytest.Module) -> Spec:
+    def is_fixture(name: str) -> bool:
+        # pytest has no public way to ask before an item exists.
+        manager = module.session._fixturemanager  # noqa: SLF001
+        return name == "request" or bool(manager.getfixturedefs(name, module))
+
+    try:
+        return with_fixtures(spec, case.sizes, is_fixture)
+    except DeclarationError as error:
+        raise module.CollectError(case.location.annotate(str(error))) from None
+
+
+def _for_run(spec: Spec, modes: list[Mode], config: pytest.Config) -> Spec:
+    return replace(
+        spec,
+        modes=list(dict.fromkeys([*spec.modes, *modes])),
+        blame=spec.blame and not config.getoption("--harness-no-blame"),
+        device=config.getoption("--harness-device"),
+        unchecked=spec.unchecked or config.getoption("--harness-unchecked"),
+        strict=spec.strict or config.getoption("--harness-strict"),
+    )
 
 
 def _by_name(module: pytest.Module) -> dict[str, Case]:

@@ -10,7 +10,7 @@ import pytest
 from harness.goldens.inventory import Inventory
 from harness.goldens.updating import GoldenNews, settle_goldens
 from harness.model.errors import display_path
-from harness.model.report import REPLAYED, count
+from harness.model.report import REPLAYED, VARIANTS_HEADING, count
 from harness.plugin.faults import Faults
 from harness.plugin.logs import save_log
 from harness.plugin.report import report_paths, write_report
@@ -23,7 +23,7 @@ from harness.reporting.data import report_data
 from harness.reporting.grid import grid
 from harness.reporting.group_lines import group_lines
 from harness.reporting.groups import Group
-from harness.reporting.terminal import each_failure_once, not_checked, what_ran
+from harness.reporting.terminal import each_failure_once, not_checked, torch_faults, what_ran
 from harness.system.heap import stop_collecting
 from torch_op_harness_plugin.discovery import root_of
 
@@ -157,12 +157,15 @@ class HarnessSession:
                 terminalreporter.line(line)
             for line in self._news.errors:
                 terminalreporter.line(line, red=True)
-        if lines := list(not_checked(self._cells, self._config.option.verbose > 0)):
-            terminalreporter.section("not checked")
-            for line in lines:
-                terminalreporter.line(line)
-        if lines := grid(self._cells):
-            terminalreporter.section("failing cases by mode")
+        is_verbose = self._config.option.verbose > 0
+        sections = {
+            "not checked": list(not_checked(self._cells, is_verbose)),
+            VARIANTS_HEADING: list(torch_faults(self._cells, is_verbose)),
+            "failing cases by mode": grid(self._cells),
+        }
+        for title, lines in sections.items():
+            if lines:
+                terminalreporter.section(title)
             for line in lines:
                 terminalreporter.line(line)
         if self._groups:

@@ -50,6 +50,7 @@ class CellRecord:
     mode: str
     failures: list[Failure] = field(default_factory=list)
     unchecked: list[Unchecked] = field(default_factory=list)
+    torch_faults: list[Failure] = field(default_factory=list)  # Those that do not fail the cell.
     log: str = ""
     ran_on: str = ""  # The device's own name. Empty until the cell has been judged.
     triton: str = ""
@@ -73,6 +74,7 @@ class CellRecord:
     def from_wire(cls, data: Mapping[str, Any], root: Path) -> CellRecord:
         record = cls(**data)
         record.failures = list(map(Failure.from_dict, data["failures"]))
+        record.torch_faults = list(map(Failure.from_dict, data["torch_faults"]))
         record.unchecked = [Unchecked(each["code"], each["sentence"]) for each in data["unchecked"]]
         record.changes = list(map(GraphChange.from_dict, data["changes"]))
         if update := data["update"]:

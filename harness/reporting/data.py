@@ -55,6 +55,7 @@ def report_data(
                 "reason": cell.text,
                 "rerun": cell.record.rerun,
                 "failures": list(map(_failure, cell.record.failures)),
+                "torch_faults": list(map(_failure, cell.record.torch_faults)),
                 "unchecked": [
                     {"code": each.code, "sentence": each.sentence} for each in cell.record.unchecked
                 ],
@@ -80,6 +81,12 @@ def edit_places(change: Mapping[str, Any], most: int) -> Iterator[tuple[str, lis
     """Each edit of an entry of `diffs`, with the lines that say where it is."""
     for edit, places in zip(change["edits"], change["places"], strict=True):
         yield edit, list(place_lines((Place(**each) for each in places), most))
+
+
+def torch_faults(data: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    """For each case, the first cell in which a varied call has met a bug of torch."""
+    cells = (cell for cell in reversed(data["cells"]) if cell.get("torch_faults"))
+    return reversed({cell["case"]: cell for cell in cells}.values())
 
 
 def _failure(failure: Failure) -> dict[str, Any]:

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from harness.graphs.diff.rows import side_by_side, unified
-from harness.model.report import count
+from harness.model.report import VARIANTS_HEADING, count
 from harness.model.unchecked import CAUSES
-from harness.reporting.data import edit_places
+from harness.reporting.data import edit_places, torch_faults
 
 _Data = Mapping[str, Any]
 
@@ -17,7 +17,7 @@ _LINES, _COLUMNS, _CASES = 30, 200, 10
 
 
 def render(data: _Data) -> str:
-    start, end = "\n".join(_heading(data)), "\n".join(_gaps(data))
+    start, end = "\n".join(_heading(data)), "\n".join([*_torch_faults(data), *_gaps(data)])
     room, parts = _MOST_BYTES - _size(start + end), list[str]()
     cells = {(cell["case"], cell["mode"]): cell for cell in data["cells"]}
     for number, group in enumerate(data["groups"], 1):
@@ -62,6 +62,14 @@ def _group(number: int, group: _Data, cells: Mapping[Any, _Data], data: _Data) -
         yield _block("diff", list(unified(side_by_side(change["before"], change["after"]))))
     if cell["rerun"]:
         yield _block("sh", [cell["rerun"]], columns=2000)
+
+
+def _torch_faults(data: _Data) -> Iterator[str]:
+    if cells := list(torch_faults(data)):
+        yield f"### {VARIANTS_HEADING}\n"
+        for cell in cells[:_CASES]:
+            yield f"- {_span(cell['case'])}: {_span(cell['torch_faults'][0]['message'])}"
+        yield f"- and {len(cells) - _CASES} more\n" if len(cells) > _CASES else ""
 
 
 def _gaps(data: _Data) -> Iterator[str]:

@@ -13,10 +13,10 @@ import jinja2
 
 from harness.graphs.diff.rows import marked, side_by_side
 from harness.model.modes import Mode, columns_for, describe
-from harness.model.report import count
+from harness.model.report import VARIANTS_HEADING, count
 from harness.model.unchecked import CAUSES
 from harness.reporting.cells import FINE_OUTCOMES, OUTCOME_LETTERS
-from harness.reporting.data import edit_places
+from harness.reporting.data import edit_places, torch_faults
 
 _Data = Mapping[str, Any]
 
@@ -44,6 +44,8 @@ def render(data: _Data) -> str:
         details=list(map(json.loads, details)),
         outcomes=Counter(cell["outcome"] for cell in data["cells"]),
         gaps=_gaps(data),
+        torch_faults=list(torch_faults(data)),
+        variants_heading=VARIANTS_HEADING,
         letters=OUTCOME_LETTERS,
         fine=FINE_OUTCOMES,
         style=style,

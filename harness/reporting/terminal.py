@@ -94,6 +94,23 @@ def not_checked(cells: Mapping[str, CellReport], whole: bool) -> Iterator[str]:
             yield f"  and {len(said) - 1} more; -v lists them"
 
 
+def torch_faults(cells: Mapping[str, CellReport], whole: bool) -> Iterator[str]:
+    """What the varied calls of each case have shown: in a line, or with `whole` in full."""
+    seen = set()
+    for cell in sorted(cells.values(), key=lambda cell: (cell.record.case, cell.mode.rank)):
+        record = cell.record
+        new = [each for each in record.torch_faults if (record.case, each.identity) not in seen]
+        seen |= {(record.case, each.identity) for each in new}
+        for each in new:
+            known = ", ".join(each.blame.looks_like if each.blame else ())
+            brief = each.findings[0].headline.partition("\n")[0] + f"; looks like {known}" * bool(
+                known
+            )
+            yield f"{cell.nodeid}: {each if whole else brief}"
+    if seen:
+        yield "No cell fails for these. -v shows them whole, and --harness-strict fails on them."
+
+
 def what_ran(cells: Mapping[str, CellReport]) -> list[str]:
     """Where and how the cells ran, so that a run on the CPU is never taken for one on a GPU."""
     records = [cell.record for cell in cells.values() if cell.record.ran_on]

@@ -39,15 +39,18 @@ def missing_graphs(compiled: Sequence[Compilation], runner: Runner) -> Finding |
         headline = "The backend edited the graph but did not call recompile(), so the old one ran"
         return Finding("crash", "stale_graph", headline, at_fault="setup")
     for stage in runner.stages:
-        if not all(stage in compilation.logs for compilation in compiled):
+        if not all(stage in each.logs or each.is_cached for each in compiled):
             headline = f"{runner.name} logged no {stage} graph on torch {torch.__version__}"
             details = [f"It is read from TORCH_LOGS={stage}_graphs, which may have moved."]
             return Finding("crash", "lost_log", headline, details, at_fault="setup", subject=stage)
     return None
 
 
-def ineffective_settings(compiled: Sequence[Compilation], settings: Settings) -> Iterator[Finding]:
-    yield from _shapes(compiled[0], settings)
+def ineffective_settings(
+    compiled: Sequence[Compilation], settings: Settings, runner: Runner
+) -> Iterator[Finding]:
+    if not runner.is_automatic:
+        yield from _shapes(compiled[0], settings)
     yield from _functionalization(compiled, settings)
     if settings.cuda_graphs:
         yield from _cuda_graphs(compiled)
@@ -86,22 +89,29 @@ def _is_exempt(name: str) -> bool:
     return bool((op := find_op(name)) and always_takes_v2(op))
 
 
-def _functionalization(compiled: Sequence[Compilation], settings: Settings) -> Iterator[Finding]:
-    asked, other = settings.mode.functionalization, "v1" if settings.mode.v2 else "v2"
+def other_version(compiled: Sequence[Compilation], mode: Mode) -> str:
+    """What shows that the graphs use only the other auto-functionalization, if anything."""
+    asked, other = mode.functionalization, "v1" if mode.v2 else "v2"
     strays = [name for name in _wrapped_ops(compiled, other) if not _is_exempt(name)]
     if not asked or not strays or _wrapped_ops(compiled, asked):
+        return ""
+    return f"the graph calls {stable_op_name(min(strays))} through {_WRAPPERS[other]}"
+
+
+def _functionalization(compiled: Sequence[Compilation], settings: Settings) -> Iterator[Finding]:
+    if not (evidence := other_version(compiled, settings.mode)):
         return
-    if V2_SETTING in settings.inductor_config:
+    asked, other = settings.mode.functionalization, "v1" if settings.mode.v2 else "v2"
+    if V2_SETTING in settings.configs["inductor"]:
         cause = f"The case's inductor_config sets {V2_SETTING}."
     else:
         cause = f"Something, such as the backend's config_patches, overrides {V2_SETTING}."
-    evidence = f"the graph calls {stable_op_name(min(strays))} through {_WRAPPERS[other]}"
     advice = f'If that is intended, give the case modes="{other}".'
     yield _ineffective("functionalization", asked, evidence, cause, advice)
 
 
 def _cuda_graphs(compiled: Sequence[Compilation]) -> Iterator[Finding]:
-    if not all("post_grad" in each.logs for each in compiled):
+    if not all("post_grad" in each.logs or each.is_cached for each in compiled):
         yield _ineffective("no_inductor", "cuda_graphs", "the backend does not use Inductor")
     elif any(each.counters["cudagraph_skips"] for each in compiled):
         why = "It does so if a graph writes an ordinary input; TORCH_LOGS=perf_hints says why."
@@ -119,7 +129,7 @@ def notes_on_shapes(compiled: Sequence[Compilation], settings: Settings) -> Iter
 
 
 def overridden_by_torch(compiled: Sequence[Compilation], mode: Mode) -> Iterator[Unchecked]:
-    inputs = compiled[0].graphs("dynamo")[0].inputs
+    inputs = traced.inputs if (traced := compiled[0].traced("export")) else []
     if mode.dynamic and not any(has_symbols(item.type) for item in inputs):
         why = "the program fixes them all, or they are 0 or 1"
         yield Unchecked("mode", f"No size is symbolic in the dynamic modes: {why}.")

@@ -24,6 +24,7 @@ class InputSummary:
     is_marked_dynamic: bool = False
     resizable: Sequence[str] = ()  # The paths of the tensors whose sizes torch can make symbolic.
     has_nested: bool = False  # A nested tensor's ragged size is symbolic in every mode.
+    calls: int = 0  # How many the case makes.
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,15 @@ class Settings:
     """What a runner is told about a cell."""
 
     mode: Mode
-    calls: int
     inputs: InputSummary
-    inductor_config: Mapping[str, object]
-    dynamo_config: Mapping[str, object]
+    configs: Mapping[str, Mapping[str, object]]  # Under "inductor", "dynamo" and "functorch".
     allows_graph_breaks: bool
     cuda_graphs: bool
+
+    @property
+    def v2(self) -> bool | None:
+        """None leaves the version of auto-functionalization as it is."""
+        return self.mode.v2 if self.mode.functionalization else None
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,15 @@ class Runner(ABC):
     suspect: Suspect | None = None  # Without one, blame names the runner itself.
     may_use_inductor: bool = True
     may_rewrite: bool = False  # Whether it may edit Dynamo's graph.
+    has_golden: bool = True
+    no_backward: str = ""  # Says that it has no backward pass, if it has none.
+    is_exported: bool = False  # It runs no Python, and its results are its own to lay out.
+    # Whether torch decides the shapes, and may break the graph. It then gets every size.
+    is_automatic: bool = False
+    uses_caches: bool = False  # torch's own, of graphs.
+    varies_calls: bool = False  # Whether it also gets later calls that differ from the first.
+    restarts: bool = False  # Whether a second process repeats it, from the first one's cache.
+    cache_folder: str = ""  # Without one, each run has a new cache.
 
     @property
     def modes(self) -> list[Mode]:
@@ -68,6 +81,11 @@ class Runner(ABC):
     @property
     def generates_code(self) -> bool:
         return "post_grad" in self.stages
+
+    @property
+    def can_skip_passes(self) -> bool:
+        """Whether blame can rerun it with part of the compiler. If not, it goes to `simpler`."""
+        return not (self.uses_caches or self.is_exported)
 
     def configured(self, settings: Settings) -> AbstractContextManager[object]:
         """A context that holds while the function is wrapped and called."""

@@ -5,8 +5,8 @@ torch is imported in the methods, so that xdist's controller can read the table 
 
 import functools
 import re
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +16,15 @@ from harness.model.modes import AXIS_WORDS, Mode
 from harness.model.unchecked import Unchecked
 from harness.runners.runner import Function, Runner, Settings, Suspect
 
+_NEW_CACHE = """
+import os, tempfile
+os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp()"""
+_WARM_CACHE = """
+import os, subprocess, sys, tempfile
+if sys.argv[1:] != ["first"]:  # An earlier process fills the cache.
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp()
+    subprocess.run([sys.executable, __file__, "first"], capture_output=True)"""
+
 
 @dataclass(frozen=True, kw_only=True)
 class TorchCompile(Runner):
@@ -23,19 +32,25 @@ class TorchCompile(Runner):
 
     def options(self, settings: Settings) -> dict[str, Any]:
         """The arguments of `torch.compile`."""
+        if self.is_automatic:
+            return {} if self.backend == "inductor" else {"backend": self.backend}
         # `dynamic=True` would make every size symbolic, and so drown the one that is marked.
         is_marked = settings.mode.dynamic and settings.inputs.is_marked_dynamic
         dynamic = None if is_marked else settings.mode.dynamic
         fullgraph = not settings.allows_graph_breaks
         return {"backend": self.backend, "dynamic": dynamic, "fullgraph": fullgraph}
 
-    def configured(self, settings: Settings) -> AbstractContextManager[object]:
+    @contextmanager
+    def configured(self, settings: Settings) -> Iterator[None]:
+        from harness._torch.compiler.caches import caching_in
         from harness._torch.compiler.settings import configured
 
-        # An expectation may make the calls a second time.
-        return configured(
-            settings.mode.v2, 2 * settings.calls, settings.inductor_config, settings.dynamo_config
-        )
+        calls = 2 * settings.inputs.calls  # An expectation may make them a second time.
+        with (
+            configured(settings.v2, calls, settings.configs, self.uses_caches),
+            caching_in(self.cache_folder) if self.uses_caches else nullcontext(),
+        ):
+            yield
 
     def wrap(self, function: Function, settings: Settings) -> Function:
         import torch
@@ -44,19 +59,23 @@ class TorchCompile(Runner):
         return compiled
 
     def source(self, settings: Settings, expression: Callable[[object], str]) -> list[str]:
+        options = (f"{name}={expression(each)}" for name, each in self.options(settings).items())
+        return [*self.settings_source(settings, expression), f"torch.compile({', '.join(options)})"]
+
+    def settings_source(self, settings: Settings, expression: Callable[[object], str]) -> list[str]:
         from harness._torch.compiler.settings import settings_as_code
 
-        configs = settings.inductor_config, settings.dynamo_config
-        values = settings_as_code(settings.mode.v2, *configs)
-        options = (f"{name}={expression(each)}" for name, each in self.options(settings).items())
+        values = settings_as_code(settings.v2, settings.configs, self.uses_caches)
         assignments = [f"{name} = {expression(value)}" for name, value in values.items()]
-        return [*assignments, f"torch.compile({', '.join(options)})"]
+        if not self.uses_caches:
+            return assignments
+        return [*assignments, _WARM_CACHE if self.restarts else _NEW_CACHE]
 
     def confirm(self, compilations: Sequence[Compilation], settings: Settings) -> Iterable[Finding]:
         from harness.runners.confirm import ineffective_settings, missing_graphs
 
         missing = missing_graphs(compilations, self)
-        return [missing] if missing else ineffective_settings(compilations, settings)
+        return [missing] if missing else ineffective_settings(compilations, settings, self)
 
     def notes(self, compilations: Sequence[Compilation], settings: Settings) -> Iterable[str]:
         from harness.runners.confirm import notes_on_shapes
@@ -106,7 +125,7 @@ INDUCTOR = TorchCompile(
 _TORCHS_OWN = {each.name: each for each in (AOT_EAGER, DECOMPOSED, INDUCTOR)}
 
 
-def runner_for(backend: str | Function) -> Runner:
+def runner_for(backend: str | Function) -> TorchCompile:
     """The runner of a case's `backend=`."""
     named: Any = backend
     while isinstance(named, functools.partial):

@@ -224,7 +224,9 @@ def test_cuda_graphs_reach_replay_and_must_not_be_skipped():
     (spec,) = parse_options(vector, {"cuda_graphs": True, "device": "cuda"}, extra=())
     cells = spec.cells(bumped, "bumped")
     settings = cells[MODE].settings(InputSummary())
-    assert len(cells[MODE].scenario.calls) == 4 and settings.inductor_config["triton.cudagraphs"]
+    assert (
+        len(cells[MODE].scenario.calls) == 4 and settings.configs["inductor"]["triton.cudagraphs"]
+    )
     assert len(cells[MODE._replace(runner="aot_eager")].scenario.calls) == 2
     empty = "class G(torch.nn.Module):\n    def forward(self):\n        return ()"
     compilation = Compilation({stage: [empty] for stage in ("dynamo", "aot", "post_grad")})

@@ -5,7 +5,7 @@ import importlib
 import logging
 import re
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch._guards import CompileContext, TracingContext
 from torch._logging._internal import log_registry
 
 from harness._torch.compiler.backends import watching_backend
+from harness._torch.compiler.caches import aot_cache_hits, watching_lookups
 from harness._torch.compiler.counters import inductor_counters
 from harness._torch.compiler.notes import notes_on, size_sources
 from harness._torch.compiler.pass_hooks import Pass, intercepting_passes
@@ -21,7 +22,7 @@ from harness._torch.compiler.printing import as_logged, graph_text, with_kernel_
 from harness._torch.compiler.replays import intercepting_inductor
 from harness._torch.moved import UnsupportedTorchError
 from harness._torch.patches import Patch
-from harness.graphs.compilation import Compilation, PassRun
+from harness.graphs.compilation import Compilation, Lookup, PassRun
 from harness.graphs.notes import with_notes
 from harness.graphs.parse import strip_colour
 
@@ -33,6 +34,7 @@ _ARTIFACTS = {
 }
 _BREAK = re.compile(r"Graph break.* in user code at (.+)\n(?:Graph Break Reason: )?(.*)")
 _Listener = Callable[[logging.LogRecord], None]
+_active: list["Capture"] = []
 
 
 class Capture:
@@ -48,7 +50,8 @@ class Capture:
         self._records: list[str] = []
         self._reasons: list[str] = []
         self._in_backward = False
-        self._counted = inductor_counters()
+        self._counted, self._aot_hits = inductor_counters(), aot_cache_hits()
+        self._is_exporting = False
 
     @property
     def compilations(self) -> list[Compilation]:
@@ -61,7 +64,7 @@ class Capture:
     def current(self) -> Compilation | None:
         """The compilation that is going on. A backward graph or a piece may come long after it."""
         compile_id = CompileContext.current_compile_id()
-        if self._is_foreign(compile_id) or not self._by_id:
+        if self._is_exporting or self._is_foreign(compile_id) or not self._by_id:
             return None
         return self._by_id.get(compile_id) or self.compilations[-1]
 
@@ -70,6 +73,8 @@ class Capture:
         if self._allows_breaks:
             return compile_id in self._foreign
         first = next(iter(self._by_id), compile_id)
+        if isinstance(first, int):  # No compile of Dynamo's.
+            return compile_id is not None
         return bool(compile_id and first and compile_id.frame_id != first.frame_id)
 
     def add_record(self, stage: str, record: logging.LogRecord) -> None:
@@ -90,6 +95,11 @@ class Capture:
         # aot_graphs also logs metadata.
         if not text.startswith("TRACED GRAPH") or self._is_foreign(compile_id):
             return
+        # Exporting has steps of its own, whose graphs say nothing new.
+        if self._is_exporting or (stage == "aot" and self._has_exported()):
+            return
+        if stage != "dynamo" and not self._by_id:  # The user's compile does without Dynamo.
+            self._by_id[0] = Compilation(call=self.call)
         self._records.append(text)
         if module is None:
             raise UnsupportedTorchError(f"the {stage} log is not printed by print_readable")
@@ -107,6 +117,22 @@ class Capture:
             is_backward = self._in_backward or "= Backward graph" in text.split("\n", 2)[1]
             compilation.logs.setdefault(stage + "_backward" * is_backward, []).append(text)
 
+    def _has_exported(self) -> bool:
+        return any("export" in each.logs for each in self.compilations)
+
+    def add_export(
+        self, module: torch.fx.GraphModule, names: dict[str, str], arguments: Sequence[str]
+    ) -> None:
+        self.count()
+        self._records.append(f"TRACED GRAPH\n ===== EXPORTED =====\n {as_logged(module)}")
+        logs = {"export": [graph_text(module)]}
+        compilation = Compilation(logs, call=self.call, names=names, arguments=arguments)
+        self._by_id[len(self._by_id)] = compilation
+
+    def add_lookup(self, lookup: Lookup) -> None:
+        if compilation := self.current():
+            compilation.lookups.append(lookup)
+
     def add_break(self, record: logging.LogRecord) -> None:
         # A break inside a helper is met again for each of its callers.
         if (found := _BREAK.match(record.getMessage())) and not _is_inside_an_op():
@@ -115,8 +141,10 @@ class Capture:
     def count(self) -> None:
         """Gives the last compile what was counted since, unless that was for a backward graph."""
         earlier, self._counted = self._counted, inductor_counters()
+        hits, self._aot_hits = self._aot_hits, aot_cache_hits()
         if self._by_id and not self._in_backward:
             self.compilations[-1].counters.update(self._counted - earlier)
+            self.compilations[-1].is_untraced |= self._aot_hits > hits
 
     def around_pass(self, step: Pass, graph: torch.fx.Graph, run: Callable[[], Any]) -> Any:
         from harness._torch.compiler import patterns
@@ -163,6 +191,21 @@ class Capture:
         return self._reasons
 
 
+def active_capture() -> Capture:
+    return _active[-1]
+
+
+@contextmanager
+def exporting() -> Iterator[None]:
+    """Leaves out the graphs that torch logs on its way to an exported program."""
+    capture = active_capture()
+    capture._is_exporting = True
+    try:
+        yield
+    finally:
+        capture._is_exporting = False
+
+
 def _is_inside_an_op() -> bool:
     frames = traceback.walk_stack(None)
     return any(frame.f_code.co_filename == torch._ops.__file__ for frame, _ in frames)
@@ -198,6 +241,9 @@ def capturing(allows_breaks: bool = False, may_rewrite: bool = False) -> Iterato
         stack.enter_context(Patch.RECOMPILE.wrap(capture.around_recompile))
         stack.enter_context(intercepting_passes(capture.around_pass))
         stack.enter_context(Patch.CUDA_GRAPH.wrap(capture.around_cuda_graph))
+        stack.enter_context(watching_lookups(capture.add_lookup))
+        _active.append(capture)
+        stack.callback(_active.pop)
         if may_rewrite:
             stack.enter_context(watching_backend(capture.current))
         yield capture

@@ -22,19 +22,22 @@ CONFIGS: dict[str, Any] = {
     "inductor": torch._inductor.config,
 }
 
-# A hit in one of these caches logs no graph and skips custom passes, and suppressed errors would
-# turn a crash into an eager run. Caches of compiled kernels stay on.
+Configs = Mapping[str, Mapping[str, object]]  # A case's settings, by the keys of CONFIGS.
+
+# A hit in one of these caches logs no graph and skips custom passes. Compiled kernels stay cached.
+_CACHES = {"functorch": "enable_autograd_cache", "inductor": "fx_graph_cache"}
+# Off in every mode: what outlives a cell, and suppressed errors, which hide a crash behind eager.
 _FORCED_OFF = {
     "dynamo": (
         "automatic_dynamic_local_pgo",
         "automatic_dynamic_remote_pgo",
         "caching_precompile",
-        "run_gc_after_compile",  # Only for speed: a cell ends with a collection.
         "suppress_errors",
     ),
-    "functorch": ("enable_autograd_cache", "enable_remote_autograd_cache"),
-    "inductor": ("fx_graph_cache", "fx_graph_remote_cache"),
+    "functorch": ("enable_remote_autograd_cache",),
+    "inductor": ("fx_graph_remote_cache",),
 }
+_ONLY_FOR_SPEED = "run_gc_after_compile"  # A cell ends with a collection.
 
 
 def torch_version() -> Version:
@@ -50,26 +53,38 @@ def backend_names() -> list[str]:
     return torch.compiler.list_backends(exclude_tags=())
 
 
-def settings_as_code(
-    v2: bool, inductor: Mapping[str, object], dynamo: Mapping[str, object]
-) -> dict[str, object]:
+def overridden(configs: Configs, uses_caches: bool) -> list[str]:
+    """The settings that a case switches on, and that its cell keeps off."""
+    return [
+        f"{config}_config[{name!r}]"
+        for config, name in _forced_off(uses_caches)
+        if configs[config].get(name)
+    ]
+
+
+def _forced_off(uses_caches: bool) -> list[tuple[str, str]]:
+    always = [(config, name) for config, names in _FORCED_OFF.items() for name in names]
+    return always if uses_caches else [*always, *_CACHES.items()]
+
+
+def settings_as_code(v2: bool | None, configs: Configs, uses_caches: bool) -> dict[str, object]:
     """What a script assigns, by the expression that it assigns to, to compile as a cell does."""
+    chosen = {name: dict(each) for name, each in configs.items()}
+    chosen["inductor"] = _for_mode(v2, configs["inductor"])
     # A hit in a cache would skip the passes, and go on failing after a fix.
-    configs: dict[str, Mapping[str, object]] = {
-        "inductor": {**_for_mode(v2, inductor), "fx_graph_cache": False},
-        "functorch": {"enable_autograd_cache": False},
-        "dynamo": dynamo,
-    }
+    for config, name in () if uses_caches else _CACHES.items():
+        chosen[config][name] = False
     return {
         f"torch._{config}.config.{name}": value
-        for config, values in configs.items()
+        for config, values in chosen.items()
         for name, value in values.items()
     }
 
 
-def _for_mode(v2: bool, inductor: Mapping[str, object]) -> dict[str, object]:
+def _for_mode(v2: bool | None, inductor: Mapping[str, object]) -> dict[str, object]:
+    version = {} if v2 is None else {V2_SETTING: v2}
     # fallback_random makes Inductor draw the same random numbers as eager.
-    settings = {V2_SETTING: v2, "fallback_random": True, **inductor}
+    settings = {**version, "fallback_random": True, **inductor}
     # On a GPU, pad_mm times each product to decide, so its graphs would differ from run to run.
     if not inductor.get("force_shape_pad", CONFIGS["inductor"].force_shape_pad):
         settings.setdefault("shape_padding", False)
@@ -87,17 +102,28 @@ def _share_of_cores() -> dict[str, int]:
 
 @contextmanager
 def configured(
-    v2: bool, calls: int, inductor: Mapping[str, object], dynamo: Mapping[str, object]
+    v2: bool | None, calls: int, configs: Configs, uses_caches: bool = False
 ) -> Iterator[None]:
     # Each call may recompile.
-    dynamo = {"recompile_limit": max(calls, CONFIGS["dynamo"].recompile_limit), **dynamo}
+    limit = {"recompile_limit": max(calls, CONFIGS["dynamo"].recompile_limit)}
+    inductor = _share_of_cores() | _for_mode(v2, configs.get("inductor", {}))
     with ExitStack() as stack:
-        stack.enter_context(CONFIGS["inductor"].patch(_share_of_cores() | _for_mode(v2, inductor)))
-        stack.enter_context(CONFIGS["dynamo"].patch(dynamo))
-        for config, names in _FORCED_OFF.items():
-            for entry in filter(None, map(CONFIGS[config]._config.get, names)):
+        stack.enter_context(CONFIGS["inductor"].patch(inductor))
+        stack.enter_context(CONFIGS["dynamo"].patch({**limit, **configs.get("dynamo", {})}))
+        stack.enter_context(CONFIGS["functorch"].patch(dict(configs.get("functorch", {}))))
+        for config, name in [*_forced_off(uses_caches), ("dynamo", _ONLY_FOR_SPEED)]:
+            if entry := CONFIGS[config]._config.get(name):
                 # A patch would lose to TORCHINDUCTOR_FX_GRAPH_CACHE=1 and to a backend's own.
                 stack.enter_context(Patch.SETTING.replace(False, on=entry))
         stack.enter_context(without_bookkeeping())
         torch.compiler.reset()
         yield
+
+
+def is_compiled(function: object) -> bool:
+    """Whether `torch.compile` has made it. A second `torch.compile` drops the first's options."""
+    if isinstance(function, torch._dynamo.OptimizedModule):
+        return True
+    call = getattr(function, "_compiled_call_impl", None) or function
+    is_disabled = getattr(call, "_torchdynamo_disable", False)
+    return hasattr(call, "_torchdynamo_orig_callable") and not is_disabled

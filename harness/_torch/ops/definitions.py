@@ -47,6 +47,13 @@ def definition_of(op: Op, seen: Definition | None) -> Definition:
     )
 
 
+def has_backward_formula(op: Op) -> bool:
+    if custom := torch._library.custom_ops._maybe_get_opdef(op.name()):
+        return custom._backward_fn is not None
+    keys = ("Autograd", "AutogradCPU", "AutogradCUDA")
+    return any(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in keys)
+
+
 def _registered_backward(op: Op) -> tuple[_Function | None, _Function | None]:
     """What `register_autograd` was given, which only the closures that it made still hold."""
     if not op.has_kernel_for_dispatch_key(torch._C.DispatchKey.Autograd):

@@ -4,9 +4,8 @@ import ast
 import inspect
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -21,16 +20,15 @@ from harness.compare.calls import FLAG, OUTSIDE_VIEW
 from harness.compare.elements import BIAS
 from harness.compare.snapshot import GRADIENT, Call, Snapshot
 from harness.compare.values import has_arithmetic
+from harness.diagnose.reproducer.calls import Calls, write_calls
 from harness.diagnose.reproducer.definitions import Source
 from harness.diagnose.reproducer.syntax import UnportableError
-from harness.engine.arguments import Arguments
 from harness.engine.backward import cotangent_seed
-from harness.engine.captured import captured_variables
 from harness.engine.cell import Cell
 from harness.engine.play import Observation
-from harness.engine.scenario import CALL_SEEDS, INPUT_SEEDS, MODULE_SEED, Inputs, Scenario
-from harness.engine.target import constructor_params, own_name
+from harness.engine.scenario import Scenario
 from harness.model.findings import Finding
+from harness.reach.captured import captured_variables, owner_of
 from harness.runners.eager import EAGER_RUNNER
 
 # The script prints the first once eager has run, twice, with one result.
@@ -39,7 +37,7 @@ EAGER_IS_FINE, COMPILED_HAS_RUN = "eager:", "compiled:"
 _OWN_NAMES = (
     *("run", "wrap", "function", "module", "args", "kwargs", "output", "earlier", "found"),
     *("expected", "actual", "same", "compiled", "memory", "start", "STARTS", "one", "other"),
-    *("roots", "cotangents", "cotangent"),
+    *("roots", "cotangents", "cotangent", "sequence", "exported", "gradients"),
 )
 # Less folders, logs and the number of compile workers, which change no result.
 _OF_TORCH = re.compile(
@@ -71,29 +69,24 @@ class Script:
     # For a factory that cannot be written as source, or that leaves memory uninitialised.
     inputs_as_values: bool = False
     _seen: dict[Op, Definition] = field(default_factory=dict)
+    _calls: Calls = field(default_factory=Calls)
 
     @cached_property
     def _scenario(self) -> Scenario:
         return self.cell.scenario.up_to(self.finding.call)
 
-    @cached_property
-    def _arguments(self) -> list[Arguments]:
-        """Each call's arguments, as the factory makes them."""
-        made: list[Arguments] = []
-
-        def observer(arguments: Arguments) -> nullcontext[None]:
-            made.append(arguments)
-            return nullcontext()
-
-        scenario, skipping = replace(self._scenario, inference=False), lambda _: lambda *_, **__: 0
-        self.cell.play_eager(scenario, skipping, observer=observer, records=False)
-        return made
-
     def text(self) -> str:
         observation = self._watch_eager()
         eager, source = observation.calls[-1], Source(_OWN_NAMES, self._seen)
         with isolated():
-            run = [*self._calls(source), *self._backward(source, eager)]
+            self._calls = write_calls(
+                self.cell,
+                self._scenario,
+                source,
+                self.inputs_as_values,
+                keeps_earlier=self.finding.kind == "aliasing",
+            )
+            run = [*self._calls.lines, *self._backward(source, eager)]
             run.append(f"return {self._observation(source, eager)}")
         for op in self._seen:
             source.op(op)
@@ -136,46 +129,20 @@ class Script:
                 self._scenario, observer=lambda _: intercepting(is_custom, around)
             )
 
-    def _calls(self, source: Source) -> Iterator[str]:
-        target = source.name(self.cell.target, own_name(self.cell.target).replace("function", "fn"))
-        if inspect.isclass(self.cell.target):
-            yield f"torch.manual_seed({MODULE_SEED})"
-            params = constructor_params(self.cell.target, self._scenario.params)
-            yield self._on_device(f"module = {source.call(target, [], params)}")
-            target = "module"
-        elif isinstance(self.cell.target, torch.nn.Module) and self._scenario.device != "cpu":
-            yield f"{target}.to({self._scenario.device!r})"
-        yield f"function = wrap({target})"
-        for index, inputs in enumerate(self._scenario.calls):
-            if index and self.finding.kind == "aliasing":
-                yield "earlier = output"
-            made, by_keyword = self._inputs(source, inputs, index)
-            yield from made
-            yield f"torch.manual_seed({CALL_SEEDS + index})"
-            yield f"output = function({'**kwargs' if by_keyword else '*args'})"
-
-    def _on_device(self, statement: str) -> str:
-        device = self._scenario.device
-        return statement if device == "cpu" else f"with torch.device({device!r}): {statement}"
-
-    def _inputs(self, source: Source, inputs: Inputs, index: int) -> tuple[list[str], bool]:
-        if self.inputs_as_values:
-            arguments = self._arguments[index]
-            if arguments.kwargs:
-                return [f"kwargs = {source.expression(arguments.kwargs)}"], True
-            names = [source.name(value, name) for name, value in arguments.named.items()]
-            return [f"args = [{', '.join(names[: len(arguments.args)])}]"], False
-        text = source.call(source.name(inputs.factory, "make_inputs"), inputs.args, inputs.kwargs)
-        made = inputs.factory(*inputs.args, **inputs.kwargs)
-        text = text if isinstance(made, tuple | list | Mapping) else f"[{text}]"
-        name = "kwargs" if isinstance(made, Mapping) else "args"
-        return [
-            f"torch.manual_seed({INPUT_SEEDS + index})",
-            self._on_device(f"{name} = {text}"),
-        ], name == "kwargs"
+    @property
+    def _is_sequences_backward(self) -> bool:
+        return self._calls.ends_in_sequence and bool(self._scenario.state.differentiates)
 
     def _backward(self, source: Source, eager: Call) -> Iterator[str]:
         if not eager.backward or self.finding.kind not in ("gradient", "crash"):
+            return
+        if self._is_sequences_backward:
+            yield "gradients = []"
+            if self.finding.subject in eager.backward.outputs:
+                leaf = self._path(source, self.finding.subject.removesuffix(GRADIENT))
+                yield f"gradients.append(torch.zeros_like({leaf}))"
+                yield f"{leaf}.register_hook(lambda grad: gradients.append(grad.clone()))"
+            yield from ["try:", "    sequence.send(output)", "except StopIteration:", "    pass"]
             return
         source.body.append(_COTANGENT)
         if (subject := self.finding.subject) in eager.backward.outputs:
@@ -196,6 +163,12 @@ class Script:
         if self.finding.code == EFFECT:
             raise UnportableError("no assertion of plain torch shows an op's effect")
         value, view = self._path(source, path), self._left_by(eager).view(path)
+        if (
+            kind == "gradient"
+            and path in (eager.backward or eager).outputs
+            and self._is_sequences_backward
+        ):
+            value = "sum(gradients)"
         if kind == "aliasing":
             partner = self.finding.partner
             other = self._path(source, partner) if partner else f"earlier{path[6:]}"
@@ -234,11 +207,9 @@ class Script:
                 *captured_variables(self.cell.target),
             )
         }
-        arguments = self._arguments[-1]
-        known = {arguments.order[at]: f"args[{at}]" for at in range(len(arguments.args))}
-        known |= {name: f"kwargs[{name!r}]" for name in arguments.kwargs}
+        known = dict(self._calls.arguments)
         known |= {"output (the argument)": known.get("output", ""), "output": "output"}
-        roots["self"] = lambda: owner or source.expression(arguments.named["self"])
+        roots["self"] = lambda: owner or source.expression(owner_of(self.cell.target))
         for root in sorted([*known, *roots], key=len, reverse=True):
             rest = re.sub(r"\.(\d+)\b", r"[\1]", path.removeprefix(root))
             if path.startswith(root) and _only_looks_up(f"_{rest}"):

@@ -23,7 +23,7 @@ from harness._torch.ops import library
 from harness._torch.ops.definitions import loaded_libraries
 from harness._torch.ops.sending import OpSender
 from harness._torch.triton.interpreter import interpreting_triton, is_interpreting
-from harness.engine.captured import global_names
+from harness.reach.captured import global_names
 from harness.system.origins import Origin, is_being_imported, origin_of_file
 
 _CURRENT_TEST = "PYTEST_CURRENT_TEST"

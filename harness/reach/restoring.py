@@ -1,6 +1,7 @@
 """Undoes what a run does to state that outlives it."""
 
 import copy
+import inspect
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -12,7 +13,7 @@ import torch
 from harness._torch.tensors import storage_bytes
 from harness.compare.leaves import as_tensor, children, walk
 from harness.compare.memory import copy_into, equal, kept
-from harness.engine.captured import Variable, captured_variables
+from harness.reach.captured import Variable, captured_variables
 
 
 class Undo(ExitStack):
@@ -52,6 +53,8 @@ class Undo(ExitStack):
         elif (tensor := as_tensor(value)) is not None:
             self.save_bytes(tensor)
             self.callback(_restore_layout, tensor, tensor.data)
+            if tensor.is_leaf and tensor.requires_grad:  # A sequence may make backward passes.
+                self.callback(setattr, tensor, "grad", tensor.grad)
         else:
             self.save_container(value)
 
@@ -66,14 +69,19 @@ class Undo(ExitStack):
             self.callback(_restore_bytes, weakref.ref(storage), kept(storage_bytes(tensor)))
 
 
-def save_reused(factory: object, undo: Undo) -> Callable[[object], None]:
+def save_reused(factory: object, given: object, undo: Undo) -> Callable[[object], None]:
     """Covers what the factory may reuse. Returns a function for the arguments that it hands out.
 
-    The factory's own state, such as a count of its calls, is left alone.
+    The factory's own state, such as a count of its calls, is left alone. What it is `given` are
+    its params and fixtures.
     """
-    reusable = [variable.get() for variable in captured_variables(factory)]
+    reusable = [given, *(variable.get() for variable in captured_variables(factory))]
     outliving = {id(value): value for _, value in walk(reusable, "")}
     undo.save_tensors(reusable)
+    for value in outliving.values():
+        # A sequence may step an optimizer or a scheduler, or switch a module to `eval()`.
+        if inspect.isgeneratorfunction(factory) and hasattr(type(value), "load_state_dict"):
+            undo.save_all([value, vars(value)], [])
 
     def cover(arguments: object) -> None:
         for _, value in walk(arguments, ""):

@@ -1,0 +1,130 @@
+"""Runs a cell again for each variant of its first call that eager takes."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+from harness._torch.isolation import isolated
+from harness._torch.triton.interpreter import interpreting_triton
+from harness.checks.contracts import rules
+from harness.checks.contracts.of_case import check_contracts
+from harness.checks.differences import find_differences
+from harness.checks.judging import result_or_death, run_cell
+from harness.checks.verdict import CellResult
+from harness.compare.calls import OUTSIDE_VIEW
+from harness.compare.memory import equal
+from harness.engine.arguments import Arguments
+from harness.engine.cell import Cell, Shared
+from harness.engine.executors import safest_executor, start_compiler
+from harness.engine.executors.executor import Died, Unsent
+from harness.engine.play import Observation, PlayError
+from harness.engine.survey import survey
+from harness.engine.variants import OVERLAP, Change, Variant, overlaps, single_variants, unchanged
+from harness.model.errors import first_line
+
+_TIMEOUT = 120  # Seconds, for eager. With other values, a loop may never end.
+
+
+@dataclass
+class Variants:
+    taken: list[Variant] = field(default_factory=list)
+    skipped: dict[str, str] = field(default_factory=dict)  # By title, the reason.
+
+
+def choose_variants(cell: Cell) -> Variants:
+    """One variant of each kind, which changes all the arguments that eager lets change."""
+    chosen, by_word = Variants(), dict[str, dict[str, int]]()
+    candidates = [each for each in _candidates(cell) if each.word not in cell.spec.unsupported]
+    for variant in candidates:
+        refusal = _refusal(cell, variant)
+        # Most of torch's ops refuse a partial overlap, and take a whole one.
+        if refusal and variant.shift:
+            refusal = _refusal(cell, variant := replace(variant, shift=0))
+        if refusal:
+            chosen.skipped[variant.title] = refusal
+        elif variant.word == OVERLAP:
+            chosen.taken.append(variant)
+        else:
+            by_word.setdefault(variant.word, {}).update(variant.places)
+    chosen.taken[:0] = [Variant(word, places) for word, places in by_word.items()]
+    return chosen
+
+
+def _candidates(cell: Cell) -> list[Variant]:
+    found: list[Variant] = []
+    given: list[Arguments] = []
+
+    @contextmanager
+    def observer(arguments: Arguments) -> Iterator[None]:
+        found.extend(single_variants(arguments))
+        given.append(arguments)
+        yield
+
+    with interpreting_triton(cell.spec.device), isolated():
+        (call,) = cell.play_eager(cell.scenario.up_to(0), observer=observer).calls
+        written = [
+            path
+            for path, view in call.after.views.items()
+            if (start := call.start(path))
+            and not equal(call.before.bytes(start), call.after.bytes(view))
+        ]
+        return [*found, *overlaps(given[0], written)]
+
+
+def _refusal(cell: Cell, variant: Variant) -> str:
+    """Why the variant is not for this case, if it is not. It may kill the process that asks."""
+    answer = safest_executor().run(lambda: _try_in_eager(cell, variant), _TIMEOUT)
+    if isinstance(answer, Unsent):
+        return answer.how.removesuffix(".")
+    return f"in eager, its process {answer.how}" if isinstance(answer, Died) else answer
+
+
+def _try_in_eager(cell: Cell, variant: Variant) -> str:
+    def first_call(change: Change) -> Observation:
+        alone = [replace(cell.spec.inputs[0], change=change)]
+        return cell.play_eager(replace(cell.scenario, calls=alone, steps={}))
+
+    with interpreting_triton(cell.spec.device), isolated():
+        survey(cell)
+        try:
+            seen = [first_call(change) for change in variant.changes]
+        except PlayError as stop:
+            return f"eager raises {first_line(stop.error)}"
+        # Random numbers are dealt out in the order of memory.
+        if not variant.keeps_values or cell.scenario.state.draws:
+            return ""
+        plain = with_calls(cell, [], "")
+        for each in find_differences(plain, plain.play_eager(), seen[0]).found:
+            if each.kind in ("output", "mutation", "gradient") and each.code != OUTSIDE_VIEW:
+                return (
+                    f"eager itself gives another `{each.subject}`, as if a kernel ignored layouts"
+                )
+    return ""
+
+
+def with_calls(cell: Cell, changes: Sequence[Change], label: str) -> Cell:
+    """The cell with the case's first call, and then these variants of it."""
+    first = cell.spec.inputs[0]
+    inputs = [replace(first, change=unchanged)]
+    inputs += [replace(first, change=each, label=label) for each in changes]
+    marks = [(replace(bug, strict=False), [cell.mode]) for bug in cell.known_bugs]
+    spec = replace(cell.spec, inputs=inputs, modes=[cell.mode], expectations=[], known_bugs=marks)
+    return replace(cell, spec=spec, shared=Shared())
+
+
+def run_variant(cell: Cell) -> CellResult:
+    """Runs what `with_calls` has made. A broken contract counts if the cell is wrong too."""
+
+    def task() -> CellResult:
+        breaches = check_contracts(cell).breaches
+        if wild := next((each for each in breaches if each.code in rules.OUT_OF_BOUNDS), None):
+            return CellResult(skipped=f"it could corrupt memory: {wild.headline}")
+        result = run_cell(cell)
+        if fault := next((each for each in result.findings if each.at_fault == "case"), None):
+            return CellResult(skipped=fault.observed or fault.headline)
+        if not result.miscompiles:
+            return result
+        return result.judged(cell.mode, [*breaches, *result.findings], cell.known_bugs)
+
+    safest_executor().warm_up(start_compiler, cell.runner.may_use_inductor)
+    return result_or_death(cell, safest_executor().run(task))

@@ -1,0 +1,1 @@
+"""What a function reaches besides its arguments, and how to put that back."""
