@@ -111,15 +111,18 @@ def _no_notion(finding: Finding, eager: Call, compiled: Call) -> str:
     if path in eager.outputs:
         if finding.code in ("strides", FLAG):
             return "lays out its results as it likes"
-        own = compiled.after.view(path)
-        sharing = [
-            each for each in compiled.after.views.values() if own and each.storage == own.storage
-        ]
-        return "may return a copy for a view" * (finding.code == "sharing" and len(sharing) == 1)
+        expected, actual = (_sharing_with(path, each) for each in (eager, compiled))
+        is_copy = actual < expected and actual <= eager.outputs
+        return "may return a copy for a view" * (finding.code == "sharing" and is_copy)
     is_python = not (eager.after.view(path) and compiled.after.view(path))
     return "runs no Python" * (
         finding.code == "moved" or (is_python and finding.kind == "mutation")
     )
+
+
+def _sharing_with(path: str, call: Call) -> set[str]:
+    own = call.after.view(path)
+    return {name for name, each in call.after.views.items() if own and each.storage == own.storage}
 
 
 def _in_call(finding: Finding, cell: Cell, index: int, eager: Call, compiled: Call) -> Finding:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from harness._torch.ops.kernels import KernelArg, watching
 from harness._torch.ops.library import BUILTIN_NAMESPACES, Op, find_op, find_overloads, schema_of
+from harness._torch.pytree import plain_tensors
 from harness.checks.counting import unmet
 from harness.checks.judging import run_cell
 from harness.compare.leaves import address
@@ -43,7 +44,9 @@ class NoCopies(Expectation):
         if not any(watcher.calls):
             problem = "no custom op was handed a tensor, so there is nothing to check"
             return unmet("nothing_to_check", "no_copies()", problem)
-        cell.play_eager(observer=(eager := _Watcher(watcher.ops)), records=False)
+        # An exported program has weights of its own.
+        eager = _Watcher(watcher.ops, only_passed=cell.runner.is_exported)
+        cell.play_eager(observer=eager, records=False)
         found: dict[tuple[str, str], str] = {}
         for expected, actual in zip(eager.calls, watcher.calls, strict=True):
             for place, text in _copied_arguments(expected, actual):
@@ -84,6 +87,7 @@ class _Watcher:
     """An observer of the tensors that these ops' kernels receive in each call."""
 
     ops: list[Op]
+    only_passed: bool = False  # Whether what a module or a closure holds has no owner.
     calls: list[list[Delivery]] = field(default_factory=list)
 
     @contextmanager
@@ -91,7 +95,12 @@ class _Watcher:
         paths: dict[int, list[str]] = {}
         for path, value in arguments.values().items():
             paths.setdefault(address(value), []).append(f"`{path}`")
-        owners = {place: " and ".join(sharing[:3]) for place, sharing in paths.items()}
+        passed = set(map(address, plain_tensors([arguments.args, arguments.kwargs])))
+        owners = {
+            place: " and ".join(sharing[:3])
+            for place, sharing in paths.items()
+            if place in passed or not self.only_passed
+        }
         with watching(self.ops) as received:
             yield
         self.calls.append([Delivery(each, owners.get(each.storage_address)) for each in received])

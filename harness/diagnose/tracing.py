@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -48,13 +48,22 @@ class Trace:
     steps: list[Step] = field(default_factory=list)
     outputs: _Tensors = field(default_factory=list)
     first_inputs: _Tensors = field(default_factory=list)  # Of the case's first call.
+    constants: _Tensors = field(default_factory=list)  # No argument, parameter or buffer.
+    floats: list[list[float]] = field(default_factory=list)  # The arguments of each call so far.
+    configs: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, cell: Cell, call: int = 0) -> Trace:
-        trace = cls()
+        trace = cls(configs=cell.spec.configs)
 
         def observer(arguments: Arguments) -> Recording:
-            trace.inputs = _tensors(list(arguments.values().values()))
+            values = list(arguments.values().values())
+            trace.inputs = _tensors(values)
+            modules = (each for each in values if isinstance(each, torch.nn.Module))
+            named = [x for each in modules for x in (*each.parameters(), *each.buffers())]
+            named += _tensors([arguments.args, arguments.kwargs])
+            trace.constants = [each for each in trace.inputs if not shares(each, *named)]
+            trace.floats.append([each for each in values if isinstance(each, float)])
             trace.first_inputs = trace.first_inputs if arguments.index else trace.inputs
             trace.steps, trace.outputs = [], []
             return Recording(trace.record)

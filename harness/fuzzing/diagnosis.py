@@ -14,6 +14,7 @@ from harness.engine.executors.executor import Died
 from harness.fuzzing.board import Symptom
 from harness.fuzzing.evaluating import OVERLAPPING, traits
 from harness.fuzzing.kernels import helper_source, op_source
+from harness.fuzzing.syntax import LATER_CALLS
 from harness.fuzzing.trials import Trial, outcome_or_death, symptom_of
 from harness.model.findings import Blame, Finding, failures_by_kind
 from harness.model.modes import Mode
@@ -22,6 +23,7 @@ from harness.model.modes import Mode
 _TELLING = {
     *("op", "dtype view", "expand", "as_strided", "foreach", "index", "scatter", "detach"),
     *("offset input", "piece input", "window input", "empty input", "tensor list"),
+    *(f"later call: {each}" for each in LATER_CALLS),
 }
 
 
@@ -92,6 +94,8 @@ def case_text(trial: Trial, story: str) -> str:
     if target.options:
         imports.append(f"import {target.home.rpartition('.')[0]}")
         options = f", **{target.home}.options"
+    if target.modes_of_run and "modes" not in target.options:
+        options = f", modes={list(dict.fromkeys(x.runner for x in trial.cell.spec.modes))}{options}"
     imports.append(f"\nfrom harness import case{', op' * bool(program.schemas)}")
     ops = [op_source(schema, name) for name, schema in program.schemas.items()]
     decorated = f"@case(inputs=inputs, golden=False{options})\ndef program("

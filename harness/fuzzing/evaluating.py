@@ -105,6 +105,10 @@ def evaluate(program: Program) -> Evaluation | None:
             evaluation.value(expr)
     except InvalidError:
         return None
+    if program.later:
+        if not (second := evaluate(program.second_call)):
+            return None
+        evaluation.has_overlap |= second.has_overlap
     return evaluation
 
 
@@ -115,6 +119,7 @@ def traits(program: Program) -> frozenset[str]:
         for each in program.arguments
         if each.layout != "plain" and (each.layout != "transposed" or len(each.shape) > 1)
     }
+    found |= {f"later call: {program.later}"} if program.later else set()
     found |= {"empty input" for each in program.arguments if 0 in each.shape}
     values = [*program.returned, *(value for each in program.statements for value in each.values)]
     found |= {step.kind for expr in syntax.exprs_in(tuple(values)) for step in expr.steps}

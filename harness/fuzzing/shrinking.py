@@ -35,7 +35,7 @@ def shrink(program: Program, still_fails: Callable[[Program], bool]) -> Program:
 
     # The last round only removes, since its trials would mostly repeat those before it.
     removals = (_fewer_statements, _fewer_results, _fewer_arguments, _fewer_steps)
-    for changes in (*removals, _plainer_inputs, _plainer_forms, *removals, _inlined):
+    for changes in (_one_call, *removals, _plainer_inputs, _plainer_forms, *removals, _inlined):
         position = 0
         while found := improved(changes, position):
             program, position = found
@@ -81,6 +81,11 @@ def _substituted(program: Program, name: str, expr: Expr) -> Program:
 def _unreturned(program: Program, name: str) -> Program:
     kept = (each for each in program.returned if _name_of(each.root) != name)
     return program.but(returned=tuple(kept))
+
+
+def _one_call(program: Program) -> Iterator[Program]:
+    if program.later:
+        yield from (program.but(later=""), program.second_call)
 
 
 def _fewer_statements(program: Program) -> Iterator[Program]:

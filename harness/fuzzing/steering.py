@@ -8,15 +8,18 @@ from dataclasses import dataclass, replace
 from harness.diagnose.catalogue import Entry, entries
 from harness.diagnose.features import FEATURES
 from harness.diagnose.tracing import Trace
-from harness.fuzzing.syntax import Program
+from harness.fuzzing.evaluating import evaluate
+from harness.fuzzing.syntax import LARGER, LATER_CALLS, Program
 from harness.fuzzing.target import FuzzTarget, fuzz
 from harness.fuzzing.trials import Trial
 from harness.model.findings import WRONG_KINDS
-from harness.model.modes import STANDARD, matrix
+from harness.model.modes import OWN, STANDARD, matrix
 
 # Of the trials, by whether they use Inductor and whether they stop after its passes. One that
 # builds kernels takes about four times as long as the others.
 _SHARES = {(False, False): 0.1, (True, True): 0.45, (True, False): 0.45}
+# Of the trials that go to production modes. The last two take ten seconds and more each.
+_PRODUCTION_SHARES = {"stock": 0.5, "export": 0.4, "restart": 0.05, "aoti": 0.05}
 
 
 @dataclass
@@ -30,6 +33,10 @@ class Steering:
         # Any other runner may have the bugs of either standard one.
         runners = [trial.mode.runner] if trial.mode.runner in STANDARD else STANDARD
         modes = [trial.mode, *(trial.mode.spelled_out()._replace(runner=name) for name in runners)]
+        if (
+            trial.program.later == LARGER and not trial.mode.shapes
+        ):  # torch then makes sizes dynamic.
+            modes += [mode._replace(shapes="dynamic") for mode in modes[1:]]
         return [
             entry.name
             for entry in found
@@ -48,19 +55,29 @@ class Steering:
 def plan(target: FuzzTarget, program: Program, chance: random.Random) -> Trial:
     """Chooses a program's one mode. A new program finds more than another mode of an old one."""
     spec = target.spec(program)
+    production = [mode for mode in spec.modes if mode.runner in _PRODUCTION_SHARES]
+    others = [mode for mode in spec.modes if mode not in production]
+    # Only these modes opt in to later calls. For the others, a seed gives what it always has.
+    if (production or OWN in spec.runners) and chance.random() < 0.5:
+        longer = program.but(later=chance.choice(LATER_CALLS))
+        program = longer if evaluate(longer) else program
+    if production and (not others or chance.random() < 0.5):
+        shares = [_PRODUCTION_SHARES[mode.runner] for mode in production]
+        return Trial(target, program, chance.choices(production, shares)[0])
     ((with_inductor, is_cheap),) = chance.choices(list(_SHARES), list(_SHARES.values()))
-    fitting = [mode for mode in spec.modes if (mode in spec.inductor_modes) == with_inductor]
-    trial = Trial(target, program, chance.choice(fitting or spec.modes))
+    fitting = [mode for mode in others if (mode in spec.inductor_modes) == with_inductor]
+    trial = Trial(target, program, chance.choice(fitting or others))
     return trial.cheapened() if is_cheap else trial
 
 
 @functools.lru_cache(maxsize=64)
 def _patterns_in(program: Program) -> list[Entry]:
-    trace = Trace.of(Trial(fuzz(), program, matrix()[0]).cell)
+    cell = Trial(fuzz(), program, matrix()[0]).cell
+    traces = [Trace.of(cell, call) for call in range(1 + bool(program.later))]
     return [
         entry
         for entry in entries()
         if entry.stages
         and entry.traced in program.source
-        and all(FEATURES[name](trace) for name in entry.features)
+        and any(all(FEATURES[name](each) for name in entry.features) for each in traces)
     ]

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import math
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import torch
@@ -17,6 +16,9 @@ from harness.fuzzing.kernels import op_for
 from harness.fuzzing.signatures import parsed
 
 LAYOUTS = ("plain", "offset", "transposed", "strided", "piece", "window")
+# How a second call differs: it gets the tensors that the first has left, others, or a layout.
+AGAIN, LARGER = "the same tensors", "larger"
+LATER_CALLS = (AGAIN, LARGER, *LAYOUTS)
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,19 @@ class Program:
     arguments: tuple[Input, ...]
     statements: tuple[Statement, ...]
     returned: tuple[Expr, ...]
+    later: str = ""  # One of LATER_CALLS, if `inputs` is a sequence.
+
+    @property
+    def second_call(self) -> Program:
+        """The program with the arguments of its later call alone."""
+        arguments = self.arguments
+        if self.later == LARGER:
+            arguments = tuple(
+                replace(x, shape=(*(n + 2 for n in x.shape[:1]), *x.shape[1:])) for x in arguments
+            )
+        elif self.later in LAYOUTS:
+            arguments = tuple(replace(each, layout=self.later) for each in arguments)
+        return self.but(arguments=arguments, later="")
 
     @property
     def schemas(self) -> dict[str, str]:
@@ -87,8 +102,12 @@ class Program:
         if self.returned:
             lines.append(f"return {', '.join(map(str, self.returned))}")
         names = ", ".join(each.name for each in self.arguments)
+        calls = [f"return [{names}]"]
+        if self.later:
+            anew = [] if self.later == AGAIN else input_lines(self.second_call.arguments)
+            calls = [f"yield [{names}]", *anew, f"yield [{names}]"]
         functions = (
-            ["def inputs():", *input_lines(self.arguments), f"return [{names}]"],
+            ["def inputs():", *input_lines(self.arguments), *calls],
             [f"def program({names}):", *(lines or ["pass"])],
         )
         return "\n\n\n".join("\n    ".join(each) for each in functions) + "\n"
@@ -150,7 +169,7 @@ class Program:
         return program
 
     def but(self, **changes: Any) -> Program:
-        return dataclasses.replace(self, **changes)
+        return replace(self, **changes)
 
 
 def exprs_in(value: Value) -> Iterator[Expr]:

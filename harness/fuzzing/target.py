@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from hypothesis.strategies import SearchStrategy
@@ -13,11 +13,12 @@ from harness.engine.cell import Spec
 from harness.fuzzing import drawing_programs
 from harness.fuzzing.syntax import Program
 from harness.model.errors import DeclarationError, points_at_user
+from harness.model.modes import Mode
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-_ALLOWED = ("modes", "backend", "inductor_config", "dynamo_config")
+_ALLOWED = ("modes", "backend", "compile", "inductor_config", "dynamo_config", "functorch_config")
 
 
 @dataclass(frozen=True)
@@ -30,12 +31,23 @@ class FuzzTarget:
     seed: int
     home: str = ""  # `module.name`, by which a finding's case gets the options.
     device: str = "cpu"
+    modes_of_run: Sequence[str] = ()  # From --harness-modes.
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "strategy": None}  # Another process only runs the programs.
 
     def spec(self, program: Program) -> Spec:
-        return parse_options(program.inputs, {**self.options, "device": self.device}, extra=())[0]
+        return self._spec(program.inputs)
+
+    @property
+    def modes(self) -> list[Mode]:
+        return self._spec(lambda: ()).modes
+
+    def _spec(self, inputs: object) -> Spec:
+        (spec,) = parse_options(inputs, {**self.options, "device": self.device}, extra=())
+        return (
+            replace(spec, modes=spec.modes_in_run(self.modes_of_run)) if self.modes_of_run else spec
+        )
 
 
 @points_at_user

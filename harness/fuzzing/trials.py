@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from harness._torch.compiler.passes import replaying
 from harness.checks.effects import EFFECT
 from harness.checks.judging import run_cell
+from harness.checks.restarting import run_and_restart
 from harness.checks.verdict import CellResult
 from harness.engine.cell import Cell
 from harness.engine.crashes import death
@@ -62,7 +63,8 @@ class Trial:
 
     def run_here(self) -> CellResult:
         with replaying(None) if self.is_cheap else nullcontext():
-            result = run_cell(self.cell)
+            cell = self.cell
+            result = run_and_restart(cell, ()) if cell.runner.restarts else run_cell(cell)
         # Shrinking can leave an op that writes and returns nothing. It has no effect to lose.
         found = [each for each in result.findings if each.code != EFFECT]
         return result.judged(self.mode, found, [])
@@ -78,7 +80,7 @@ class Trial:
             replace(self, program=_PLAIN).outcome_here()
         symptoms = list(dict.fromkeys(map(symptom_of, result.miscompiles)))
         generated_code = "post_grad" in result.logged_stages and not self.is_cheap
-        return Outcome(symptoms, not untested, generated_code)
+        return Outcome(symptoms, not (untested or result.skipped), generated_code)
 
     def symptoms(self) -> list[Symptom]:
         return run_all([self])[0].symptoms

@@ -8,7 +8,7 @@ from pathlib import Path
 # Calls into these declare no case, except for `case` itself, and run none of the module's code.
 _KNOWN = ("harness", "torch", "triton", "pytest", "expecttest")
 # The options that decide which goldens a case has, and which modes they hold.
-_DECIDING = ("name", "params", "golden", "modes", "backend")
+_DECIDING = ("name", "params", "golden", "modes", "backend", "compile")
 _DEFINITIONS = ast.FunctionDef | ast.ClassDef
 _STATEMENTS = _DEFINITIONS | ast.Import | ast.ImportFrom | ast.Assign | ast.Expr | ast.Pass
 _LITERALS = ast.Constant | ast.List | ast.Tuple | ast.Dict | ast.Attribute | ast.UnaryOp | ast.Name

@@ -76,10 +76,12 @@ class FuzzSession:
         self, session: pytest.Session, items: list[pytest.Item]
     ) -> None:
         from harness.fuzzing.target import fuzz
-        from harness.plugin.fuzz_items import ShortFuzz, TimedFuzz
+        from harness.plugin.fuzz_items import ShortFuzz, TimedFuzz, for_run
 
         targets = [item.target for item in items if isinstance(item, ShortFuzz)]
-        targets = targets or [replace(fuzz(), device=self._config.getoption("--harness-device"))]
+        targets = targets or [for_run(fuzz(), self._config)]
+        if not targets[0].modes:
+            raise pytest.UsageError("--harness-modes leaves no mode to fuzz.")
         names = [
             f"worker{index}"
             for index in range(self._workerinput["workercount"] if self._workerinput else 1)

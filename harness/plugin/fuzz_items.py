@@ -12,7 +12,14 @@ from harness.fuzzing.board import Board
 from harness.fuzzing.target import FuzzTarget
 from harness.fuzzing.trials import UntestableError
 from harness.fuzzing.worker import Worker
+from harness.plugin.modes import modes_of_run
+from harness.plugin.stash import IS_LEFT_OUT
 from harness.reporting.fuzz_summary import summary
+
+
+def for_run(target: FuzzTarget, config: pytest.Config) -> FuzzTarget:
+    device = config.getoption("--harness-device")
+    return replace(target, device=device, modes_of_run=modes_of_run(config))
 
 
 class _FuzzItem(pytest.Item):
@@ -37,8 +44,10 @@ class _FuzzItem(pytest.Item):
 class ShortFuzz(_FuzzItem):
     def __init__(self, *, target: FuzzTarget, parent: pytest.Module, **options: Any) -> None:
         super().__init__(parent=parent, **options)
-        device = self.config.getoption("--harness-device")
-        self.target = replace(target, home=f"{parent.obj.__name__}.{self.name}", device=device)
+        self.target = for_run(
+            replace(target, home=f"{parent.obj.__name__}.{self.name}"), self.config
+        )
+        self.stash[IS_LEFT_OUT] = not self.target.modes
 
     def runtest(self) -> None:
         config, target = self.config, self.target

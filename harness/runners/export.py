@@ -1,4 +1,4 @@
-"""`export`: `torch.export`, saved, loaded and decomposed. `aoti`: that, through AOTInductor."""
+"""`export`: `torch.export`, saved, loaded and decomposed. `aoti`: packaged by AOTInductor."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -11,7 +11,7 @@ from harness.model.report import count
 from harness.model.unchecked import Unchecked
 from harness.runners.runner import Function, Runner, Settings, Suspect
 
-TRACE, RELOAD, DECOMPOSE, PACKAGE = range(4)  # Each step includes those before it.
+RELOAD, DECOMPOSE, PACKAGE = "reload", "decompose", "package"  # What may follow the tracing.
 
 _SOURCE = """
 def exported(function):
@@ -36,13 +36,15 @@ def exported(function):
         key = repr(torch.utils._pytree.tree_map_only(torch.Tensor, lambda x: {key}, (args, kwargs)))
         if key not in built:
             built[key] = build(args, kwargs)
-        return built[key](args, kwargs)
+        with {calling}:
+            return built[key](args, kwargs)
 
     return call"""
 _AUTO = (
     "torch.utils._pytree.tree_map(lambda x: [torch.export.Dim.AUTO] * x.dim() "
     "if torch.is_tensor(x) else None, (args, kwargs))"
 )
+_PLAIN = 'torch.autocast("cuda" if torch.is_autocast_enabled("cuda") else "cpu", enabled=False)'
 _STEPS = {
     RELOAD: [
         "torch.export.save(program, file := io.BytesIO())",
@@ -58,18 +60,28 @@ _RUN = [
 ]
 _RUN_PACKAGE = [
     'path = os.path.join(tempfile.mkdtemp(), "model.pt2")',
-    "torch._inductor.aoti_compile_and_package(program, package_path=path)",
+    f"with {_PLAIN}:",
+    "    torch._inductor.aoti_compile_and_package(program, package_path=path)",
     "model = torch._inductor.aoti_load_package(path)",
-    "written = set(program.graph_signature.buffers_to_mutate.values())",
+    "written = set(program.run_decompositions().graph_signature.buffers_to_mutate.values())",
     "shared = {name: state[name] for name in written & set(model.get_constant_fqns())}",
     "model.load_constants(shared, check_full_update=False, user_managed=True)",
     "return model",
 ]
+_SUSPECTS = {
+    RELOAD: (
+        "serialization",
+        "saving and loading the program",
+        ["As torch.export returns it, the program is right."],
+    ),
+    DECOMPOSE: ("run_decompositions", "run_decompositions", ["Before that, the program is right."]),
+    PACKAGE: ("aoti", "AOTInductor", ["The exported program is right."]),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Export(Runner):
-    last_step: int
+    steps: Sequence[str]
 
     def configured(self, settings: Settings) -> AbstractContextManager[object]:
         from harness._torch.compiler.settings import configured
@@ -79,21 +91,24 @@ class Export(Runner):
     def wrap(self, function: Function, settings: Settings) -> Function:
         from harness.runners.exported import Exported
 
-        return Exported(function, settings, self.last_step)
+        return Exported(function, settings, self.steps)
 
     def source(self, settings: Settings, expression: Callable[[object], str]) -> list[str]:
         from harness._torch.compiler.settings import settings_as_code
 
-        values = settings_as_code(settings.v2, settings.configs, uses_caches=False)
-        steps = [line for step, lines in _STEPS.items() if step <= self.last_step for line in lines]
-        steps += _RUN_PACKAGE if self.last_step == PACKAGE else _RUN
+        steps = [*(line for step in self.steps for line in _STEPS.get(step, ())), *_RUN]
+        steps = _RUN_PACKAGE if PACKAGE in self.steps else steps
         definition = _SOURCE.format(
             shapes=_AUTO if settings.mode.dynamic else None,
+            calling=_PLAIN if DECOMPOSE in self.steps else "torch.no_grad()",
             steps="\n".join(f"        {line}" for line in steps),
             key="(x.dim(), x.dtype)" if settings.mode.dynamic else "(x.shape, x.stride(), x.dtype)",
         )
-        assignments = [f"{name} = {expression(value)}" for name, value in values.items()]
-        return ["import torch._inductor.config", *assignments, definition, "exported"]
+        return [
+            *settings_as_code(settings.v2, settings.configs, False, expression),
+            definition,
+            "exported",
+        ]
 
     def confirm(self, compilations: Sequence[Compilation], settings: Settings) -> Iterable[Finding]:
         from harness.runners.confirm import missing_graphs
@@ -113,15 +128,16 @@ class Export(Runner):
         return overridden_by_torch(compilations, mode)
 
 
-def _after(earlier: Export, name: str, stage: str, place: str, reason: str) -> Export:
-    suspect = Suspect(stage, place, [reason], ["export"])
-    step = earlier.last_step + 1
-    return replace(earlier, name=name, last_step=step, simpler=earlier, suspect=suspect)
+def _after(earlier: Export, step: str, name: str) -> Export:
+    suspect = Suspect(*_SUSPECTS[step], ["export"])
+    return replace(
+        earlier, name=name, steps=[*earlier.steps, step], simpler=earlier, suspect=suspect
+    )
 
 
 _TRACED = Export(
     name="export_alone",
-    last_step=TRACE,
+    steps=[],
     axes=["shapes"],
     stages=["export"],
     suspect=Suspect("export", "torch.export", ["It is wrong before it is saved."], ["export"]),
@@ -129,22 +145,9 @@ _TRACED = Export(
     no_backward="An exported program has no backward pass",
     is_exported=True,
 )
-_RELOADED = _after(
-    _TRACED,
-    "export_reloaded",
-    "serialization",
-    "saving and loading the exported program",
-    "As torch.export returns it, the program is right.",
-)
-EXPORT = _after(
-    _RELOADED,
-    "export",
-    "run_decompositions",
-    "run_decompositions",
-    "The program is right when it has been saved and loaded.",
-)
+EXPORT = _after(_after(_TRACED, RELOAD, "export_reloaded"), DECOMPOSE, "export")
 AOTI = replace(
-    _after(EXPORT, "aoti", "aoti", "AOTInductor", "The exported program is right."),
+    _after(_after(_TRACED, DECOMPOSE, "export_decomposed"), PACKAGE, "aoti"),
     stages=["export", "post_grad"],
     may_use_inductor=True,
 )

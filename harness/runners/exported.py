@@ -3,7 +3,9 @@
 import io
 import re
 import tempfile
+import warnings
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -58,7 +60,7 @@ class _Flat(torch.nn.Module):
         self.run, self.rebuild = run, rebuild
 
     def forward(self, *tensors: torch.Tensor) -> tuple[Any, ...]:
-        return tuple(self.run(tensors))
+        return tuple(self.run(tensors)) or (None,)  # A program with no result cannot be saved.
 
 
 @dataclass
@@ -97,7 +99,7 @@ class _Program:
 class Exported:
     function: Function
     settings: Settings
-    last_step: int
+    steps: Sequence[str]
     _programs: list[_Program] = field(default_factory=list)
 
     def __call__(self, *args: object, **kwargs: object) -> object:
@@ -107,37 +109,48 @@ class Exported:
         signature = layout, list(map(_kind, leaves)), _sharing(tensors)
         for each in self._programs:
             if each.signature == signature and each.fits(tensors) and not each.is_outdated:
-                return each(tensors)
+                with self._after_tracing():
+                    return each(tensors)
         named = {**dict(zip(self.settings.inputs.order, args, strict=False)), **kwargs}
         paths = {id(x): p for n, each in named.items() for p, x in leaves_by_path(each, n).items()}
         names = [paths.get(id(each), f"args_{at}") for at, each in enumerate(tensors)]
-        with generators_restored():
+        with generators_restored(), warnings.catch_warnings():
+            # torch warns of its own use of pytrees each time that it copies a program.
+            warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
             flat = _Flat(self.function, leaves, layout)
             self._programs.append(self._build(flat, tensors, names, signature))
-        return self._programs[-1](tensors)
+        with self._after_tracing():
+            return self._programs[-1](tensors)
+
+    def _after_tracing(self) -> AbstractContextManager[object]:
+        """A decomposed program has autocast's casts in its graph, and must not get them twice."""
+        if DECOMPOSE not in self.steps:
+            return nullcontext()
+        return torch.autocast("cuda" if torch.is_autocast_enabled("cuda") else "cpu", enabled=False)
 
     def _build(
         self, flat: _Flat, tensors: list[torch.Tensor], names: list[str], signature: object
     ) -> _Program:
         with unlogged():
-            program = self._trace(flat, tensors)
+            program = traced = self._trace(flat, tensors)
             fits, state = exporting.guards_of(program), _state_of(program)
-            if self.last_step >= RELOAD:
+            if RELOAD in self.steps:
                 torch.export.save(program, file := io.BytesIO())
                 program = torch.export.load(io.BytesIO(file.getvalue()))
-            if self.last_step >= DECOMPOSE:
+            if DECOMPOSE in self.steps:
                 program = program.run_decompositions()
         _announce(program, names)
         copies = {name: each for name, each in _state_of(program).items() if name in state}
-        if self.last_step < PACKAGE:
+        if PACKAGE not in self.steps:
             with unlogged():
                 return _Program(
                     signature, fits, program.module(), flat.rebuild, state, copies, False
                 )
         written = set(program.graph_signature.buffers_to_mutate.values())
-        with tempfile.TemporaryDirectory() as folder:
-            # The package writes the case's own buffers, so that they can be compared.
-            model = exporting.packaged(program, folder, {name: state[name] for name in written})
+        with tempfile.TemporaryDirectory() as folder, self._after_tracing():
+            # It gets what torch.export returns, as from a user. The package writes the case's own
+            # buffers, so that they can be compared.
+            model = exporting.packaged(traced, folder, {name: state[name] for name in written})
         copies = {name: each for name, each in copies.items() if name not in written}
         return _Program(signature, fits, model, flat.rebuild, state, copies, True)
 
@@ -156,8 +169,13 @@ class Exported:
                 why = f"The case has graph breaks, and cannot be exported: {first_line(error)}"
                 raise NotApplicableError(why) from None
             raise
-        if self.last_step >= RELOAD and exporting.launches_triton(program):
-            raise NotApplicableError("torch cannot save a program that launches a Triton kernel.")
+        if exporting.launches_triton(program):
+            if RELOAD in self.steps:
+                raise NotApplicableError(
+                    "torch cannot save a program that launches a Triton kernel."
+                )
+            if PACKAGE in self.steps and not any(each.is_cuda for each in tensors):
+                raise NotApplicableError("To package a Triton kernel, AOTInductor needs a GPU.")
         return program
 
 

@@ -65,8 +65,9 @@ class TorchCompile(Runner):
     def settings_source(self, settings: Settings, expression: Callable[[object], str]) -> list[str]:
         from harness._torch.compiler.settings import settings_as_code
 
-        values = settings_as_code(settings.v2, settings.configs, self.uses_caches)
-        assignments = [f"{name} = {expression(value)}" for name, value in values.items()]
+        assignments = [
+            *settings_as_code(settings.v2, settings.configs, self.uses_caches, expression)
+        ]
         if not self.uses_caches:
             return assignments
         return [*assignments, _WARM_CACHE if self.restarts else _NEW_CACHE]

@@ -56,7 +56,7 @@ def standard(x): bump(x)
 @pytest.fixture(autouse=True)
 def own_table(monkeypatch):
     monkeypatch.setattr(runners, "RUNNERS", table := dict(runners.RUNNERS))
-    monkeypatch.setattr("harness.api.options.RUNNERS", table)
+    monkeypatch.setattr("harness.api.runners.RUNNERS", table)
 
 
 def test_it_shows_in_selectors_grid_goldens_blame_and_report(either, monkeypatch):

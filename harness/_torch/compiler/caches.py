@@ -1,5 +1,6 @@
 """torch's caches of compiled graphs: where they lie, and what is looked up in them."""
 
+import re
 import sys
 import tempfile
 import types
@@ -12,6 +13,14 @@ import torch
 
 from harness._torch.patches import Patch
 from harness.graphs.compilation import AOT_CACHE, FX_CACHE, Lookup
+
+# An address in this process. A kernel that reads it in another is left with a wild pointer.
+KERNEL_VARIABLE = "_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR"
+
+
+def is_generated(module_name: str) -> bool:
+    """Whether Inductor has made the module. It names them by their key in its cache."""
+    return any(re.fullmatch(r"c[a-z2-7]{51}", part) for part in module_name.split("."))
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """The compiler's settings for one mode."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -67,18 +67,19 @@ def _forced_off(uses_caches: bool) -> list[tuple[str, str]]:
     return always if uses_caches else [*always, *_CACHES.items()]
 
 
-def settings_as_code(v2: bool | None, configs: Configs, uses_caches: bool) -> dict[str, object]:
-    """What a script assigns, by the expression that it assigns to, to compile as a cell does."""
+def settings_as_code(
+    v2: bool | None, configs: Configs, uses_caches: bool, expression: Callable[[object], str]
+) -> Iterator[str]:
+    """The statements with which a script compiles as a cell does."""
     chosen = {name: dict(each) for name, each in configs.items()}
     chosen["inductor"] = _for_mode(v2, configs["inductor"])
     # A hit in a cache would skip the passes, and go on failing after a fix.
     for config, name in () if uses_caches else _CACHES.items():
         chosen[config][name] = False
-    return {
-        f"torch._{config}.config.{name}": value
-        for config, values in chosen.items()
-        for name, value in values.items()
-    }
+    for config, values in chosen.items():
+        module = f"torch._{config}.config"
+        yield from [f"import {module}"] * bool(values)
+        yield from (f"{module}.{name} = {expression(value)}" for name, value in values.items())
 
 
 def _for_mode(v2: bool | None, inductor: Mapping[str, object]) -> dict[str, object]:

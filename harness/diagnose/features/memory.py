@@ -96,6 +96,12 @@ def write_goes_through_overlapping_windows(trace: Trace) -> bool:
     )
 
 
+def overlapping_windows_that_require_grad_are_returned(trace: Trace) -> bool:
+    windows = (s for _, s in trace.named("unfold") if s.arguments["step"] < s.arguments["size"])
+    is_tracked = any(each.requires_grad for each in trace.outputs)
+    return is_tracked and any(trace.is_returned(step.read[0]) for step in windows)
+
+
 def write_goes_through_as_strided_of_a_view(trace: Trace) -> bool:
     return any(
         trace.is_written(step.results[0], index) and shares(step.read[0], other.read[0])

@@ -19,6 +19,7 @@ from typing import Any
 import torch
 
 from harness._torch import devices, isolation
+from harness._torch.compiler.caches import KERNEL_VARIABLE, is_generated
 from harness._torch.ops import library
 from harness._torch.ops.definitions import loaded_libraries
 from harness._torch.ops.sending import OpSender
@@ -26,7 +27,7 @@ from harness._torch.triton.interpreter import interpreting_triton, is_interpreti
 from harness.reach.captured import global_names
 from harness.system.origins import Origin, is_being_imported, origin_of_file
 
-_CURRENT_TEST = "PYTEST_CURRENT_TEST"
+_OF_THIS_PROCESS = ("PYTEST_CURRENT_TEST", KERNEL_VARIABLE)
 _stand_ins: set[str] = set()  # Modules here that hold only what was sent of them.
 
 
@@ -44,7 +45,9 @@ class Surroundings:
 
     @classmethod
     def here(cls) -> Surroundings:
-        environment = {name: text for name, text in os.environ.items() if name != _CURRENT_TEST}
+        environment = {
+            name: text for name, text in os.environ.items() if name not in _OF_THIS_PROCESS
+        }
         modules = {name: (file, id(sys.modules[name])) for name, file in _importable()}
         place = list(sys.path), os.getcwd(), environment, devices.current_gpu()  # noqa: PTH109
         return cls(*place, modules, loaded_libraries(), dict(library.CHOSEN_NAMESPACES))
@@ -72,7 +75,7 @@ class Surroundings:
 def _importable() -> Iterator[tuple[str, str]]:
     for name, module in list(sys.modules.items()):
         file = isinstance(module, types.ModuleType) and vars(module).get("__file__")
-        if isinstance(file, str) and _is_importable(name, module):
+        if isinstance(file, str) and _is_importable(name, module) and not is_generated(name):
             origin = origin_of_file(file)
             if origin.is_under_test or origin is Origin.TORCH:
                 yield name, file
