@@ -105,7 +105,7 @@ def _code(function: Callable[..., object]) -> str:
     """Without its decorator and docstring."""
     source = inspect.getsource(function)
     syntax = ast.parse(source).body[0]
-    assert isinstance(syntax, ast.FunctionDef)
+    assert isinstance(syntax, ast.FunctionDef | ast.ClassDef)
     first = syntax.body[1 if ast.get_docstring(syntax) else 0]
     lines = source.splitlines()
     return "\n".join([lines[syntax.lineno - 1], *lines[first.lineno - 1 :]]).rstrip()

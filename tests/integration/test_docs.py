@@ -32,6 +32,13 @@ def test_the_examples_of_cases(project):
     result.assert_outcomes(passed=11, xfailed=1)
 
 
+def test_the_examples_of_production(project):
+    project.write("cases/ships.py", "\n".join(blocks("docs/production.md", "python")), prelude="")
+    result = project.run("--update-goldens", "--harness-modes=export-static,own-v2-default")
+    result.assert_outcomes(passed=1, failed=1, deselected=26)
+    result.stdout.fnmatch_lines(["*`output` differs*on call 2"])
+
+
 def test_the_example_of_an_audit(project):
     example = blocks("docs/audit.md", "python")[0]
     quick = example.replace(
