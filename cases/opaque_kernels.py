@@ -3,7 +3,7 @@
 import numpy
 import torch
 
-from harness import calls, case, op
+from harness import calls, case, known_bug, op
 
 
 @op("(Tensor x, Tensor(a!) out) -> ()")
@@ -44,6 +44,12 @@ def draw(state):
     inputs=lambda: (torch.randn(3),),
     dynamo_config={"capture_dynamic_output_shape_ops": True},
     expect=[calls(draw, 1)],
+    known_bug=known_bug(
+        "AOTInductor loses the size symbols of an op that also writes an argument",
+        kinds="crash",
+        modes="aoti",
+        match="AssertionError: u",
+    ),
 )
 def data_dependent_sizes(state):
     """Four sizes that are known only after the call survive functionalization."""

@@ -40,7 +40,7 @@ def paged_kv_cache_write(key, value, slots, keys, values):
         known_bug(
             "Inductor loses the symbolic storage offset of cache[1], and uses cache[0] for it",
             kinds="mutation",
-            modes="inductor-dynamic",
+            modes=["inductor-dynamic", "aoti-dynamic"],
             device=device,
             strict=device == "cpu",
         )
