@@ -2,7 +2,8 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from pathlib import Path
 
 import torch
 
@@ -29,7 +30,23 @@ def current_gpu() -> int | None:
 
 def can_fork() -> bool:
     """Whether a copy of this process works. A GPU's context and autograd's threads for it don't."""
-    return sys.platform == "linux" and not torch.accelerator.is_available()
+    if sys.platform != "linux" or torch.accelerator.is_available():
+        return False
+    _start_autograd()
+    names = []
+    for file in Path("/proc/self/task").glob("*/comm"):
+        with suppress(OSError):  # The thread has just ended.
+            names.append(file.read_bytes())
+    return not any(name.startswith(b"pt_autograd") for name in names)
+
+
+def _start_autograd() -> None:
+    """autograd starts a thread for each device at its first backward pass, and never again.
+
+    In a CUDA build with no GPU, torch's first compile makes up eight devices.
+    """
+    with torch.inference_mode(False), torch.enable_grad():
+        torch.autograd.backward(torch.ones((), requires_grad=True, device="cpu").sum())
 
 
 def as_default(device: str) -> AbstractContextManager[object]:

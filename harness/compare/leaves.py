@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import enum
+import functools
 import inspect
 import itertools
 import threading
@@ -31,6 +32,7 @@ _DEEPEST = 32
 _MODULE_INTERNALS = {*vars(torch.nn.Module()), "_is_torch_compile"}
 
 
+@functools.lru_cache(maxsize=1024)
 def is_under_test(owner: type) -> bool:
     return origin_of_module(owner.__module__).is_under_test
 
@@ -194,9 +196,8 @@ def _is_data_object(value: object) -> bool:
         return False
     if isinstance(value, numpy.generic | numpy.ndarray):
         return False
-    return (
-        isinstance(value, _RECORDS) or dataclasses.is_dataclass(value) or is_under_test(type(value))
-    )
+    owner: type = type(value)
+    return isinstance(value, _RECORDS) or dataclasses.is_dataclass(value) or is_under_test(owner)
 
 
 def _members(value: object) -> dict[str, object]:

@@ -15,14 +15,27 @@ import torch
 
 LARGE_BYTES = 1 << 26
 SLAB_ELEMENTS = 1 << 22
+_SHARED_BYTES = 1 << 16
 
 Slab = tuple[slice, ...]
 
 _mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+_latest: weakref.WeakValueDictionary[object, torch.Tensor] = weakref.WeakValueDictionary()
 
 
 def kept(memory: torch.Tensor) -> torch.Tensor:
     """A copy of these bytes on the CPU, which must not be written to."""
+    if len(memory) < _SHARED_BYTES:
+        return _copy(memory)
+    # A model's weights are the same before and after every call, and one copy serves all.
+    place = memory.device, memory.data_ptr()
+    earlier = _latest.get(place)
+    if earlier is None or not equal(memory, earlier):
+        earlier = _latest[place] = _copy(memory)
+    return earlier
+
+
+def _copy(memory: torch.Tensor) -> torch.Tensor:
     if len(memory) > LARGE_BYTES and hasattr(mmap, "MADV_DONTNEED"):
         with suppress(OSError), tempfile.TemporaryFile() as file:  # A full disk leaves memory.
             for slab in slabs(memory):
@@ -56,7 +69,9 @@ def slabs(tensor: torch.Tensor) -> Iterator[Slab]:
 def equal(one: torch.Tensor, other: torch.Tensor) -> bool:
     if one.shape != other.shape:
         return False
-    if one.numel() > SLAB_ELEMENTS and _are_words(one) and _are_words(other):
+    if one.numel() >= _SHARED_BYTES and _are_words(one) and _are_words(other):
+        if (one.device, one.data_ptr()) == (other.device, other.data_ptr()):
+            return True
         one, other = (each.view(-1).view(torch.int64) for each in (one, other))  # Much faster.
     return all(torch.equal(one[slab].cpu(), other[slab].cpu()) for slab in slabs(one))
 

@@ -146,7 +146,8 @@ class _Run:
         if feed.is_done or (is_cut and not (feed.is_in_sequence and scenario.state.differentiates)):
             return None
         self.phase, self.index = "factory", self.made
-        if holds_large_copies():  # A compile leaves the last call's arguments in cycles.
+        # A compile leaves the last call's arguments in cycles. A sequence holds on to them anyway.
+        if holds_large_copies() and not feed.is_in_sequence:
             gc.collect()
         with making_tensors(scenario.device, INPUT_SEEDS + self.index, made):
             given = feed.advance(self.index, self._result, self._backward_of_sequence)

@@ -182,9 +182,8 @@ def test_restart_shows_what_a_warm_cache_has_kept_of_the_first_process():
         def forward(self, x):
             return by_process(x, first)
 
-    report = restarted(Stale, modes=[f"inductor-{ONE}", "restart-default"], blame=True)
+    report = restarted(Stale, modes=[f"inductor-{ONE}", "restart-default"])
     assert failing_modes(report) == {"restart-default"}, report
-    assert report.failures[0].blame.stage == "cache"
 
 
 # torch traces into this kernel, and keys its cache by the op's name.

@@ -47,6 +47,7 @@ def _run_in_fork(task: Callable[[], _T], timeout: int) -> _T | Died:
         warnings.simplefilter("ignore", DeprecationWarning)  # About threads; the copy uses none.
         child = os.fork()
     if not child:
+        receiver.close()  # Or it would wait for ever to send, once the parent is gone.
         _serve(task, sender)
     sender.close()
     try:

@@ -68,3 +68,13 @@ def test_the_scale_of_a_tolerance_is_the_median_of_all_slabs(monkeypatch, dtype,
     rtol, atol = Tolerance().bounds("x", padded)
     assert atol == 2 * rtol * float(values.float().abs().median())
     assert Tolerance().bounds("x", padded[size:])[1] == 0
+
+
+def test_bytes_that_have_not_changed_share_a_copy():
+    weights = torch.zeros(1 << 17, dtype=torch.uint8)
+    first = memory.kept(weights)
+    assert memory.kept(weights) is first
+    weights[-1] = 1
+    second = memory.kept(weights)
+    assert (int(first[-1]), int(second[-1])) == (0, 1)
+    assert not memory.equal(first, second)
