@@ -33,11 +33,19 @@ def cases(session: nox.Session) -> None:
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """Run the harness's own tests, and the bundled cases."""
+    """Run the harness's own tests but the slow ones, and the bundled cases."""
     session.install(TORCH, TRITON, HYPOTHESIS, "-e", ".[test]")
     # The catalogue tests torch more than the harness. `cases` runs all of it.
-    sample = "default and not workaround and (static and v2 or dynamic and v1)"
-    session.run("pytest", "-n", "auto", "-k", f"not known_bugs or ({sample})", *session.posargs)
+    sample = "default and not workaround and static and v2"
+    chosen = ["-m", "not slow", "-k", f"not known_bugs or ({sample})"]
+    session.run("pytest", "-n", "auto", *chosen, *session.posargs)
+
+
+@nox.session
+def slow(session: nox.Session) -> None:
+    """Run the tests that `tests` leaves out for time."""
+    session.install(TORCH, TRITON, HYPOTHESIS, "-e", ".[test]")
+    session.run("pytest", "-n", "auto", "-m", "slow", *session.posargs)
 
 
 @nox.session

@@ -28,7 +28,7 @@ def decode_on_paged_cache(hidden, positions, table, pages):
     append_rows(hidden, pages, slots)
     rows = pages[table].flatten(0, 1)
     is_later = torch.arange(len(rows), device=rows.device) > positions[:, None]
-    return (hidden @ rows.T).masked_fill(is_later, -torch.inf).softmax(-1) @ rows
+    return (hidden @ rows.T).sigmoid().masked_fill(is_later, 0) @ rows
 
 
 @op("(Tensor(a!) weight, Tensor(b!) momentum, Tensor grad, Tensor rate) -> ()")

@@ -83,7 +83,9 @@ def project(pytester, monkeypatch):
     return Project(pytester, [])
 
 
-@pytest.fixture(params=[[], ["-n", "2"]], ids=["serial", "xdist"])
+@pytest.fixture(
+    params=[[], pytest.param(["-n", "2"], marks=pytest.mark.slow)], ids=["serial", "xdist"]
+)
 def either(project, request):
     """The project, run serially and then under xdist."""
     project.options = request.param

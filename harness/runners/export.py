@@ -60,8 +60,7 @@ _RUN = [
 ]
 _RUN_PACKAGE = [
     'path = os.path.join(tempfile.mkdtemp(), "model.pt2")',
-    f"with {_PLAIN}:",
-    "    torch._inductor.aoti_compile_and_package(program, package_path=path)",
+    "torch._inductor.aoti_compile_and_package(program, package_path=path)",
     "model = torch._inductor.aoti_load_package(path)",
     "written = set(program.run_decompositions().graph_signature.buffers_to_mutate.values())",
     "shared = {name: state[name] for name in written & set(model.get_constant_fqns())}",

@@ -147,7 +147,7 @@ class Exported:
                     signature, fits, program.module(), flat.rebuild, state, copies, False
                 )
         written = set(program.graph_signature.buffers_to_mutate.values())
-        with tempfile.TemporaryDirectory() as folder, self._after_tracing():
+        with tempfile.TemporaryDirectory() as folder:
             # It gets what torch.export returns, as from a user. The package writes the case's own
             # buffers, so that they can be compared.
             model = exporting.packaged(traced, folder, {name: state[name] for name in written})

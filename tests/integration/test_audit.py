@@ -185,6 +185,7 @@ def test_the_calls_of_existing_tests_are_audited(either):
     )
 
 
+@pytest.mark.slow
 def test_workers_share_the_bound_and_the_declared_layouts(project):
     project.write("test_ops.py", LIBRARY.replace("NAME", "shared_bound"), prelude="")
     declared = "harness_audit_unsupported=shared_bound::s* x:noncontiguous offset sizes ranks"
@@ -208,7 +209,7 @@ def test_an_audit_of_tests_honours_no_blame(project, monkeypatch, flags, is_blam
     monkeypatch.setenv("PYTEST_ADDOPTS", "-p no:randomly -p no:pytest-golden")
     # With this fault in torch, every op loses its write. One use in one mode is enough to see it.
     monkeypatch.setattr(auto_functionalize, "do_auto_functionalize_v2", lambda *_, **__: None)
-    monkeypatch.setattr("harness.api.options.matrix", lambda: [Mode.parse(ONE)])
+    monkeypatch.setattr("harness.api.runners.matrix", lambda: [Mode.parse(ONE)])
     monkeypatch.setattr("harness.auditing.auditing._COVERING", [])
     project.write("test_ops.py", LIBRARY.replace("NAME", name), prelude="")
     result = project.run(f"--harness-audit={name}", "-v", "test_ops.py::test_sound[2]", *flags)

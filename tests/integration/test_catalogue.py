@@ -14,7 +14,12 @@ def test_the_page_and_the_data_are_not_stale():
         assert path.read_text(encoding="utf-8") == text, "Run ./nox -s catalogue"
 
 
-@pytest.mark.parametrize("module", catalogue.modules(), ids=lambda module: module.__name__)
+def marked_if_slow(module):
+    is_slow = any(bug.modes in ("aoti", "restart-default") for bug in module.BUGS)
+    return pytest.param(module, id=module.__name__, marks=[pytest.mark.slow] * is_slow)
+
+
+@pytest.mark.parametrize("module", list(map(marked_if_slow, catalogue.modules())))
 def test_without_its_mark_a_bug_still_fails_and_looks_like_itself(module):
     (spec,) = next(case.specs for case in vars(module)[REGISTRY] if case.target is module.bug)
     marked = [modes for bug, modes in spec.known_bugs if bug.device != "cuda"]

@@ -193,6 +193,7 @@ def test_a_project_with_a_harness_folder_that_is_no_package(project):
     result.stdout.fnmatch_lines(["*harness.model is torch-op-harness's, not the one in*Rename*"])
 
 
+@pytest.mark.slow
 def test_cases_run_without_the_packages_that_they_do_not_use(project):
     blocked = ["expecttest", "rapidfuzz", "cloudpickle"]
     project.write("conftest.py", f"import sys\nsys.modules.update(dict.fromkeys({blocked}))", "")

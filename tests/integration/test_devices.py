@@ -132,6 +132,7 @@ def test_launch(number):
 """
 
 
+@pytest.mark.slow
 def test_a_poisoned_context_fails_one_test_and_its_worker_is_replaced(
     nvidia_smi, project, monkeypatch
 ):

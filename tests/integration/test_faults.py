@@ -38,6 +38,7 @@ def sound(x): bump(x)
 """
 
 
+@pytest.mark.slow
 def test_a_kernel_that_dies_or_is_stuck_in_c_fails_its_cell_and_the_rest_run(project):
     project.write("cases/ops.py", 'HOW = ["segfault", "abort", "stuck"]' + DYING)
     result = project.run("-n", "1", "--update-goldens")

@@ -63,6 +63,7 @@ def test_statements_that_differ_print_differently(row, inputs):
 
 @settings(derandomize=True, deadline=None, max_examples=12, database=None)
 @given(st.data(), st.sampled_from([separate, aliased]), st.sampled_from([STATIC, DYNAMIC]))
+@pytest.mark.slow
 def test_a_pair_of_compiled_programs_prints_alike_only_if_it_is_alike(data, inputs, mode):
     rows = data.draw(st.lists(st.sampled_from(ALIKE), min_size=1, max_size=3))
     one, other = ([data.draw(st.sampled_from(row)) for row in rows] for _ in range(2))

@@ -84,6 +84,7 @@ def test_a_timed_run_shows_its_progress_and_ends_in_time(project):
     result.stdout.fnmatch_lines(["*15 s: 3 programs (12 a minute), *", "*= fuzzing =*"])
 
 
+@pytest.mark.slow
 def test_a_timed_run_of_the_users_backend(project, monkeypatch):
     project.write("conftest.py", CLOCK, prelude="import pytest\n")
     monkeypatch.delenv("CI", raising=False)  # Where Hypothesis has no database.
@@ -150,6 +151,7 @@ def deadly(graph, examples):
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.slow
 def test_a_dead_worker_is_replaced_and_ctrl_c_leaves_the_findings(project):
     project.write("cases/aimed.py", DEADLY + TARGET.replace("BACKEND", "deadly"))
     os.mkfifo(project.root / "went on")
@@ -203,6 +205,7 @@ def test_mistakes(project):
     result.stderr.fnmatch_lines(["*Findings cannot be written to*"])
 
 
+@pytest.mark.slow
 def test_a_failure_that_needs_earlier_programs_is_kept_and_fails(project):
     stale = "SEEN = {}\n\ndef caching(graph, examples):\n    return SEEN.setdefault('any', graph)\n"
     project.write("cases/aimed.py", stale + TARGET.replace("BACKEND", "caching"))

@@ -240,11 +240,12 @@ class WrongWhenPackaged(Scales):
 def test_aoti_shows_a_fault_of_its_own():
     def function(x):
         bump(x)
-        return x * 2
+        return x * 2, x[None] @ x[:, None]
 
     def run(factor, modes):
         config = {"post_grad_custom_post_pass": WrongWhenPackaged(factor)}
-        return check(function, vector, modes=modes, inductor_config=config, expect=calls(bump, 1))
+        options = {"inductor_config": config, "expect": calls(bump, 1), "autocast": torch.bfloat16}
+        return check(function, vector, modes=modes, **options)
 
     sound = run(1, "aoti-static")
     assert sound.ok, sound

@@ -97,7 +97,10 @@ def test_5000_cells_in_light_and_dark(tmp_path, browser):
         for mode in matrix()
     ]
     texts = [[f"def f(x):\n    aten.{op}(x, {n})" for op in ("add", "mul")] for n in range(313)]
-    diffs = [{"stage": "aot", "before": old, "after": new, "edits": []} for old, new in texts]
+    diffs = [
+        {"stage": "aot", "before": old, "after": new, "edits": [], "places": []}
+        for old, new in texts
+    ]
     members = [{**cell, "diff": cell["diffs"][0]} for cell in cells[:32]]
     group = {"severity": "change", "title": "a", "also": [], "example": members[0]}
     data = {"torch": [], "update": False, "exit_status": 1, "cells": cells, "diffs": diffs}

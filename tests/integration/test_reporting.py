@@ -3,6 +3,8 @@
 import shlex
 from xml.etree import ElementTree
 
+import pytest
+
 CASES = """
 @case(inputs=vector, backend=loses_dynamic_writes, golden=False)
 def lossy(x):
@@ -97,6 +99,7 @@ def test_raw_logs_on_request(either):
     assert "===== Forward graph" in log and "torch.ops.higher_order.auto_functionalized_v2" in log
 
 
+@pytest.mark.slow
 def test_without_a_compiler_there_is_one_message(project, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     project.write(

@@ -112,6 +112,7 @@ def loss(weight):
     return weight.square().sum()
 
 
+@pytest.mark.slow
 def test_a_training_loop_makes_its_own_backward_passes():
     report = check(loss, training, modes="aot_eager-static-v2")
     assert report.ok, report

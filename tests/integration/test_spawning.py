@@ -133,6 +133,7 @@ def dies_of_strides(x):
     return x + 1
 
 
+@pytest.mark.slow
 def test_a_death_costs_one_variant_of_an_audit(executor):
     report = audit(dies_of_strides, vector, modes=AOT, unsupported=["sizes", "ranks"])
     (failure,) = report.failures

@@ -19,6 +19,7 @@ def importable(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(folders))
 
 
+@pytest.mark.slow
 def test_a_sample_of_the_bundled_cases_and_a_short_fuzz():
     sample = "static and v2 and default and (not known_bugs or index_add) or fuzzed"
     options = ["-q", "-p", "no:cacheprovider", "--ignore=cases/triton_kernels", "-k", sample]
@@ -49,6 +50,7 @@ def test_both():
 """
 
 
+@pytest.mark.slow
 def test_a_sticky_error_costs_an_audit_one_variant(project):
     project.write("test_library.py", LIBRARY, prelude="")
     left_out = "harness_audit_unsupported=mylib::* sizes ranks offset pieces"

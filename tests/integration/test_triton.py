@@ -98,7 +98,7 @@ def test_graphs_name_the_kernel_whatever_was_compiled_before():
     )
     assert check(launches.raw_add_on_a_view, rows, modes=INDUCTOR).graphs == first
     for text in first[INDUCTOR].values():
-        assert "kernel='add_kernel', writes=['y']" in text and "_idx" not in text
+        assert "kernel='add_kernel', writes=['y']" in " ".join(text.split()) and "_idx" not in text
 
 
 def test_what_the_interpreter_gets_wrong_is_no_pass():

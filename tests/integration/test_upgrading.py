@@ -205,6 +205,7 @@ def test_a_real_log_and_no_torch_in_the_command(tmp_path):
     assert result.returncode == 1 and b"`aten.sin` became `aten.cos`" in result.stdout
 
 
+@pytest.mark.slow
 def test_a_real_trace_and_a_real_log_have_the_same_graphs(tmp_path, capsys):
     program = "import torch; torch.compile(lambda x: x.sin())(torch.ones(2, requires_grad=True))"
     off = dict.fromkeys(["TORCHINDUCTOR_FX_GRAPH_CACHE", "TORCHINDUCTOR_AUTOGRAD_CACHE"], "0")

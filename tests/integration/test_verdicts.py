@@ -107,6 +107,7 @@ def scales_if_told(graph, examples):
 
 
 @pytest.mark.parametrize("variable", ["MY_FACTOR", "TORCH_MY_FACTOR"])
+@pytest.mark.slow
 def test_a_reproducer_needs_nothing_of_this_environment(monkeypatch, variable):
     monkeypatch.setenv(variable, "1.001")
     (failure,) = check(
