@@ -133,7 +133,8 @@ class Scales(CustomGraphPass):
 
     def __call__(self, graph):
         for node in graph.find_nodes(op="call_function", target=torch.ops.aten.mul.Tensor):
-            node.update_arg(1, node.args[1] * self.factor)
+            if isinstance(node.args[1], int):
+                node.update_arg(1, node.args[1] * self.factor)
 
     def uuid(self):
         return "scales"
