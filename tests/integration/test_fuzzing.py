@@ -1,19 +1,22 @@
 """Fuzzing runs, from the outside."""
 
 import os
+import random
 import signal
 import subprocess
 import sys
 
 import faults_in_torch
 import pytest
+import torch
 
 from harness import DeclarationError, fuzz
 from harness.diagnose.reproducer.confirming import Reproducer
 from harness.fuzzing import worker
 from harness.fuzzing.board import Board
-from harness.fuzzing.steering import Steering
-from harness.fuzzing.syntax import Expr, Input, OpCall, Program
+from harness.fuzzing.shrinking import shrink
+from harness.fuzzing.steering import Steering, plan
+from harness.fuzzing.syntax import LATER_CALLS, Expr, Input, OpCall, Program
 from harness.fuzzing.trials import Trial
 from harness.fuzzing.vocabulary import VIEWS
 from harness.model.modes import Mode
@@ -213,3 +216,38 @@ def test_a_failure_that_needs_earlier_programs_is_kept_and_fails(project):
     result.assert_outcomes(failed=1)
     result.stdout.fnmatch_lines(["*did not happen again in a process of its own*"])
     assert list((project.root / "fuzz-findings/unconfirmed").glob("*.py"))
+
+
+def test_only_production_modes_draw_later_calls_and_their_runners():
+    statement = OpCall("(Tensor(a!) a) -> ()", (Expr("x0"),))
+    program = Program((Input("x0", (4,)),), (statement,), ())
+
+    def trials(**options):
+        return [plan(fuzz(**options), program, random.Random(seed)) for seed in range(150)]
+
+    assert not any(each.program.later for each in trials())
+    drawn = trials(modes=["standard", "production"])
+    assert {each.mode.runner for each in drawn} >= {
+        "inductor",
+        "stock",
+        "restart",
+        "export",
+        "aoti",
+    }
+    assert {each.program.later for each in drawn} == {"", *LATER_CALLS}
+
+
+def test_a_fault_in_a_later_call_is_found_and_keeps_that_call_when_shrunk():
+    def loses_larger_writes(function):
+        compiled = torch.compile(function, backend="aot_eager")
+        return lambda x: compiled(x if len(x) == 4 else x.clone())
+
+    target = fuzz(compile=loses_larger_writes, modes="v2-default")
+    statement = OpCall("(Tensor(a!) a) -> ()", (Expr("x0"),))
+    program = Program((Input("x0", (4,)),), (statement,), (), later="larger")
+
+    def fails(program):
+        return bool(Trial(target, program, target.modes[0]).outcome_here().symptoms)
+
+    assert fails(program) and not fails(program.but(later="the same tensors"))
+    assert shrink(program, fails).later == "larger"
