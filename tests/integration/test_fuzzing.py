@@ -239,8 +239,8 @@ def test_only_production_modes_draw_later_calls_and_their_runners():
 
 def test_a_fault_in_a_later_call_is_found_and_keeps_that_call_when_shrunk():
     def loses_larger_writes(function):
-        compiled = torch.compile(function, backend="aot_eager")
-        return lambda x: compiled(x if len(x) == 4 else x.clone())
+        compiled, first = torch.compile(function, backend="aot_eager"), {}
+        return lambda x: compiled(x if len(x) == first.setdefault("size", len(x)) else x.clone())
 
     target = fuzz(compile=loses_larger_writes, modes="v2-default")
     statement = OpCall("(Tensor(a!) a) -> ()", (Expr("x0"),))
