@@ -3,3 +3,4 @@
 from harness import fuzz
 
 any_schema = fuzz(programs=12)
+with_gradients = fuzz(programs=4, gradients=True)

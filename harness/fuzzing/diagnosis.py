@@ -23,6 +23,7 @@ from harness.model.modes import Mode
 _TELLING = {
     *("op", "dtype view", "expand", "as_strided", "foreach", "index", "scatter", "detach"),
     *("offset input", "piece input", "window input", "empty input", "tensor list"),
+    "requires grad",
     *(f"later call: {each}" for each in LATER_CALLS),
 }
 

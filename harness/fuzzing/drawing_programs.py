@@ -14,7 +14,7 @@ from harness._torch.ops.library import Argument
 from harness._torch.patches import Patch
 from harness.fuzzing import drawing_schemas, syntax, vocabulary
 from harness.fuzzing.drawing_schemas import sometimes
-from harness.fuzzing.evaluating import Evaluation, InvalidError
+from harness.fuzzing.evaluating import Evaluation, InvalidError, evaluate
 from harness.fuzzing.signatures import LITERALS, Signature, has_values, parsed, unsupported, unwrap
 from harness.fuzzing.syntax import Builtin, Expr, Form, Input, OpCall, Program, Statement
 from harness.model.errors import DeclarationError, points_at_user
@@ -25,21 +25,31 @@ Schemas = str | Sequence[str] | st.SearchStrategy[str] | None
 _SHAPES = [(4,), (3, 4), (4,), (3, 4), (3, 3), (6,), (4, 2), (2, 3, 4), (1, 4), (), (0,), (2, 0)]
 _SHAPE_WEIGHTS = [*_SHAPES[:8] * 3, *_SHAPES[8:]]
 _LAYOUTS = (*["plain"] * 9, "offset", "transposed", "strided", "transposed")
+_KINDS = ("op", "name", "write", "name", "op", "combine")
+_KINDS_WITH_GRADIENTS = ("name", "combine", "write", "name", "combine", "write", "op")
 _ATTEMPTS = 4
 _DRAWN, _KEPT_ONE_IN = 120, 4  # For a batch.
 
 
 @points_at_user
 def programs(
-    schemas: Schemas = None, *, max_statements: int = 4, overlapping: bool | None = None
+    schemas: Schemas = None,
+    *,
+    max_statements: int = 4,
+    overlapping: bool | None = None,
+    gradients: bool = False,
 ) -> st.SearchStrategy[Program]:
     """Programs that are valid in eager, with ops of these schemas, or of generated ones.
 
     `overlapping` says whether some call passes an op overlapping arguments; None for a few.
+    With `gradients`, some inputs require grad.
     """
     if type(max_statements) is not int or max_statements < 1:
         raise DeclarationError(f"max_statements= takes 1 or more; got {max_statements!r}.")
-    return _programs(schema_strategy(schemas), max_statements, overlapping, schemas is not None)
+    if not isinstance(gradients, bool):
+        raise DeclarationError(f"gradients= takes True or False; got {gradients!r}.")
+    needs_op = schemas is not None
+    return _programs(schema_strategy(schemas), max_statements, overlapping, needs_op, gradients)
 
 
 def schema_strategy(schemas: Schemas) -> st.SearchStrategy[str]:
@@ -61,18 +71,21 @@ def _programs(
     most: int,
     overlapping: bool | None,
     needs_op: bool,
+    gradients: bool,
 ) -> Program:
     may_overlap = draw(sometimes(25)) if overlapping is None else overlapping
-    builder = _Builder(draw, schemas, may_overlap)
+    builder = _Builder(draw, schemas, may_overlap, gradients)
     count = builder.pick([each for each in (1, 2, 2, 3, 3, 3, *range(4, most + 1)) if each <= most])
-    kinds = [builder.pick(["op", "name", "write", "name", "op", "combine"]) for _ in range(count)]
-    if "op" not in kinds and (needs_op or overlapping or "write" not in kinds):
+    kinds = [builder.pick(_KINDS_WITH_GRADIENTS if gradients else _KINDS) for _ in range(count)]
+    if "op" not in kinds and (needs_op or overlapping or not ("write" in kinds or gradients)):
         kinds[builder.pick(range(count))] = "op"
     for kind in kinds:
         builder.add(kind)
     program = builder.finish()
     hypothesis.assume(program.statements and (program.schemas or not needs_op))
     hypothesis.assume(builder.evaluation.has_overlap or not overlapping)
+    if gradients:
+        hypothesis.assume((whole := evaluate(program)) and whole.has_gradients)
     return program
 
 
@@ -81,6 +94,7 @@ class _Builder:
     draw: st.DrawFn
     schemas: st.SearchStrategy[str]
     may_overlap: bool
+    gradients: bool
     inputs: list[Input] = field(default_factory=list)
     statements: list[Statement] = field(default_factory=list)
 
@@ -92,10 +106,13 @@ class _Builder:
     def pick(self, choices: Sequence[_T]) -> _T:
         return self.draw(st.sampled_from(choices))
 
-    def _new_input(self) -> Expr:
+    def _new_input(self, is_for_op: bool = False) -> Expr:
         shape = self.pick(_SHAPE_WEIGHTS) if self.draw(sometimes(5)) else self._shape
         name = f"x{len(self.inputs)}"
-        self.inputs.append(Input(name, shape, self._pooled or self.pick(_LAYOUTS)))
+        layout, grad = self._pooled or self.pick(_LAYOUTS), ""
+        if self.gradients and not is_for_op:
+            grad = self.pick([syntax.LEAF, syntax.COMPUTED, *[""] * bool(self.inputs)])
+        self.inputs.append(Input(name, shape, layout, grad))
         self.evaluation = Evaluation(tuple(self.inputs))
         for statement in self.statements:
             self.evaluation.add(statement)
@@ -112,6 +129,7 @@ class _Builder:
                 statement = Builtin(vocabulary.NAMING, (self._derived(),), name)
             else:
                 forms = vocabulary.WRITES if kind == "write" else vocabulary.COMBINATIONS
+                forms = forms + vocabulary.PRODUCTS * 2 * (self.gradients and kind != "write")
                 statement = self._builtin(self.pick(forms), "" if kind == "write" else name)
             with suppress(InvalidError):
                 self.evaluation.add(statement, self.may_overlap)
@@ -168,9 +186,9 @@ class _Builder:
 
         def tensor(is_written: bool) -> Expr:
             if is_plain:
-                return self._new_input()
+                return self._new_input(is_for_op=True)
             if taken and not self.may_overlap and not self.draw(sometimes(3)):
-                taken.append(self._viewed(self._new_input()))
+                taken.append(self._viewed(self._new_input(is_for_op=True)))
             elif not is_written and self.draw(sometimes(3)):
                 taken.append(self._derived())
             else:

@@ -3,6 +3,7 @@
 import itertools
 import math
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ class InvalidError(Exception):
 
 class Evaluation:
     def __init__(self, inputs: tuple[Input, ...]) -> None:
-        self.has_overlap = False
+        self.has_overlap, self.has_gradients, self._inputs = False, False, inputs
         self._scope: dict[str, Any] = {"torch": torch}
         self._run("\n".join(syntax.input_lines(inputs)))
         self.roots = [each.name for each in inputs]  # What holds a tensor.
@@ -67,6 +68,14 @@ class Evaluation:
             found = leaves_by_path(self._scope[statement.name], statement.name).items()
             self.roots += [path for path, each in found if isinstance(each, torch.Tensor)]
 
+    def differentiate(self, returned: Iterable[Expr]) -> None:
+        """Refuses a program that has gradients to give, and for which autograd gives none."""
+        inputs = [self._scope[each.name] for each in self._inputs]
+        if any(each.grad for each in self._inputs):
+            ends = [each for each in (*map(self.value, returned), *inputs) if each.grad_fn]
+            self._scope["_"], self.has_gradients = ends, any(each.numel() for each in ends)
+            self._run("torch.autograd.backward([each.sum() for each in _], retain_graph=True)")
+
     def _check_builtin(self, statement: Builtin) -> None:
         first, *others = map(self.value, statement.values)
         if any((each.shape, each.dtype) != (first.shape, first.dtype) for each in others):
@@ -75,7 +84,7 @@ class Evaluation:
             return
         if "out=" in statement.form.template and not first.is_contiguous():
             raise InvalidError("Dynamo refuses this on purpose")
-        is_fill = ".fill_(" in statement.form.template
+        is_fill = ".fill_(" in statement.form.template and not first.requires_grad
         if (overlaps_itself(first) and not is_fill) or any(overlap(first, each) for each in others):
             raise InvalidError("the result depends on the order of the writes")
 
@@ -89,6 +98,8 @@ class Evaluation:
         ]
         if any(is_written and overlaps_itself(tensor) for tensor, is_written in tensors):
             raise InvalidError("the result depends on the order of the writes")
+        if any(tensor.requires_grad for tensor, _ in tensors):
+            raise InvalidError("generated ops have no backward formula")
         return any(
             (one[1] or other[1]) and overlap(one[0], other[0])
             for one, other in itertools.combinations(tensors, 2)
@@ -103,6 +114,7 @@ def evaluate(program: Program) -> Evaluation | None:
             evaluation.add(statement)
         for expr in program.returned:
             evaluation.value(expr)
+        evaluation.differentiate(program.returned)
     except InvalidError:
         return None
     if program.later:
@@ -120,6 +132,7 @@ def traits(program: Program) -> frozenset[str]:
         if each.layout != "plain" and (each.layout != "transposed" or len(each.shape) > 1)
     }
     found |= {f"later call: {program.later}"} if program.later else set()
+    found |= {"requires grad" for each in program.arguments if each.grad}
     found |= {"empty input" for each in program.arguments if 0 in each.shape}
     values = [*program.returned, *(value for each in program.statements for value in each.values)]
     found |= {step.kind for expr in syntax.exprs_in(tuple(values)) for step in expr.steps}

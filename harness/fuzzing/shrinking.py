@@ -11,7 +11,18 @@ from typing import TypeVar
 from harness.fuzzing import vocabulary
 from harness.fuzzing.evaluating import evaluate
 from harness.fuzzing.signatures import Signature, parsed
-from harness.fuzzing.syntax import Builtin, Expr, Form, OpCall, Program, Statement, Value, exprs_in
+from harness.fuzzing.syntax import (
+    COMPUTED,
+    LEAF,
+    Builtin,
+    Expr,
+    Form,
+    OpCall,
+    Program,
+    Statement,
+    Value,
+    exprs_in,
+)
 
 _T = TypeVar("_T")
 _SIMPLE_SCHEMA = "(Tensor(a!) a) -> ()"
@@ -176,6 +187,8 @@ def _plainer_inputs(program: Program) -> Iterator[Program]:
     for index, item in enumerate(inputs):
         for layout in {"window": ["plain", "piece"], "plain": []}.get(item.layout, ["plain"]):
             yield program.but(arguments=_without(inputs, index, replace(item, layout=layout)))
+        for grad in {COMPUTED: ["", LEAF], LEAF: [""]}.get(item.grad, []):
+            yield program.but(arguments=_without(inputs, index, replace(item, grad=grad)))
         if 0 in item.shape:
             yield program.but(arguments=_without(inputs, index, replace(item, shape=(4,))))
 

@@ -13,7 +13,7 @@ from harness.fuzzing.syntax import LARGER, LATER_CALLS, Program
 from harness.fuzzing.target import FuzzTarget, fuzz
 from harness.fuzzing.trials import Trial
 from harness.model.findings import WRONG_KINDS
-from harness.model.modes import OWN, STANDARD, matrix
+from harness.model.modes import OWN, STANDARD, Mode, matrix
 
 # Of the trials, by whether they use Inductor and whether they stop after its passes. One that
 # builds kernels takes about four times as long as the others.
@@ -45,7 +45,7 @@ class Steering:
 
     def detour(self, trial: Trial) -> Trial | None:
         """The same program in the next mode of that runner in which it meets no known bug."""
-        modes = trial.target.spec(trial.program).modes
+        modes = _modes_for(trial.program, trial.target.spec(trial.program).modes)
         at = modes.index(trial.mode)
         others = [each for each in modes[at:] + modes[:at] if each.runner == trial.mode.runner]
         detours = (replace(trial, mode=mode) for mode in others)
@@ -55,8 +55,9 @@ class Steering:
 def plan(target: FuzzTarget, program: Program, chance: random.Random) -> Trial:
     """Chooses a program's one mode. A new program finds more than another mode of an old one."""
     spec = target.spec(program)
-    production = [mode for mode in spec.modes if mode.runner in _PRODUCTION_SHARES]
-    others = [mode for mode in spec.modes if mode not in production]
+    modes = _modes_for(program, spec.modes)
+    production = [mode for mode in modes if mode.runner in _PRODUCTION_SHARES]
+    others = [mode for mode in modes if mode not in production]
     # Only these modes opt in to later calls. For the others, a seed gives what it always has.
     if (production or OWN in spec.runners) and chance.random() < 0.5:
         longer = program.but(later=chance.choice(LATER_CALLS))
@@ -68,6 +69,12 @@ def plan(target: FuzzTarget, program: Program, chance: random.Random) -> Trial:
     fitting = [mode for mode in others if (mode in spec.inductor_modes) == with_inductor]
     trial = Trial(target, program, chance.choice(fitting or others))
     return trial.cheapened() if is_cheap else trial
+
+
+def _modes_for(program: Program, modes: list[Mode]) -> list[Mode]:
+    """Those that have a backward pass, if the program has gradients and there are any."""
+    training = [x for x in modes if not x.inference and x.runner not in ("export", "aoti")]
+    return training if training and any(each.grad for each in program.arguments) else modes
 
 
 @functools.lru_cache(maxsize=64)

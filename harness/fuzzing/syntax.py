@@ -19,6 +19,8 @@ LAYOUTS = ("plain", "offset", "transposed", "strided", "piece", "window")
 # How a second call differs: it gets the tensors that the first has left, others, or a layout.
 AGAIN, LARGER = "the same tensors", "larger"
 LATER_CALLS = (AGAIN, LARGER, *LAYOUTS)
+# How an input requires grad. Autograd lets a program write only to one that was computed.
+LEAF, COMPUTED = "leaf", "computed"
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Input:
     name: str
     shape: tuple[int, ...]
     layout: str = "plain"  # Pieces lie side by side in one buffer; a window overlaps its neighbour.
+    grad: str = ""  # LEAF or COMPUTED.
 
 
 @dataclass(frozen=True)
@@ -186,8 +189,9 @@ def input_lines(inputs: tuple[Input, ...]) -> list[str]:
     for index, item in enumerate(inputs):
         size, shape = math.prod(item.shape), list(item.shape)
 
-        def numbers(count: int, start: int = 3 + 200 * index) -> str:
-            return f"torch.arange({start}.0, {start + count}.0)"
+        def numbers(count: int, start: int = 3 + 200 * index, grad: str = item.grad) -> str:
+            history = ".requires_grad_().clone()" * (grad == COMPUTED)
+            return f"torch.arange({start}.0, {start + count}.0){history}"
 
         if item.layout == "offset":
             text = f"{numbers(size + 2)}[2:].view({shape})"
@@ -202,6 +206,7 @@ def input_lines(inputs: tuple[Input, ...]) -> list[str]:
             text = f"pool[{start}:{end}].view({shape})"
         else:
             text = f"{numbers(size)}.view({shape}).clone()" if len(shape) != 1 else numbers(size)
-        lines.append(f"{item.name} = {text}")
+        is_leaf = item.grad == LEAF or (item.grad and item.layout in ("piece", "window"))
+        lines.append(f"{item.name} = {text}" + ".detach().requires_grad_()" * bool(is_leaf))
     is_pooled = any(item.layout in ("piece", "window") for item in inputs)
     return [f"pool = torch.arange(1003.0, {1005 + end}.0)"] * is_pooled + lines

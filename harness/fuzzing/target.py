@@ -56,13 +56,14 @@ def fuzz(
     *,
     programs: int = 25,
     seed: int = 0,
+    gradients: bool = False,
     **options: Unpack[Options],
 ) -> FuzzTarget:
     """Makes a test of `programs` generated programs, to assign to a variable in a case file.
 
     Under --harness-fuzz it is fuzzed for that long instead. See docs/fuzzing.md.
     """
-    (spec,) = parse_options(lambda: (), options, extra=("schemas", "programs", "seed"))
+    (spec,) = parse_options(lambda: (), options, extra=("schemas", "programs", "seed", "gradients"))
     for name in options.keys() - set(_ALLOWED):
         raise DeclarationError(f"fuzz takes no {name}=. Its options are {', '.join(_ALLOWED)}.")
     if type(programs) is not int or programs < 1 or type(seed) is not int:
@@ -71,4 +72,5 @@ def fuzz(
         )
     if spec.configs["inductor"] and not spec.inductor_modes:
         raise DeclarationError("inductor_config= would have no effect: no mode runs Inductor.")
-    return FuzzTarget(drawing_programs.programs(schemas), dict(options), programs, seed)
+    strategy = drawing_programs.programs(schemas, gradients=gradients)
+    return FuzzTarget(strategy, dict(options), programs, seed)

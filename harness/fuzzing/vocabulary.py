@@ -65,6 +65,8 @@ COMBINATIONS = _forms(
         f"{{0}}.index_copy(0, {_INDEX}, {{1}}[:2])",
     ],
 )
+# Their backward passes read an operand, which the compiler must keep from later writes.
+PRODUCTS = _forms(product=["{0} * {1}", "torch.where({0} > 5, {0}, {1})", "{0}.relu() * {1}"])
 
 
 def arity(form: Form) -> int:

@@ -79,7 +79,7 @@ class FuzzSession:
         from harness.plugin.fuzz_items import ShortFuzz, TimedFuzz, for_run
 
         targets = [item.target for item in items if isinstance(item, ShortFuzz)]
-        targets = targets or [for_run(fuzz(), self._config)]
+        targets = targets or [for_run(fuzz(gradients=each), self._config) for each in (False, True)]
         if not targets[0].modes:
             raise pytest.UsageError("--harness-modes leaves no mode to fuzz.")
         names = [
