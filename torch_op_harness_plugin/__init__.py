@@ -31,7 +31,7 @@ _FLAGS = {
     "repro DIR": "write the reproducers of failures under DIR (default: in pytest's cache folder)",
     "no-blame": "report failures at once, without their stage or a reproducer",
     "unchecked {list,fail}": "list what a cell did not check (default), or fail the cell for it",
-    "audit NAMESPACE": "audit the ops in NAMESPACE, from the tests' calls; may be repeated",
+    "audit NAME": "audit a namespace's ops, or a package's Functions, from the tests' calls",
     "audit-strict": "let the uses that torch miscompiles for any op fail an audit too",
     "fuzz SECONDS": "fuzz schemas and programs for this long, in place of running the tests",
     "fuzz-out DIR": "write each finding's case.py and repro.py under DIR (default: fuzz-findings)",

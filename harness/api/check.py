@@ -20,7 +20,7 @@ from harness.diagnose.variants import add_variants
 from harness.engine.cell import Cell
 from harness.engine.target import Target, own_name
 from harness.model.errors import DeclarationError, points_at_user
-from harness.model.findings import Failure, Finding, add_failures, failures_by_kind
+from harness.model.findings import EAGER_KINDS, Failure, Finding, add_failures, failures_by_kind
 from harness.model.report import REPLAYED, Report
 from harness.model.unchecked import Unchecked, add_unchecked
 
@@ -60,7 +60,7 @@ def check(
             report.graphs[key], report.logs[key] = result.graphs, result.log
             if result.notes:
                 report.notes[key] = result.notes
-    report.failures.sort(key=lambda failure: failure.kind != "contract")
+    report.failures.sort(key=lambda failure: failure.kind not in EAGER_KINDS)
     return report
 
 
@@ -81,7 +81,8 @@ def judge_cell(cell: Cell, reproducer_folder: Callable[[], Path] | None) -> Cell
     idle = [Unchecked("expectation", text) for text in cell.spec.idle_expectations()]
     result.unchecked = list(dict.fromkeys([*result.unchecked, *contracts.unchecked, *idle]))
     if cell.spec.blame and result.failures:
-        explain(cell, result, reproducer_folder, op_is_broken=bool(contracts.breaches))
+        is_broken = any(each.kind == "contract" for each in contracts.breaches)
+        explain(cell, result, reproducer_folder, op_is_broken=is_broken)
     if cell.runner.varies_calls and not (result.failures or result.known or result.skipped):
         add_variants(cell, result, reproducer_folder)
     result.notes = list(dict.fromkeys([*result.notes, *map(str, result.unchecked)]))

@@ -13,6 +13,7 @@ from harness.api.inputs import bind_inputs, misfit
 from harness.api.params import parse_params
 from harness.api.runners import Runners
 from harness.checks.compiles import GraphBreaks
+from harness.checks.contracts import rules
 from harness.checks.counting import Times, parse_count
 from harness.compare.tolerance import Tolerance
 from harness.engine.cell import Expectation, Spec
@@ -23,6 +24,8 @@ from harness.model.errors import DeclarationError, did_you_mean
 from harness.model.known_bugs import KnownBug
 from harness.model.modes import DEVICES, Selector
 from harness.model.unchecked import POLICIES
+
+_WORDS = (FLOATS, OVERLAP, rules.DERIVATIVE, rules.COTANGENT)
 
 
 class Options(TypedDict, total=False):
@@ -46,6 +49,7 @@ class Options(TypedDict, total=False):
     cuda_graphs: bool
     state: Callable[[], object] | None
     unchecked: Literal["list", "fail"] | None
+    reference: Callable[..., object] | None
 
 
 class CaseOptions(Options, total=False):
@@ -93,6 +97,10 @@ def parse_options(
             "state= takes a function that returns the tensors, as in `state=lambda: [cache]`; got "
             f"a {type(state).__name__}."
         )
+    if (reference := options.get("reference")) is not None and not callable(reference):
+        raise DeclarationError(
+            f"reference= takes a function of the same arguments; got a {type(reference).__name__}."
+        )
     modes = runners.select(options.get("modes"))
     marks = [each for bug in bugs for each in runners.marked_by(bug, modes)]
     expected = [(each, runners.expecting(each)) for each in expectations]
@@ -124,7 +132,8 @@ def parse_options(
             unchecked=unchecked,
             autocast=autocast,
             strict=options.get("strict", False),
-            unsupported=unsupported_words(options.get("unsupported") or (), [FLOATS, OVERLAP]),
+            unsupported=unsupported_words(options.get("unsupported") or (), _WORDS),
+            reference=reference,
         )
         for params_id, params in parse_params(options.get("params")).items()
     ]

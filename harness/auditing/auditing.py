@@ -7,10 +7,11 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from harness._torch.autograd import function_class
 from harness._torch.isolation import isolated
-from harness._torch.ops.interception import chosen_overload
+from harness._torch.ops.interception import Args, Kwargs, chosen_overload
 from harness._torch.ops.library import (
     Op,
     coordinates,
@@ -23,11 +24,13 @@ from harness._torch.triton.interpreter import interpreting_triton
 from harness.api.check import temporary_folder
 from harness.api.options import Options, parse_options, require_device
 from harness.auditing.compiling import UseRun
-from harness.auditing.screening import Screening, results_of
+from harness.auditing.screening import Screening
 from harness.auditing.unsupported import Unsupported
-from harness.auditing.uses import PLAIN, uses_of
+from harness.auditing.uses import PLAIN, WITH_BACKWARD, Use, uses_of
 from harness.checks.contracts import rules
 from harness.checks.contracts.calls import CannotFreezeError, FrozenCall
+from harness.checks.contracts.forward import side_of
+from harness.checks.contracts.functions import Function
 from harness.compare.tolerance import Tolerance
 from harness.engine.cell import Spec
 from harness.engine.executors import safest_executor, start_compiler
@@ -40,10 +43,10 @@ from harness.model.errors import (
     show_frames,
 )
 from harness.model.findings import Failure, Finding, add_failures, label_prefix
-from harness.model.modes import EAGER, select
+from harness.model.modes import EAGER, Mode, select
 from harness.model.report import AuditReport
 from harness.model.unchecked import Unchecked, add_unchecked
-from harness.runners.torch_compile import INDUCTOR
+from harness.runners.torch_compile import AOT_EAGER, INDUCTOR
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -53,6 +56,10 @@ _COVERING = select(
     ["static-v1-default", "static-v2-inference", "dynamic-v1-inference", "dynamic-v2-default"],
     INDUCTOR.modes,
 )
+_TRAINING = [
+    *select("v2-default", AOT_EAGER.modes),
+    *select("dynamic-v2-default", INDUCTOR.modes),
+]
 
 
 @points_at_user
@@ -66,13 +73,15 @@ def audit(
 ) -> AuditReport:
     """Tests `op` in the programs and layouts that it should survive, from one valid call.
 
-    `inputs` makes that call's arguments. Only the op's own faults fail the report, unless `strict`
-    is set. See docs/audit.md.
+    It may be an op, a `torch.autograd.Function` or any callable. `inputs` makes the call's
+    arguments. Only the op's own faults fail the report, unless `strict` is set. See docs/audit.md.
     """
     overloads = _overloads(op)
     for name in ("expect", "known_bug"):
         if name in options:
             raise DeclarationError(f"audit writes its own programs, so it takes no {name}=.")
+    if not overloads:
+        options = {"graph_breaks": "any", **options}
     specs = parse_options(inputs, options, extra=("inputs", "unsupported", "strict"))
     if inspect.isgeneratorfunction(inputs):
         raise DeclarationError(
@@ -81,49 +90,64 @@ def audit(
     for name in specs[0].params.keys() - specs[0].inputs[0].kwargs.keys():
         raise DeclarationError(f"params= has {name!r}, which the inputs factory does not take.")
     require_device(specs[0])
-    arguments = [argument.name for each in overloads for argument in schema_of(each).arguments]
+    calls = [
+        (_freeze(op, overloads, factory, spec), spec, factory.label)
+        for spec in specs
+        for factory in spec.inputs
+    ]
+    schemas = [*map(schema_of, overloads), *(call.schema for call, _, _ in calls)]
+    arguments = [argument.name for each in schemas for argument in each.arguments]
     auditor = Auditor(
         Unsupported.parse(unsupported, arguments),
         bool(strict),
         uses_every_mode=any(options.get(x) is not None for x in ("modes", "backend", "compile")),
     )
-    for spec in specs:
-        for factory in spec.inputs:
-            labels = [spec.params_id and f"params {spec.params_id}", factory.label]
-            with interpreting_triton(spec.device):
-                call = _freeze(overloads, factory, spec.device)
-                auditor.audit(call, spec, ", ".join(filter(None, labels)))
+    for call, spec, size in calls:
+        labels = [spec.params_id and f"params {spec.params_id}", size]
+        auditor.audit(call, spec, ", ".join(filter(None, labels)))
     return auditor.finish(specs[0].unchecked)
 
 
 def _overloads(op: object) -> list[Op]:
+    """Empty for a callable that is no registered op."""
     found = find_overloads(op.replace("::", ".")) if isinstance(op, str) else overloads_of(op)
-    if not found:
+    if not (found or callable(op)) or (inspect.isclass(op) and not function_class(op)):
         raise DeclarationError(
-            f'audit takes an op or "namespace::name"; got {op!r}. For a function that calls ops, '
-            "use `check`, or pytest --harness-audit."
+            f'audit takes an op, "namespace::name", an autograd Function or a callable; got {op!r}.'
         )
-    if not is_opaque(found[0]) or coordinates(found[0]):
+    if found and (not is_opaque(found[0]) or coordinates(found[0])):
         raise DeclarationError(f"{found[0].name()} is one of torch's own ops. Use `check` for it.")
     return found
 
 
-def _freeze(overloads: list[Op], factory: Inputs, device: str) -> FrozenCall:
-    with isolated(), making_tensors(device, INPUT_SEEDS):
+def _freeze(target: Any, overloads: list[Op], factory: Inputs, spec: Spec) -> FrozenCall:
+    with interpreting_triton(spec.device), isolated(), making_tensors(spec.device, INPUT_SEEDS):
         try:
             args, kwargs = factory.make()
         except Exception as error:
             raise DeclarationError(f"The inputs factory raised {first_line(error)}") from None
+    if kwargs and function_class(target):
+        raise DeclarationError("A Function's `apply` takes no keywords, so inputs= gives a tuple.")
+    op = (
+        _fitting(overloads, args, kwargs)
+        if overloads
+        else Function.of(target, len(args), [*kwargs])
+    )
+    try:
+        call = FrozenCall.of(op, args, kwargs)
+    except CannotFreezeError as error:
+        raise DeclarationError(f"audit needs tensors that it can copy, but {error}.") from None
+    return replace(call, autocast_dtype=spec.autocast or call.autocast_dtype)
+
+
+def _fitting(overloads: list[Op], args: Args, kwargs: Kwargs) -> Op:
     op: Op | None = overloads[0]
     if len(overloads) > 1:
         op = chosen_overload(overloads[0].overloadpacket, args, kwargs)
     names = [argument.name for argument in schema_of(op).arguments] if op else []
     if op is None or len(args) > len(names) or kwargs.keys() - names[len(args) :]:
         raise DeclarationError(f"The factory's arguments do not fit {overloads[0].name()}.")
-    try:
-        return FrozenCall.of(op, args, kwargs)
-    except CannotFreezeError as error:
-        raise DeclarationError(f"audit needs tensors that it can copy, but {error}.") from None
+    return op
 
 
 @dataclass
@@ -133,6 +157,8 @@ class Auditor:
     unsupported: Unsupported
     strict: bool
     uses_every_mode: bool = False
+    # How the user declares these words unsupported.
+    declaration: Callable[[Sequence[str]], str] = lambda words: f"unsupported={list(words)}"
     report: AuditReport = field(default_factory=AuditReport)
     _screenings: list[Screening] = field(default_factory=list)
     _folder: Callable[[], Path] = field(default_factory=temporary_folder)
@@ -140,8 +166,14 @@ class Auditor:
     def screen(self, call: FrozenCall, spec: Spec, label: str = "") -> Screening | None:
         """Checks the call as it was given, in eager. None if that does not run."""
         safest_executor().warm_up(start_compiler, False)
-        screening = Screening(call, self.unsupported, spec.tolerance)
-        if problem := screening.plain():
+        screening = Screening(call, self.unsupported, spec.tolerance, spec.reference)
+        problem = screening.plain()
+        if screening.needs_gpu:
+            self.report.not_run[label_prefix(label) + "the call as given"] = problem
+            text = f"A call of {call.name} was not audited: {problem}."
+            add_unchecked(self.report.unchecked, [Unchecked("not_run", text)], EAGER)
+            return None
+        if problem:
             headline = f"The call is not valid in eager, so nothing was audited: {problem}"
             found = Finding("crash", "invalid", headline, [str(call)], "", "case", observed=problem)
             add_failures(self.report.failures, [Failure.of([found])], label)
@@ -156,16 +188,19 @@ class Auditor:
         # A kernel that writes out of bounds in the given call would do so in every variant.
         is_wild = any(each.code in rules.OUT_OF_BOUNDS for each in screening.breaches)
         if not (is_wild or screening.unsent):
+            screening.beyond_the_contract()
             screening.variants()
         prefix, report = label_prefix(label), self.report
         report.variants += [prefix + title for title in screening.ran]
         report.skipped |= {prefix + title: why for title, why in screening.skipped.items()}
+        add_unchecked(report.unchecked, screening.others.unchecked, EAGER)
         if screening.unsent:
             text = f"Only the given call of {call.name} was checked, in eager. {screening.unsent}"
             report.skipped[prefix + "the variants and the compiled programs"] = screening.unsent
             add_unchecked(report.unchecked, [Unchecked("not_run", text)], EAGER)
         elif is_sound:
-            self._compile(screening, spec, label)
+            with interpreting_triton(spec.device):
+                self._compile(screening, spec, label)
         else:
             report.skipped[prefix + "the compiled programs"] = "the op breaks its contract"
 
@@ -175,13 +210,14 @@ class Auditor:
             report.skipped[prefix + "comparing values"] = "the op gives other values each time"
             text = f"{call.name} gives other values each time, so none were compared."
             add_unchecked(report.unchecked, [Unchecked("state", text)], EAGER)
-        spec = replace(spec, tolerance=_by_dtype(spec.tolerance, call))
+        spec = replace(
+            spec, tolerance=_by_dtype(spec.tolerance, call), autocast=call.autocast_dtype
+        )
         for use in uses_of(screening):
-            modes = spec.modes
-            if not self.uses_every_mode and use.title != PLAIN:
-                modes = [mode for mode in _COVERING if mode.v2 or call.mutated]
-            if len(use.calls) > 1:
-                modes = [x for x in modes if x.dynamic or spec.runners[x.runner].is_automatic]
+            modes = self._modes(use, spec)
+            if use.title == WITH_BACKWARD and not modes:
+                text = f"No mode has a backward pass, so that of {call.name} was not compiled."
+                add_unchecked(report.unchecked, [Unchecked("gradient", text)], EAGER)
             if set(modes) & set(spec.inductor_modes):
                 safest_executor().warm_up(start_compiler, True)
             own = replace(spec, inputs=use.inputs, modes=modes, params={}, params_id="")
@@ -198,6 +234,17 @@ class Auditor:
             add_failures(report.failures, verdicts.ops_faults, label)
             add_failures(report.torch_faults, verdicts.torchs_faults, label)
 
+    def _modes(self, use: Use, spec: Spec) -> list[Mode]:
+        modes = spec.modes
+        if not self.uses_every_mode and use.title != PLAIN:
+            covering = [mode for mode in _COVERING if mode.v2 or use.calls[0].mutated]
+            modes = _TRAINING if use.title == WITH_BACKWARD else covering
+        if use.title == WITH_BACKWARD:
+            return [x for x in modes if not (x.inference or spec.runners[x.runner].no_backward)]
+        if len(use.calls) > 1:
+            return [x for x in modes if x.dynamic or spec.runners[x.runner].is_automatic]
+        return modes
+
     def give_up(self, error: Exception) -> None:
         headline = f"The harness could not finish this audit: {first_line(error)}"
         frames = show_frames(traceback.extract_tb(error.__traceback__)[-4:])
@@ -205,7 +252,9 @@ class Auditor:
         self.report.failures.append(Failure.of([found]))
 
     def finish(self, unchecked: str | None) -> AuditReport:
-        found = (each for screening in self._screenings for each in screening.faults())
+        found = (
+            each for screening in self._screenings for each in screening.faults(self.declaration)
+        )
         self.report.failures[:0] = [Failure.of([each]) for each in rules.distinct(found)]
         if self.strict:
             self.report.failures += self.report.torch_faults
@@ -220,7 +269,7 @@ def _by_dtype(tolerance: Tolerance, call: FrozenCall) -> Tolerance:
     if not tolerance.by_name:
         return tolerance
     with isolated():
-        results = results_of(call)[0].after.views
+        results = side_of(call, "").calls[0].after.views
     for name in tolerance.unused_names(results):
         raise DeclarationError(
             f"tolerance= names {name!r}, which the op neither writes nor returns."

@@ -6,9 +6,11 @@ from pathlib import Path
 
 from harness._torch.isolation import isolated
 from harness.auditing.stand_in import stand_in_for
-from harness.auditing.uses import PLAIN, Use
+from harness.auditing.uses import PLAIN, WITH_BACKWARD, Use
 from harness.checks.contracts.calls import FrozenCall
-from harness.checks.contracts.of_case import Contracts, check_memory
+from harness.checks.contracts.functions import Function
+from harness.checks.contracts.of_case import check_memory
+from harness.checks.contracts.rules import Contracts
 from harness.checks.judging import result_or_death, run_cell
 from harness.checks.restarting import run_and_restart
 from harness.checks.verdict import CellResult
@@ -19,6 +21,8 @@ from harness.engine.executors import safest_executor
 from harness.engine.executors.executor import Died
 from harness.model.findings import WRONG_KINDS, Blame, Failure, paragraph
 from harness.model.unchecked import Unchecked, add_unchecked
+from harness.runners.confirm import NO_GRAPH
+from harness.runners.torch_compile import AOT_EAGER
 
 
 @dataclass
@@ -61,13 +65,24 @@ class UseRun:
             verdicts.torchs_faults += answer.torchs_faults
         return verdicts
 
+    @property
+    def _is_as_given(self) -> bool:
+        return self.use.title in (PLAIN, WITH_BACKWARD)
+
+    @property
+    def _is_function(self) -> bool:
+        return isinstance(self.call.op, Function)
+
     def _check_memory(self, cell: Cell) -> Contracts:
         with isolated():
             return check_memory(cell.longest(inference=False))
 
     def _judge(self, cell: Cell, result: CellResult) -> Verdicts:
         # The other uses are the audit's own idea, and would only say the same under other names.
-        unchecked = result.unchecked if self.use.title == PLAIN else []
+        unchecked = list(result.unchecked) if self._is_as_given else []
+        if self._is_as_given and self._is_function and (breaks := result.graph_breaks):
+            text = f"{self.call.name} is not compiled as one graph, so a part ran in eager:"
+            unchecked.append(Unchecked("mode", f"{text} {next(iter(breaks.values()))}"))
         return replace(self._verdicts(cell, result), unchecked=list(dict.fromkeys(unchecked)))
 
     def _verdicts(self, cell: Cell, result: CellResult) -> Verdicts:
@@ -76,7 +91,11 @@ class UseRun:
         for each in result.findings:
             if each.at_fault in ("case", "op"):
                 return Verdicts(refusal=each.observed or each.headline)
-        kinds = {*WRONG_KINDS} - (set() if self.compares_values else {"output", "mutation"})
+            if each.code == NO_GRAPH and result.graph_breaks and self._is_function:
+                return Verdicts(refusal="torch.compile traces none of it")
+        kinds = {*WRONG_KINDS} - (
+            set() if self.compares_values else {"output", "mutation", "gradient"}
+        )
         result.failures = [each for each in result.failures if each.kind in kinds]
         if not (result.failures and all(each.is_verdict for each in result.findings)):
             return Verdicts(result.failures)  # If nothing was tested, that is no pass.
@@ -84,16 +103,41 @@ class UseRun:
             return Verdicts(
                 [self._in_context(replace(x, blame=Blame(OP))) for x in result.failures]
             )
-        if safest_executor().run(lambda: self._stand_in_passes(cell)) is True:
-            text = paragraph(
-                f"The fault is in {self.call.name}: a sound op with its schema passes here",
-                ["Look at how its fake kernel treats symbolic sizes, and at state that it keeps."],
-            )
+        if text := self._why_its_own(cell):
             failures = [*result.failures[:-1], result.failures[-1].followed_by(text)]
             return Verdicts([self._in_context(replace(each, blame=Blame(OP))) for each in failures])
         if self.spec.blame:
             explain(cell, result, self.reproducer_folder)
-        return Verdicts(torchs_faults=list(map(self._in_context, result.failures)))
+        failures = list(map(self._in_context, result.failures))
+        # A function is compiled as it is written, so nobody else can mend or avoid this.
+        return (
+            Verdicts(failures)
+            if self._is_function and self._is_as_given
+            else Verdicts([], failures)
+        )
+
+    def _why_its_own(self, cell: Cell) -> str:
+        """Why a registered op is at fault for what goes wrong in the cell, if it is."""
+        name, run = self.call.name, safest_executor().run
+        if self._is_function:
+            return ""
+        if self.use.title != WITH_BACKWARD:
+            return paragraph(
+                f"The fault is in {name}: a sound op with its schema passes here",
+                ["Look at how its fake kernel treats symbolic sizes, and at state that it keeps."],
+            ) * (run(lambda: self._stand_in_passes(cell)) is True)
+        simplest = replace(
+            cell.under(AOT_EAGER), mode=cell.mode.spelled_out()._replace(runner=AOT_EAGER.name)
+        )
+        return paragraph(
+            f"The fault is in {name}: its backward formula does not survive tracing",
+            [
+                "The compiler traces the formula, so it may read no data (NumPy, .item(), a raw "
+                "kernel) and keep no state. Put such work in a custom op of its own."
+            ],
+        ) * (
+            cell.runner == AOT_EAGER or run(lambda: not run_cell(simplest).miscompiles) is not True
+        )
 
     def _stand_in_passes(self, cell: Cell) -> bool:
         function = self.use.function(stand_in_for(self.call))

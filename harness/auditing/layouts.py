@@ -6,9 +6,11 @@ import torch
 
 from harness.checks.contracts.calls import FrozenCall, Tensors
 from harness.compare.overlap import overlap
-from harness.engine.layouts import aligned, dense_strides, laid_out, new_buffer, order_of
+from harness.engine.layouts import LAYOUTS, aligned, dense_strides, laid_out, new_buffer, order_of
 
-PIECES = "pieces"
+PIECES, CHANNELS_LAST = "pieces", "channels_last"
+LAYOUT_WORDS = (*LAYOUTS, CHANNELS_LAST)
+_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def movable(call: FrozenCall) -> list[str]:
@@ -40,8 +42,18 @@ def in_buffer(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _each_alone(tensors: Tensors, word: str) -> Tensors:
-    moved = {path: laid_out(tensor, word) for path, tensor in tensors.items()}
+    moved = {
+        path: _channels_last(tensor) if word == CHANNELS_LAST else laid_out(tensor, word)
+        for path, tensor in tensors.items()
+    }
     return {path: tensor for path, tensor in moved.items() if tensor is not None}
+
+
+def _channels_last(tensor: torch.Tensor) -> torch.Tensor | None:
+    memory_format = _FORMATS.get(tensor.dim())
+    if memory_format is None or tensor.is_contiguous(memory_format=memory_format):
+        return None
+    return tensor.contiguous(memory_format=memory_format)
 
 
 def _as_pieces(tensors: Tensors) -> Tensors:

@@ -1,23 +1,27 @@
 """Keeps a bounded number of distinct calls that a project's tests make, and audits them."""
 
 import fnmatch
+import functools
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from harness._torch.autograd import FunctionClass, all_function_classes, intercepting_functions
 from harness._torch.ops.interception import Args, Kwargs, intercepting, unobserved
-from harness._torch.ops.library import Op, by_name, find_op, ops_in, schema_of
+from harness._torch.ops.library import Op, by_name, find_op, ops_in
 from harness._torch.pytree import plain_tensors, tree_leaves
 from harness._torch.tensors import is_plain
+from harness._torch.triton.interpreter import interpreting_triton
 from harness.api.options import parse_options
 from harness.auditing.auditing import Auditor
 from harness.auditing.unsupported import Unsupported
-from harness.checks.contracts.calls import CannotFreezeError, FrozenCall
+from harness.checks.contracts.calls import CannotFreezeError, FrozenCall, would_differentiate
+from harness.checks.contracts.functions import Function, qualified_name
 from harness.engine.cell import Spec
 from harness.model.report import AuditReport
 from harness.system.files import claim
@@ -38,7 +42,7 @@ class RecordedCalls:
 
 @dataclass
 class Recorder:
-    namespaces: Collection[str]
+    namespaces: Collection[str]  # Or packages, for their Functions.
     most_audited: int
     # Processes that share this folder share the bounds, and keep no call twice.
     claims: Path
@@ -46,21 +50,46 @@ class Recorder:
     calls: dict[str, RecordedCalls] = field(default_factory=dict)
     _seen: set[tuple[str, str]] = field(default_factory=set)
     _full: set[tuple[str, str]] = field(default_factory=set)
+    _differentiated: set[str] = field(default_factory=set)
     _process: int = field(default_factory=os.getpid)
 
-    def recording(self) -> AbstractContextManager[None]:
-        return intercepting(lambda op: op.namespace in self.namespaces, self._around)
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(
+                intercepting(lambda op: op.namespace in self.namespaces, self._around)
+            )
+            stack.enter_context(intercepting_functions(self._is_wanted, self._around_apply))
+            if not torch.accelerator.is_available():  # Then the tests' launches would only raise.
+                stack.enter_context(interpreting_triton("cpu"))
+            yield
 
-    def _around(self, op: Op, args: Args, kwargs: Kwargs, proceed: Callable[[], Any]) -> Any:
+    def _is_wanted(self, function: FunctionClass) -> bool:
+        return any(f"{function.__module__}.".startswith(f"{each}.") for each in self.namespaces)
+
+    def _around_apply(self, function: FunctionClass, args: Args, proceed: Callable[[], Any]) -> Any:
+        return self._around(Function.of(function, len(args), ()), args, {}, proceed)
+
+    def _around(
+        self, op: Op | Function, args: Args, kwargs: Kwargs, proceed: Callable[[], Any]
+    ) -> Any:
         with unobserved():
             kept = self._freeze(op, args, kwargs) if os.getpid() == self._process else None
         result = proceed()  # A call that raises is no valid call.
         if kept:
             self._keep(*kept)
+        if (name := op.name()) not in self._differentiated and would_differentiate(args, kwargs):
+            for node in filter(None, (each.grad_fn for each in plain_tensors(result))):
+                node.register_prehook(lambda _: self._differentiated.add(name))
         return result
 
-    def _freeze(self, op: Op, args: Args, kwargs: Kwargs) -> tuple[FrozenCall, str, str] | None:
-        name, values = op.name(), tree_leaves(by_name(op, args, kwargs))
+    def _freeze(
+        self, op: Op | Function, args: Args, kwargs: Kwargs
+    ) -> tuple[FrozenCall, str, str] | None:
+        name = op.name()
+        values = tree_leaves(args if isinstance(op, Function) else by_name(op, args, kwargs))
+        autocast = [each for each in ("cpu", "cuda") if torch.is_autocast_enabled(each)]
+        values += [would_differentiate(values), *map(torch.get_autocast_dtype, autocast)]
         try:
             sort, exact = (str([_mark(each, fine) for each in values]) for fine in (False, True))
             wanted = {(name, "audit"), (name, "check")} - self._full
@@ -71,6 +100,8 @@ class Recorder:
                 raise CannotFreezeError(f"its arguments take over {_MOST_BYTES >> 20} MB")
             if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
                 raise CannotFreezeError("it was made during a CUDA graph capture")
+            if isinstance(op, Function) and _has_other_ranks():
+                raise CannotFreezeError("it may wait for other ranks")
             return FrozenCall.of(op, args, kwargs), sort, exact
         except CannotFreezeError as error:
             self.calls.setdefault(name, RecordedCalls()).left_out = str(error)
@@ -95,14 +126,16 @@ class Recorder:
         return False
 
     def ops(self) -> list[str]:
-        return sorted({*self.calls, *(name for each in self.namespaces for name in ops_in(each))})
+        functions = map(qualified_name, filter(self._is_wanted, all_function_classes()))
+        ops = (name for each in self.namespaces for name in ops_in(each))
+        return sorted({*self.calls, *functions, *ops})
 
     def audits(
         self, unsupported: Sequence[str], strict: bool, blame: bool, unchecked: str
     ) -> Iterator[tuple[str, AuditReport]]:
         def spec_for(call: FrozenCall) -> Spec:
-            is_on_gpu = any(view.device.type == "cuda" for view in call.views.values())
-            options = {"blame": blame, "device": "cuda" if is_on_gpu else "cpu"}
+            options: dict[str, object] = {"blame": blame, "device": call.device}
+            options |= {"graph_breaks": "any"} if isinstance(call.op, Function) else {}
             return parse_options(lambda: (), options, extra=())[0]
 
         for name, calls in sorted(self.calls.items()):
@@ -110,26 +143,48 @@ class Recorder:
             if not kept:
                 continue
             op = kept[0][0].op
-            if name not in ops_in(op.namespace) or find_op(name.replace("::", ".")) is not op:
+            if not (isinstance(op, Function) or _is_registered(op)):
                 self.calls[name] = RecordedCalls(left_out="it was unregistered before the audit")
                 continue
-            auditor = Auditor(declared_unsupported(op, unsupported), strict)
+            declared = declared_unsupported([call for call, _ in kept], unsupported)
+            auditor = Auditor(declared, strict, declaration=functools.partial(_ini_line, name))
             try:
                 for call, test in calls.to_audit:
-                    auditor.audit(call, spec_for(call), f"the call from {test}")
+                    auditor.audit(self._as_used(call), spec_for(call), f"the call from {test}")
                 for call, test in calls.to_check:
-                    auditor.screen(call, spec_for(call), f"the call from {test}")
+                    auditor.screen(self._as_used(call), spec_for(call), f"the call from {test}")
             except Exception as error:  # It must not cost the other ops their audits.
                 auditor.give_up(error)
             yield name, auditor.finish(unchecked)
 
+    def _as_used(self, call: FrozenCall) -> FrozenCall:
+        """Weights require grad by default. That asks for a formula only if a test went backward."""
+        return call if call.op.name() in self._differentiated else replace(call, grads=())
 
-def declared_unsupported(op: Op, lines: Sequence[str]) -> Unsupported:
+
+def _has_other_ranks() -> bool:
+    distributed = torch.distributed
+    return (
+        distributed.is_available()
+        and distributed.is_initialized()
+        and distributed.get_world_size() > 1
+    )
+
+
+def _is_registered(op: Op) -> bool:
+    return op.name() in ops_in(op.namespace) and find_op(op.name().replace("::", ".")) is op
+
+
+def _ini_line(name: str, words: Sequence[str]) -> str:
+    return f"`{name} {' '.join(words)}` in harness_audit_unsupported"
+
+
+def declared_unsupported(calls: Sequence[FrozenCall], lines: Sequence[str]) -> Unsupported:
     """Reads the ini lines: a pattern of op names, then words such as `out:strided`."""
-    arguments = [argument.name for argument in schema_of(op).arguments]
+    arguments = [argument.name for call in calls for argument in call.schema.arguments]
     by_argument: dict[str, list[str]] = {}
     for pattern, *words in map(str.split, lines):
-        if fnmatch.fnmatchcase(op.name(), pattern):
+        if fnmatch.fnmatchcase(calls[0].op.name(), pattern):
             for argument, _, word in (each.rpartition(":") for each in words):
                 # A pattern may also cover ops that have no such argument.
                 if not argument or argument in arguments:

@@ -23,7 +23,7 @@ _NAMESPACE = "harness_stand_in"
 
 def stand_in_for(call: FrozenCall) -> Op:
     """Registers the stand-in. Its results have the sizes of this call's, whatever it is passed."""
-    op, example = call.op, KernelRun.of(call)
+    op, example = call.overload, KernelRun.of(call)
     mutated = library.schema_of(op).mutated
     # An op tagged `out` or `inplace` returns its own arguments.
     passed = {id(tensor): path for path, tensor in example.tensors.items()}

@@ -3,20 +3,20 @@
 import keyword
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from harness._torch.ops.library import Op, schema_of
-from harness._torch.pytree import tree_map
+from harness._torch.pytree import tree_leaves, tree_map
 from harness.auditing.layouts import PIECES, in_buffer, movable, relaid
 from harness.auditing.screening import Screening
-from harness.auditing.shapes import RANKS, SIZES
-from harness.checks.contracts.calls import FrozenCall, TensorRef
+from harness.auditing.shapes import INNER_SIZES, RANKS, SIZES
+from harness.checks.contracts.calls import FrozenCall, TensorRef, Verbatim
+from harness.checks.contracts.functions import Function
 from harness.diagnose.reproducer.literals import literal
 from harness.engine.generated_code import call_source, run_source
 from harness.engine.scenario import Inputs
 from harness.engine.target import Target
 
-PLAIN = "the plain call"
+PLAIN, WITH_BACKWARD = "the plain call", "the call and its backward pass"
 
 
 @dataclass
@@ -34,7 +34,12 @@ class Use:
     @property
     def inputs(self) -> list[Inputs]:
         return [
-            Inputs(lambda call=call: list(call.tensors().values()), (), {}, str(call) * many)
+            Inputs(
+                lambda call=call: [*call.tracked(call.tensors())[0].values()],
+                (),
+                {},
+                str(call) * many,
+            )
             for many in [len(self.calls) > 1]
             for call in self.calls
         ]
@@ -43,21 +48,34 @@ class Use:
     def source(self) -> str:
         call = self.calls[0]
         names = variable_names(call)
-        values = tree_map(lambda value: self._text(value, names), call.values)
-        text = call_source("op", *schema_of(call.op).arrange(values))
+        is_function = isinstance(call.op, Function)
+        values = {name: self._argument(x, names, is_function) for name, x in call.values.items()}
+        text = call_source("op", *call.schema.arrange(values))
         lines = [line.replace("{call}", text) for line in self.body]
         return "\n    ".join([f"def {self.name}({', '.join(names.values())}):", *lines]) + "\n"
 
-    def function(self, op: Op) -> Target:
-        scope = run_source(self.source, "audit", {"op": op, **self.constants})
+    def function(self, op: Target) -> Target:
+        plain = op.target if isinstance(op, Function) else op
+        scope = run_source(self.source, "audit", {"op": plain, **self.constants})
         function: Target = scope[self.name]
         return function
+
+    def _argument(self, value: object, names: dict[str, str], is_function: bool) -> object:
+        if is_function and not any(isinstance(each, TensorRef) for each in tree_leaves(value)):
+            return self._text(value, names)
+        texts = tree_map(lambda each: Verbatim(self._text(each, names)), value)
+        if type(value) in (list, tuple, dict) or not is_function or isinstance(value, TensorRef):
+            return repr(texts) if is_function else texts
+        return self._constant(type(value)) + f"(*{[*texts]!r})"  # A named tuple.
 
     def _text(self, value: object, names: dict[str, str]) -> str:
         if isinstance(value, TensorRef):
             return names[value.path]
         if (text := literal(value)) is not None and "torch." not in text:
             return text
+        return self._constant(value)
+
+    def _constant(self, value: object) -> str:
         known = (name for name, constant in self.constants.items() if constant is value)
         name = next(known, f"CONSTANT_{len(self.constants)}")
         self.constants[name] = value
@@ -79,18 +97,29 @@ _RESERVED = re.compile(r"op|self|float|output|result|first|before|after|whole_\d
 
 def uses_of(screening: Screening) -> Iterator[Use]:
     """The uses that can be made of the variants which the op took in eager."""
-    call = screening.call
+    call = replace(screening.call, grads=())
     yield Use(PLAIN, [call])
+    if screening.call.grads:
+        yield Use(WITH_BACKWARD, [screening.call])
     if call.views:
         yield from _in_other_places(call, screening.layouts.get("offset", []))
     for word, paths in screening.layouts.items():
         if variant := relaid(call, word, paths):
             yield Use("pieces of one buffer" if word == PIECES else f"{word} inputs", [variant])
     # A guess that is not surely valid may read memory that differs from run to run.
-    valid = [guess for guess in screening.shapes if guess.is_surely_valid]
-    sizes = [each.call for each in valid if each.word == SIZES and each.call.values == call.values]
-    if sizes:
-        yield Use("other leading sizes", [call, *sizes[:3]])
+    valid = [
+        replace(guess, call=replace(guess.call, grads=()))
+        for guess in screening.guesses
+        if guess.is_surely_valid
+    ]
+    for word, title, most in (
+        (SIZES, "other leading sizes", 3),
+        (INNER_SIZES, "other inner sizes", 2),
+    ):
+        # A size of 1 is compiled anew, which one use is enough to show.
+        alike = (each for each in valid if each.word == word and (word == SIZES or each.size != 1))
+        if sizes := [each.call for each in alike if each.call.values == call.values]:
+            yield Use(title, [call, *sizes[:most]])
     for guess in [each for each in valid if each.word == RANKS][:2]:
         yield Use(guess.change, [guess.call])
 

@@ -188,6 +188,7 @@ class _CellRun:
             finally:
                 self.result.log, self.result.triton = capture.log, REPLAYED * capture.is_replay
                 self.result.compilations = self.result.compilations or capture.compilations
+                self.result.graph_breaks = dict(capture.breaks)
         return None
 
     def _play(self, eager: Observation, settings: Settings, capture: Capture) -> None:

@@ -218,7 +218,8 @@ class Comparison:
         dtype = view.dtype if whole else torch.uint8
         mask = mask.view(-1, dtype.itemsize).any(-1)
         memories = [eager, compiled, *starts[: len(starts[0]) == len(eager)]]
-        details = list_elements("storage", mask, *(whole_elements(m, dtype) for m in memories))
+        one, two, *before = (whole_elements(each, dtype) for each in memories)
+        details = list_elements("storage", mask, one, two, before[0] if before else None)
         details.append(
             f"{path} has shape {list(view.shape)}, strides {list(view.strides)} "
             f"and offset {view.offset} in this storage"

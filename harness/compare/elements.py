@@ -54,6 +54,7 @@ class Elements:
     is_bytes: bool = False  # Its dtype has no arithmetic.
     # The elements that either side has changed, if the two began the call with other values.
     written: torch.Tensor | None = None
+    sides: tuple[str, str] = ("eager", "compiled")  # What messages call the two.
 
     def judge(self, tolerance: Tolerance, unlike_writes: str = "") -> Difference | None:
         """`unlike_writes` says how the sides' writes differ, if no element is changed by both."""
@@ -82,7 +83,7 @@ class Elements:
     def _listed(self, mask: torch.Tensor, reason: str, *more: str) -> Difference:
         number = int(mask.count_nonzero())
         text = f"differs in {number} of {count(mask.numel(), 'element')}{reason}"
-        details = list_elements(self.path, mask, self.eager, self.compiled, self.before)
+        details = list_elements(self.path, mask, self.eager, self.compiled, self.before, self.sides)
         return Difference(VALUES, text, [*details, *more])
 
     def _bounded(self, tolerance: Tolerance) -> Difference | None:

@@ -65,6 +65,7 @@ def list_elements(
     eager: Tensor,
     compiled: Tensor,
     before: Tensor | None = None,
+    sides: tuple[str, str] = ("eager", "compiled"),
 ) -> list[str]:
     """A line for each of the first few elements in `mask`."""
     positions: list[list[int]] = []  # The first few, and the last.
@@ -78,7 +79,7 @@ def list_elements(
         label = f"{name}[{', '.join(map(str, index))}]" if index else name
         one, other = eager[index].item(), compiled[index].item()
         show = _formatter(one, other)
-        line = f"{label}: eager {show(one)}, compiled {show(other)}"
+        line = f"{label}: {sides[0]} {show(one)}, {sides[1]} {show(other)}"
         if before is not None:
             line += f", before the call {show(before[index].item())}"
         lines.append(line)

@@ -100,9 +100,13 @@ def _backward(roots: list[torch.Tensor], cotangents: list[torch.Tensor], retains
         with waiting_for("cuda" if any(each.is_cuda for each in roots) else "cpu"):
             torch.autograd.backward(roots, cotangents, retain_graph=retains)
     except Exception as error:
-        if isinstance(error, RuntimeError) and _FORWARD_ONLY.search(str(error)):
+        if is_forward_only(error):
             raise ForwardOnlyError(str(error).partition("\n")[0]) from error
         raise BackwardError from error
+
+
+def is_forward_only(error: BaseException) -> bool:
+    return isinstance(error, RuntimeError) and bool(_FORWARD_ONLY.search(str(error)))
 
 
 def _dense(root: torch.Tensor) -> torch.Tensor:

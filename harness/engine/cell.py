@@ -94,6 +94,7 @@ class Spec:
     autocast: torch.dtype | None
     strict: bool  # Whether a torch bug that only a variant shows is a failure.
     unsupported: Set[str]  # The variants to leave out.
+    reference: Target | None
 
     @property
     def possible_modes(self) -> list[Mode]:

@@ -13,7 +13,9 @@ from harness.model.modes import EAGER, Mode
 WRONG_KINDS = ("crash", "output", "mutation", "metadata", "aliasing", "gradient")
 # With only these kinds of failure, a cell still computed what eager did.
 KINDS_WITH_RIGHT_VALUES = ("expectation", "golden", "unchecked")
-KINDS = ("contract", *WRONG_KINDS, *KINDS_WITH_RIGHT_VALUES)  # Worst first.
+# Eager itself is wrong, so they fail every mode of a case alike.
+EAGER_KINDS = ("contract", "reference")
+KINDS = (*EAGER_KINDS, *WRONG_KINDS, *KINDS_WITH_RIGHT_VALUES)  # Worst first.
 
 # "compiler" includes the user's passes and backend. With "setup", the machine or a setting kept the
 # mode from being tested; with "harness", it cannot work on this torch at all.

@@ -98,8 +98,13 @@ class AuditReport(Report):
     variants: list[str] = field(default_factory=list)  # Those that ran.
     skipped: dict[str, str] = field(default_factory=dict)  # With the reason.
 
+    @property
+    def ok(self) -> bool:
+        return not self.failures and (not self.not_run or bool(self.variants))
+
     def _verdict(self) -> str:
-        lines = self.explanations(self.failures) or ["No fault was found in the op."]
+        verdict = "No fault was found in the op." if self.ok else "Nothing was audited."
+        lines = self.explanations(self.failures) or [verdict]
         if uses := [each for each in self.torch_faults if each not in self.failures]:
             lines.append("torch miscompiles these uses of any op (see .torch_faults):")
             lines += [f"  {line}" for line in self._in_brief(uses)]

@@ -18,6 +18,8 @@ CAUSES = {
     "replayed": "generated code",
     "contract": "an op's contract",
     "gradient": "gradients",
+    "derivative": "a backward formula",
+    "reference": "agreement with the reference",
     "state": "hidden state",
     "effect": "an op's effect",
     "uninitialised": "uninitialised memory",

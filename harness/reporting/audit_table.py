@@ -83,9 +83,13 @@ class AuditResults:
     def _problems(self) -> Iterator[str]:
         yield from self.errors
         for namespace in [] if self.errors else self.namespaces:
-            own = [each for name, each in self.ops.items() if name.startswith(f"{namespace}::")]
+            own = [
+                each
+                for name, each in self.ops.items()
+                if name.startswith((f"{namespace}::", f"{namespace}."))
+            ]
             if not own:
-                yield f"Nothing was audited in {namespace!r}: the tests registered no such op."
+                yield f"Nothing was audited in {namespace!r}: the tests loaded no such op."
             elif not any(each.was_tested for each in own):
                 yield f"Nothing was audited in {namespace!r}: no test made a usable call."
 

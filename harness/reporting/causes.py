@@ -41,6 +41,8 @@ def _causes(cell: CellReport) -> Iterator[_Cause]:
         first = failure.findings[0]
         if failure.kind == "contract":
             yield groups.WRONG, f"{first.op} breaks its contract", ""
+        elif failure.kind == "reference":
+            yield groups.WRONG, "eager does not agree with the reference", failure.message
         elif first.code == BUG_IS_GONE:
             reasons = "; ".join(each.observed for each in failure.findings)
             yield groups.FIXED, f"a known bug is gone: {reasons}", "\n".join(first.details)

@@ -22,6 +22,7 @@ from harness.model.unchecked import Unchecked
 # What became of a cell, with its letter in a grid.
 OUTCOME_LETTERS = {
     "contract": "T",
+    "reference": "F",
     "crash": "C",
     "output": "O",
     "mutation": "M",

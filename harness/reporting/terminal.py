@@ -8,7 +8,7 @@ from typing import Any
 
 from packaging.version import Version
 
-from harness.model.findings import NO_CXX_COMPILER
+from harness.model.findings import EAGER_KINDS, NO_CXX_COMPILER
 from harness.model.limits import NEWEST_TESTED_TORCH
 from harness.model.modes import describe
 from harness.model.report import INTERPRETED, REPLAYED, count
@@ -54,7 +54,7 @@ def each_failure_once(
         elif cell and cell.record.failures and report.when == "call":
             # However a broken contract shows in each mode, it is read once.
             failures = cell.record.failures
-            telling = failures[:1] if failures[0].kind == "contract" else failures
+            telling = failures[:1] if failures[0].kind in EAGER_KINDS else failures
             key = cell.record.case, tuple(failure.identity for failure in telling)
         groups.setdefault(key, []).append(report)
     return [

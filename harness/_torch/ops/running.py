@@ -43,9 +43,19 @@ def run_kernel(op: Op, args: Args, kwargs: Kwargs) -> Any:
     keys = kernel_keys(op, args, kwargs)
     key = keys.highestPriorityTypeId()
     with torch.no_grad():
-        if is_composite(op) or not _has_kernel(op, key):
+        if is_composite(op) or not _has_kernel(op, key) or _casts_arguments(op):
             return op(*args, **kwargs)
         return op.redispatch(keys, *args, **kwargs)
+
+
+def _casts_arguments(op: Op) -> bool:
+    keys = {"cpu": torch._C.DispatchKey.AutocastCPU, "cuda": torch._C.DispatchKey.AutocastCUDA}
+    active = (key for device, key in keys.items() if torch.is_autocast_enabled(device))
+    return any(map(op.has_kernel_for_dispatch_key, active))
+
+
+def has_vmap_rule(op: Op) -> bool:
+    return bool(op.has_kernel_for_dispatch_key(torch._C.DispatchKey.FuncTorchBatched))
 
 
 def _has_kernel(op: Op, key: Any) -> bool:

@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from harness._torch.ops.interception import Args, Kwargs
-from harness._torch.ops.library import Op, by_name, schema_of
-from harness._torch.pytree import tree_map
-from harness._torch.tensors import is_plain, negated_view
-from harness.compare.memory import copy_into
+from harness._torch.ops.library import Op, Schema, by_name, schema_of
+from harness._torch.pytree import (
+    leaves_by_path,
+    tree_flatten,
+    tree_leaves,
+    tree_map,
+    tree_unflatten,
+)
+from harness._torch.tensors import is_plain, negated_view, version
+from harness.checks.contracts.functions import Function
+from harness.compare.memory import copy_into, equal
 from harness.compare.snapshot import Snapshot, View, whole_elements
 from harness.graphs.canonical import display_op_name
 
@@ -34,25 +43,91 @@ class TensorRef:
 
 @dataclass(frozen=True)
 class FrozenCall:
-    op: Op
+    op: Op | Function
     values: dict[str, object]  # The arguments that were passed, in the schema's order.
     memory: Snapshot
     attributes: dict[str, dict[str, object]]  # What hangs on the tensors, as `weight.scale` does.
+    grads: tuple[str, ...] = ()  # The paths of those that require grad.
+    autocast_dtype: torch.dtype | None = None
 
     @classmethod
-    def of(cls, op: Op, args: Args, kwargs: Kwargs) -> FrozenCall:
+    def of(cls, op: Op | Function, args: Args, kwargs: Kwargs) -> FrozenCall:
+        """Freezes the call as it would be made now, with the grad mode and autocast."""
         tensors: Tensors = {}
-        named = by_name(op, args, kwargs)
-        values = {name: _take_tensors(value, name, tensors) for name, value in named.items()}
+        if isinstance(op, Function):
+            named = {**dict(zip(op.positional, args, strict=True)), **kwargs}
+            values = {name: _take_leaves(value, name, tensors) for name, value in named.items()}
+        else:
+            named = by_name(op, args, kwargs)
+            values = {name: _take_tensors(value, name, tensors) for name, value in named.items()}
         attributes = {path: dict(vars(tensor)) for path, tensor in tensors.items()}
-        return cls(op, values, Snapshot.of(tensors.items()), attributes)
+        call = cls(op, values, Snapshot.of(tensors.items()), attributes)
+        # An op that writes a parameter is an optimizer's, and runs with no gradients.
+        is_update = any(tensors[x].requires_grad and tensors[x].is_leaf for x in call.mutated)
+        grads = [p for p, each in tensors.items() if would_differentiate(each) and not is_update]
+        is_cast = torch.is_autocast_enabled(call.device)
+        autocast = torch.get_autocast_dtype(call.device) if is_cast else None
+        return replace(call, grads=tuple(grads), autocast_dtype=autocast)
 
     def with_tensors(self, tensors: Tensors, values: dict[str, object] | None = None) -> FrozenCall:
-        return replace(self, values=values or self.values, memory=Snapshot.of(tensors.items()))
+        grads = tuple(path for path in self.grads if path in tensors)
+        memory = Snapshot.of(tensors.items())
+        return replace(self, values=values or self.values, memory=memory, grads=grads)
+
+    def seen_writes(self) -> list[str]:
+        """A function declares no writes, so one call has to show them."""
+        if not isinstance(self.op, Function):
+            return []
+        tensors, written = self.tensors(), set()
+        # It may write only where there are gradients to prepare, and only autograd minds a leaf.
+        for path in self.grads if self.op.autograd_class else ():
+            tensors[path] = _computed(tensors[path], tensors[path].clone().requires_grad_())
+        versions = {path: version(each) for path, each in tensors.items()}
+        args, kwargs = self.bind(tensors)
+        with self.autocasting(), torch.set_grad_enabled(bool(self.op.autograd_class)):
+            self.op(*args, **kwargs)
+        after = Snapshot.of(tensors.items())
+        for path, view in self.views.items():
+            is_same = equal(self.memory.bytes(view), after.bytes(after.views[path]))
+            if not is_same or version(tensors[path]) != versions[path]:
+                written.add(argument_of(path))
+        return sorted(written)
+
+    def writing(self, names: list[str]) -> FrozenCall:
+        op = replace(self.op, mutated=names) if isinstance(self.op, Function) else self.op
+        return replace(self, op=op)
 
     @property
     def name(self) -> str:
-        return display_op_name(self.op.name())
+        return self.op.name() if isinstance(self.op, Function) else display_op_name(self.op.name())
+
+    @property
+    def overload(self) -> Op:
+        """The op, where it is known to be a registered one."""
+        assert not isinstance(self.op, Function)
+        return self.op
+
+    @property
+    def schema(self) -> Schema:
+        return self.op.schema if isinstance(self.op, Function) else schema_of(self.op)
+
+    @property
+    def device(self) -> str:
+        return "cuda" if any(x.device.type == "cuda" for x in self.views.values()) else "cpu"
+
+    def autocasting(self) -> AbstractContextManager[object]:
+        dtype = self.autocast_dtype
+        return torch.autocast(self.device, dtype, cache_enabled=False) if dtype else nullcontext()
+
+    def tracked(self, tensors: Tensors) -> tuple[Tensors, Tensors]:
+        """The tensors with a history where `grads` says so, and the leaves behind those."""
+        tensors, leaves, mutated = dict(tensors), {}, self.mutated
+        for path in (each for each in self.grads if not tensors[each].requires_grad):
+            own = tensors[path]
+            leaves[path] = (own.clone() if path in mutated else own.detach()).requires_grad_()
+            tensors[path] = _computed(own, leaves[path]) if path in mutated else leaves[path]
+            vars(tensors[path]).update(vars(own))
+        return tensors, leaves
 
     @property
     def views(self) -> dict[str, View]:
@@ -61,7 +136,7 @@ class FrozenCall:
     @property
     def mutated(self) -> list[str]:
         """The paths of the tensors that the schema says are written."""
-        names = schema_of(self.op).mutated
+        names = self.schema.mutated
         return [path for path in self.views if argument_of(path) in names]
 
     def tensors(self) -> Tensors:
@@ -103,19 +178,22 @@ class FrozenCall:
         tensor = tensor.conj() if self.views[path].conjugated else tensor
         tensor = negated_view(tensor) if self.views[path].negated else tensor
         # The rest is torch's own bookkeeping, such as marks of dynamic sizes.
-        own = {key: each for key, each in self.attributes[path].items() if "dynamo" not in key}
+        own = {
+            key: each for key, each in self.attributes.get(path, {}).items() if "dynamo" not in key
+        }
         vars(tensor).update(own)
         return tensor
 
     def bind(self, tensors: Mapping[str, object]) -> tuple[Args, Kwargs]:
-        return schema_of(self.op).arrange(fill(self.values, tensors.get))
+        return self.schema.arrange(fill(self.values, tensors.get))
 
     def __str__(self) -> str:
-        def show(path: str) -> _Verbatim:
-            return _Verbatim(_describe(self.views[path]))
+        def show(path: str) -> Verbatim:
+            return Verbatim(_describe(self.views[path]) + " requires grad" * (path in self.grads))
 
         listed = [f"{name}={_short(fill(value, show))}" for name, value in self.values.items()]
-        return f"{self.name}({', '.join(listed)})"
+        autocast = f" under autocast to {self.autocast_dtype}" if self.autocast_dtype else ""
+        return f"{self.name}({', '.join(listed)}){autocast}"
 
 
 class Guarded:
@@ -134,7 +212,18 @@ class Guarded:
 
 
 def argument_of(path: str) -> str:
-    return path.partition("[")[0]
+    return re.split(r"[\[.]", path)[0]
+
+
+def would_differentiate(*arguments: object) -> bool:
+    tensors = (each for each in tree_leaves(arguments) if isinstance(each, torch.Tensor))
+    return torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+
+
+def _computed(memory: torch.Tensor, leaf: torch.Tensor) -> torch.Tensor:
+    """The leaf's values in that memory, as a tensor that autograd allows writes to."""
+    with torch.enable_grad():
+        return memory.detach().copy_(leaf)
 
 
 def fill(values: object, tensor_at: Callable[[str], object]) -> Any:
@@ -145,7 +234,16 @@ def fill(values: object, tensor_at: Callable[[str], object]) -> Any:
             return tensor_at(value.path)
         return value.clone() if isinstance(value, torch.Tensor) else value  # Sparse or quantized.
 
-    return tree_map(filled, values)
+    return tree_map(filled, values, is_leaf=lambda each: isinstance(each, torch.Size))
+
+
+def _take_leaves(value: object, name: str, tensors: Tensors) -> object:
+    """Unlike an op, a function can tell a tuple from a list, and takes dicts."""
+    leaves = leaves_by_path(value, name)
+    if not any(isinstance(each, torch.Tensor | torch.SymInt) for each in leaves.values()):
+        return value
+    taken = [_take_tensors(each, path, tensors) for path, each in leaves.items()]
+    return tree_unflatten(taken, tree_flatten(value)[1])
 
 
 def _take_tensors(value: object, path: str, tensors: Tensors) -> object:
@@ -163,7 +261,9 @@ def _take_tensors(value: object, path: str, tensors: Tensors) -> object:
     raise CannotFreezeError(f"`{path}` is a {type(value).__name__} with no memory of its own")
 
 
-class _Verbatim(str):
+class Verbatim(str):
+    """Text that a container prints without quotes."""
+
     def __repr__(self) -> str:
         return str(self)
 

@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
-from harness._torch.ops.library import is_composite, schema_of
+from harness._torch.ops.library import is_composite
 from harness._torch.ops.running import run_kernel
 from harness._torch.pytree import leaves_by_path
 from harness._torch.tensors import is_plain, version
 from harness.checks.contracts import rules
 from harness.checks.contracts.calls import GUARD_BYTE, FrozenCall, Guarded, Tensors, argument_of
+from harness.checks.contracts.functions import Function
 from harness.checks.contracts.rules import breach
 from harness.compare.memory import unequal
 from harness.model.findings import Finding
@@ -40,8 +41,11 @@ class KernelRun:
         tensors, blocks = call.guarded_tensors()
         versions = {path: version(tensor) for path, tensor in tensors.items()}
         args, kwargs = call.bind(tensors)
-        with under(tensors):
-            result = run_kernel(call.op, args, kwargs)
+        with call.autocasting(), under(tensors), torch.no_grad():
+            op = call.op
+            result = (
+                op(*args, **kwargs) if isinstance(op, Function) else run_kernel(op, args, kwargs)
+            )
         bumped = {path for path, tensor in tensors.items() if version(tensor) != versions[path]}
         return cls(call, tensors, blocks, bumped, result)
 
@@ -133,9 +137,9 @@ def _undeclared_write(run: KernelRun, path: str, written: int) -> Finding:
 
 def alias_breaches(run: KernelRun) -> Iterator[Finding]:
     call = run.call
-    returns = schema_of(call.op).returns
+    returns = call.schema.returns
     # The compiler sees through a composite op, so it knows what such an op returns.
-    if is_composite(call.op) or any(item.aliased for item in returns) or not run.returned:
+    if is_composite(call.overload) or any(item.aliased for item in returns) or not run.returned:
         return
     owners: dict[int, str] = {}
     # The first result is still held, so fresh memory cannot have its address.

@@ -1,30 +1,88 @@
 """All the contract checks of one call."""
 
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 
 from harness._torch.moved import raise_if_moved
-from harness._torch.ops.library import is_composite
+from harness._torch.ops.dispatching import Dispatched, EveryOp
+from harness._torch.ops.library import coordinates, is_composite
 from harness._torch.ops.running import opcheck_complaints
 from harness._torch.pytree import tree_leaves
+from harness._torch.tensors import fill_with_zeros
 from harness.checks.contracts import effects, rules
-from harness.checks.contracts.calls import FrozenCall
+from harness.checks.contracts.calls import CannotFreezeError, FrozenCall
 from harness.checks.contracts.fake_kernel import fake_breaches
+from harness.checks.contracts.functions import Function
 from harness.checks.contracts.rules import breach
 from harness.checks.contracts.schemas import schema_breaches
 from harness.model.errors import first_line
 from harness.model.findings import Finding
 
 _LARGEST_FOR_OPCHECK = 1 << 28
+_MOST_INNER_CALLS = 20
 
 
 class RefusedError(Exception):
     """The real kernel raised. The cause is chained."""
 
 
+@dataclass
+class InnerCalls:
+    """Collects the calls of custom ops that a function or a formula makes, from C++ too."""
+
+    _calls: dict[str, FrozenCall] = field(default_factory=dict)
+    _is_inside: bool = False  # What a kernel calls, the compiler does not see.
+
+    def mode(self) -> EveryOp:
+        return EveryOp(self._around, fill_with_zeros)
+
+    def _around(self, made: Dispatched) -> Any:
+        if self._is_inside or not made.facts.is_kernel or coordinates(made.op):
+            return made.run(made.args, made.kwargs)
+        with suppress(CannotFreezeError):
+            call = replace(FrozenCall.of(made.op, made.args, made.kwargs), grads=())
+            if len(self._calls) < _MOST_INNER_CALLS:
+                self._calls.setdefault(str(call), call)
+        self._is_inside = True
+        try:
+            return made.run(made.args, made.kwargs)
+        finally:
+            self._is_inside = False
+
+    def breaches(self) -> list[Finding]:
+        found = []
+        for call in self._calls.values():
+            with suppress(RefusedError):
+                found += examine(call)
+        return rules.distinct(found)
+
+
 def examine(call: FrozenCall, under: effects.Under = nullcontext) -> list[Finding]:
+    if isinstance(call.op, Function):
+        return _of_function(call)
+    with call.autocasting():
+        return _of_op(call, under)
+
+
+def _of_function(call: FrozenCall) -> list[Finding]:
+    """A function declares nothing. It must stay inside its arguments, and call sound ops."""
+    inner = InnerCalls()
+    try:
+        run = effects.KernelRun.of(call, lambda _: inner.mode())
+    except Exception as error:
+        raise_if_moved(error)
+        if "not resizable" in str(error):
+            return inner.breaches()
+        raise RefusedError(first_line(error)) from error
+    strays = [each for each in effects.write_breaches(run) if each.code == rules.STRAY_WRITE]
+    return strays or inner.breaches()
+
+
+def _of_op(call: FrozenCall, under: effects.Under) -> list[Finding]:
     try:
         run = effects.KernelRun.of(call, under)
     except Exception as error:
@@ -64,9 +122,9 @@ def _grown(call: FrozenCall) -> Finding:
 def _opcheck_breaches(call: FrozenCall) -> Iterator[Finding]:
     """Asks opcheck about what it alone compares, such as a fake kernel's aliasing."""
     # It holds seven copies of the arguments at once.
-    if is_composite(call.op) or sum(map(len, call.memory.storages)) > _LARGEST_FOR_OPCHECK:
+    if is_composite(call.overload) or sum(map(len, call.memory.storages)) > _LARGEST_FOR_OPCHECK:
         return
     tests = ["test_schema", "test_faketensor"]
-    for complaint in opcheck_complaints(call.op, *call.bind(call.tensors()), tests):
+    for complaint in opcheck_complaints(call.overload, *call.bind(call.tensors()), tests):
         remedy = "Make the schema, the fake kernel and the real one agree on this."
         yield breach(call, rules.FAKE_LIES, "opcheck", f"fails opcheck: {complaint}", remedy)

@@ -28,7 +28,7 @@ _REMEDIES = {
 
 def fake_breaches(call: FrozenCall, real: object) -> Iterator[Finding]:
     try:
-        fake = running.run_fake(call.op, *call.bind(call.tensors()))
+        fake = running.run_fake(call.overload, *call.bind(call.tensors()))
     except Exception as error:
         raise_if_moved(error)
         yield _raised(call, error)
@@ -100,7 +100,7 @@ def _raised(call: FrozenCall, error: Exception) -> Finding:
     if "multiple values for argument 'self'" in said:
         headline = "is passed `self` by name, which torch's fake tensors cannot take"
         return breach(call, "self_by_name", "self", headline, "Rename the argument in the schema.")
-    if not running.has_own_fake(call.op):
+    if not running.has_own_fake(call.overload):
         traced = where and not running.is_unsupported_by_fakes(error)
         details = [f"Tracing the real kernel in its place raises {said}", *where] if traced else []
         remedy = f"Register one that returns empty tensors like the real results: {_REGISTER}."

@@ -13,8 +13,10 @@ from harness._torch.triton.interpreter import interpreting_triton
 from harness.checks.contracts import rules
 from harness.checks.contracts.calls import CannotFreezeError, FrozenCall
 from harness.checks.contracts.examining import RefusedError, examine
+from harness.checks.contracts.formulas import doubtful_formulas
 from harness.checks.contracts.garbage import garbage_breaches
-from harness.checks.contracts.rules import distinct
+from harness.checks.contracts.rules import Contracts, distinct
+from harness.checks.reference import check_reference
 from harness.engine.cell import Cell
 from harness.engine.finding_state import StateFinder
 from harness.engine.play import PlayError
@@ -27,12 +29,6 @@ from harness.model.unchecked import Unchecked
 from harness.system.heap import collecting_only_new_objects
 
 
-@dataclass
-class Contracts:
-    breaches: list[Finding] = field(default_factory=list)
-    unchecked: list[Unchecked] = field(default_factory=list)
-
-
 class _UnsafeError(BaseException):
     """Ends the run before a kernel writes outside its arguments. No `except` of a case stops it."""
 
@@ -41,13 +37,19 @@ def check_contracts(cell: Cell) -> Contracts:
     """Checks the calls of the whole case, of which the cell is one."""
     longest = cell.longest(inference=False)
     with collecting_only_new_objects(), isolated(), interpreting_triton(cell.spec.device) as triton:
-        found = _examine_calls(longest)
-        if not (triton.unsound or {each.code for each in found.breaches} & rules.CORRUPTING):
-            memory = check_memory(longest)
-            found.breaches += memory.breaches
-            found.unchecked += memory.unchecked
+        found, is_differentiated = _examine_calls(longest)
+        codes = {each.code for each in found.breaches}
+        if not (triton.unsound or codes & rules.CORRUPTING):
+            found.add(check_memory(longest))
+            if is_differentiated:
+                found.unchecked += doubtful_formulas(longest)
+        if (reference := cell.spec.reference) and not (
+            triton.unsound or codes & rules.OUT_OF_BOUNDS
+        ):
+            survey(longest)
+            found.add(check_reference(longest, reference))
     if triton.unsound:  # Garbage values are no evidence of anything but where the kernel writes.
-        doubtful = rules.FAKE_LIES, rules.GARBAGE
+        doubtful = rules.FAKE_LIES, rules.GARBAGE, rules.REFERENCE
         found.breaches = [each for each in found.breaches if each.code not in doubtful]
     return Contracts(distinct(found.breaches), list(dict.fromkeys(found.unchecked)))
 
@@ -65,9 +67,10 @@ def check_memory(cell: Cell) -> Contracts:
     return Contracts(breaches, listed)
 
 
-def _examine_calls(cell: Cell) -> Contracts:
+def _examine_calls(cell: Cell) -> tuple[Contracts, bool]:
+    """Also tells whether the case has a backward pass."""
     finder = StateFinder(cell.scenario.state, learns_habits=False)
-    examiner, problem = _Examiner(finder), ""
+    examiner, problem, is_differentiated = _Examiner(finder), "", False
 
     @contextmanager
     def watching() -> Iterator[None]:
@@ -75,7 +78,8 @@ def _examine_calls(cell: Cell) -> Contracts:
             yield
 
     try:
-        cell.play_eager(observer=finder, under=watching, notes_made=True)
+        seen = cell.play_eager(observer=finder, under=watching, notes_made=True)
+        is_differentiated = any(each.backward for each in seen.calls)
     except PlayError as stop:
         problem = first_line(stop.error)
     except _UnsafeError:
@@ -88,7 +92,7 @@ def _examine_calls(cell: Cell) -> Contracts:
     if problem and is_safe and not survey(cell):  # If the case itself raises, eager will say so.
         text = f"Contracts were checked only until the kernels' extra runs led to {problem}"
         examiner.unchecked.append(Unchecked("contract", text))
-    return Contracts(examiner.breaches, examiner.unchecked)
+    return Contracts(examiner.breaches, examiner.unchecked), is_differentiated
 
 
 @dataclass

@@ -1,9 +1,11 @@
 """The rules of an op's contract, as the codes of findings."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 from harness.checks.contracts.calls import FrozenCall
 from harness.model.findings import Finding
+from harness.model.unchecked import Unchecked
 
 UNDECLARED_WRITE = "undeclared_write"
 STRAY_WRITE = "stray_write"  # Outside an argument.
@@ -14,12 +16,39 @@ FAKE_REFUSES = "fake_refuses"  # On purpose.
 FAKE_LIES = "fake_lies"
 LAYOUT = "layout"  # Other values for another layout.
 GARBAGE = "garbage"  # Uninitialised memory in a result.
+TAIL = "tail"  # Elements that it skips at some sizes.
 DEATH = "death"
+REFERENCE = "reference"
+NO_FORMULA = "no_formula"
+BACKWARD_RAISES = "backward_raises"
+MISFIT = "misfit"  # A gradient's shape or dtype.
+MISSING = "missing_cotangent"
+NEEDS = "needs_input_grad"
+# These are also the words with which `unsupported=` leaves the check out.
+DERIVATIVE = "derivative"
+COTANGENT = "cotangent_layouts"
+INCOMING = "shared_cotangent"  # The formula overwrites it.
+SAVED = "retain_graph"  # The formula overwrites what the forward has left.
+UNMARKED_WRITE = "mark_dirty"
+VMAP = "vmap"
+DECLARABLE = (DERIVATIVE, COTANGENT, INCOMING, SAVED, UNMARKED_WRITE, VMAP)
 
 # Even eager cannot safely make such a call.
 OUT_OF_BOUNDS = {STRAY_WRITE, DEATH}
 # Code that runs the op, or trusts its declaration, may write past a buffer.
 CORRUPTING = {*OUT_OF_BOUNDS, RESHAPE, FAKE_LIES}
+
+
+@dataclass
+class Contracts:
+    """What some checks of an op have found, and what they had to leave out."""
+
+    breaches: list[Finding] = field(default_factory=list)
+    unchecked: list[Unchecked] = field(default_factory=list)
+
+    def add(self, other: "Contracts") -> None:
+        self.breaches += other.breaches
+        self.unchecked += other.unchecked
 
 
 def breach(

@@ -11,12 +11,12 @@ from harness.model.findings import Finding
 
 
 def schema_breaches(call: FrozenCall) -> Iterator[Finding]:
-    found = [] if is_composite(call.op) else list(obstacles(schema_of(call.op)))
+    found = [] if is_composite(call.overload) else list(obstacles(schema_of(call.overload)))
     # Some are allowed after all: by a tag, or by a functionalization kernel of the op's own.
-    if found and not functionalizes(call.op, *call.bind(call.tensors())):
+    if found and not functionalizes(call.overload, *call.bind(call.tensors())):
         for code, subject, problem, remedy in found:
             headline = f"has a schema that torch cannot functionalize: {problem}"
-            yield breach(call, code, subject, headline, remedy, signature_of(call.op))
+            yield breach(call, code, subject, headline, remedy, signature_of(call.overload))
 
 
 def obstacles(schema: Schema) -> Iterator[tuple[str, str, str, str]]:

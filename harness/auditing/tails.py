@@ -1,0 +1,98 @@
+"""Finds the elements that a kernel skips at some sizes, as `n // BLOCK` blocks do."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+import torch
+
+from harness._torch.ops.dispatching import EveryOp
+from harness._torch.tensors import is_plain, storage_bytes
+from harness.auditing.guess import Guess
+from harness.checks.contracts import rules
+from harness.checks.contracts.calls import FrozenCall, Tensors
+from harness.checks.contracts.forward import Forward, argument_path
+from harness.checks.contracts.rules import breach
+from harness.compare.values import differing, has_arithmetic, widened
+from harness.model.findings import Finding
+
+_REMEDY = (
+    "Round the number of blocks up and mask the last, or refuse the sizes that the kernel cannot "
+    "handle."
+)
+
+
+def tail_breaches(given: FrozenCall, guess: Guess) -> Iterator[Finding]:
+    """What the kernel reaches in the given call, it must reach at the other size."""
+    # A softmax or a norm over so few elements may well not depend on them.
+    if not guess.is_surely_valid or (guess.size or 0) < 3:
+        return
+    with suppress(Exception):  # It may refuse the values that this tries.
+        before, after = (_results(each) for each in (given, guess.call))
+        if before.keys() == after.keys() and _follow(before, after, given, guess):
+            skipped = _skipped(guess.call, guess.paths)
+            for what in [each for each in skipped if each not in _skipped(given, guess.paths)][:1]:
+                yield breach(guess.call, rules.TAIL, "", f"{what} at some sizes", _REMEDY)
+
+
+def _follow(before: Tensors, after: Tensors, given: FrozenCall, guess: Guess) -> bool:
+    """Whether the results' sizes stay or follow. Pooling drops a tail by design."""
+    changes = {
+        pair
+        for path in guess.paths
+        for pair in zip(given.views[path].shape, guess.call.views[path].shape, strict=True)
+    }
+    return all(
+        each.dim() == after[path].dim()
+        and all(
+            x == y or (x, y) in changes for x, y in zip(each.shape, after[path].shape, strict=True)
+        )
+        for path, each in before.items()
+    )
+
+
+def _results(call: FrozenCall, values: Tensors | None = None, garbage: int = 0) -> Tensors:
+    def fill(tensor: torch.Tensor) -> None:
+        storage_bytes(tensor).fill_(garbage & 1 if tensor.dtype == torch.bool else garbage)
+
+    results = Forward.of(call, EveryOp(fill=fill), values=values).results(call.mutated)
+    return {
+        path: each.detach()
+        for path, each in results.items()
+        if isinstance(each, torch.Tensor) and is_plain(each) and has_arithmetic(each.dtype)
+    }
+
+
+def _skipped(call: FrozenCall, resized: Sequence[str]) -> list[str]:
+    plain, found = _results(call), []
+    shapes = {call.views[path].shape for path in resized}
+    for path, each in _results(call, garbage=0x41).items():
+        if tuple(each.shape) in shapes and not _same(each, plain[path]):
+            found.append(f"leaves a part of `{path}` unwritten")
+    floats = [x for x in resized if call.views[x].dtype.is_floating_point]
+    if read := [path for path in floats if path not in call.mutated]:
+        moved = (_results(call, _with_last(call, read, sign)) for sign in (1, -1))
+        if plain and all(_same(each[path], plain[path]) for each in moved for path in plain):
+            found.append(f"ignores the last element of `{read[0]}`")
+    for path in (path for path in floats if path in call.mutated):
+        starts = [_with_last(call, [path], sign) for sign in (1, -1)]
+        ends = [_results(call, {path: each[path].clone()})[argument_path(path)] for each in starts]
+        if all(_last(end) == _last(start[path]) for start, end in zip(starts, ends, strict=True)):
+            found.append(f"does not write the last element of `{path}`")
+    return found
+
+
+def _with_last(call: FrozenCall, paths: Sequence[str], sign: int) -> Tensors:
+    """These arguments, with a last element that is far beyond the others."""
+    tensors = {path: each for path, each in call.tensors().items() if path in paths}
+    for each in tensors.values():
+        largest = float(widened(each).abs().nan_to_num(0, 0).max())
+        each[(-1,) * each.dim()] = sign * min(64 * largest + 1, torch.finfo(each.dtype).max)
+    return tensors
+
+
+def _last(tensor: torch.Tensor) -> float:
+    return float(tensor[(-1,) * tensor.dim()])
+
+
+def _same(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return one.shape == other.shape and not differing(one, other, 0, 0).any()

@@ -1,0 +1,83 @@
+"""Lists the backward formulas of a case that are wrong in eager, where no mode could see it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from harness._torch.autograd import FunctionClass, intercepting_functions
+from harness._torch.isolation import isolated
+from harness._torch.ops.interception import Args, Kwargs, intercepting, without_modes
+from harness._torch.ops.library import Op, is_composite, is_custom
+from harness.checks.contracts import rules
+from harness.checks.contracts.backward import cotangent_breaches, may_have_formula
+from harness.checks.contracts.calls import CannotFreezeError, FrozenCall, would_differentiate
+from harness.checks.contracts.derivative import check_derivative
+from harness.checks.contracts.forward import Forward
+from harness.checks.contracts.functions import Function
+from harness.compare.leaves import is_under_test
+from harness.engine.cell import Cell
+from harness.engine.executors import safest_executor
+from harness.engine.executors.executor import Died
+from harness.engine.play import PlayError
+from harness.model.errors import first_line
+from harness.model.unchecked import Unchecked
+
+
+def doubtful_formulas(cell: Cell) -> list[Unchecked]:
+    listed = []
+    for call in _differentiated_calls(cell):
+        # The formula gets layouts that the case never gives it, and may not survive them.
+        answer = safest_executor().run(functools.partial(_disagreements, call, cell))
+        if isinstance(answer, Died):
+            answer = [f"The backward formula of {call.name} was not checked: {answer.how}"]
+        listed += [Unchecked("derivative", text) for text in answer]
+    return listed
+
+
+def _differentiated_calls(cell: Cell) -> list[FrozenCall]:
+    """The first such call of each op and each Function."""
+    calls: dict[str, FrozenCall] = {}
+
+    def around(op: Op | Function, args: Args, kwargs: Kwargs, proceed: Callable[[], Any]) -> Any:
+        if op.name() not in calls and would_differentiate(args, kwargs):
+            try:
+                with without_modes():
+                    calls[op.name()] = FrozenCall.of(op, args, kwargs)
+            except CannotFreezeError:
+                pass
+        return proceed()
+
+    def around_apply(function: FunctionClass, args: Args, proceed: Callable[[], Any]) -> Any:
+        return around(Function.of(function, len(args), ()), args, {}, proceed)
+
+    with (
+        intercepting(lambda op: is_custom(op) and not is_composite(op), around),
+        intercepting_functions(is_under_test, around_apply),
+    ):
+        try:
+            cell.play_eager(cell.scenario.up_to(0), records=False)
+        except PlayError:
+            return []  # Each mode says so.
+    return list(filter(may_have_formula, calls.values()))
+
+
+def _disagreements(call: FrozenCall, cell: Cell) -> list[str]:
+    found, declared = [], cell.spec.unsupported
+    try:
+        with isolated():
+            call = call.writing(call.seen_writes())
+            if not Forward.of(call).roots:
+                return []
+            if rules.DERIVATIVE not in declared:
+                found += check_derivative(call, call.grads, is_brief=True).breaches
+            if rules.COTANGENT not in declared:
+                others = cotangent_breaches(call, cell.spec.tolerance)
+                found += [each for each in others if each.code == rules.COTANGENT]
+    except Exception as error:
+        cause = first_line(error.__cause__ or error)
+        return [f"The backward formula of {call.name} was not checked: {cause}"]
+    return [
+        f"{each.headline}. Eager has that too, so no mode fails. `audit` shows more; if it is "
+        f'meant, say unsupported="{each.code}".'
+        for each in found
+    ]

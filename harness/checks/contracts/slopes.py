@@ -1,0 +1,193 @@
+"""The slope of a result along one direction: by differences of the forward, and by the formula."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from enum import Enum
+
+import torch
+from torch import Tensor
+
+from harness._torch.ops.dispatching import EveryOp
+from harness._torch.tensors import fill_with_zeros
+from harness.checks.contracts.calls import FrozenCall, Tensors
+from harness.checks.contracts.forward import Forward, Gradients, random_cotangents
+from harness.compare.nudging import Nudging
+from harness.compare.values import widened
+
+# As shares of each element's own size, so that no step crosses zero or leaves a domain there.
+_STEPS = [2.0**-exponent for exponent in (2, 3, 4, 5, 8, 11, 14, 20)]
+_LEAST_ERROR = 1e-3  # As in gradcheck. Kernels approximate exp and tanh.
+_MARGIN, _RERUNS = 3, 2
+
+
+class Verdict(Enum):
+    AGREES, DIFFERS, FLAT, UNKNOWN = range(4)
+
+
+@dataclass(frozen=True)
+class Slope:
+    """At one step, of the result's sum under the cotangent. All is per unit of the direction."""
+
+    step: float
+    numerical: float
+    analytic: float
+    size: float  # The norm of the terms of `numerical`.
+    bend: float  # That of the second differences: curvature, kinks, jumps and rounding.
+    noise: float
+
+    @property
+    def error(self) -> float:
+        return _MARGIN * (self.bend + self.noise) + _LEAST_ERROR * self.size
+
+    @property
+    def gap(self) -> float:
+        return self.analytic - self.numerical
+
+    @property
+    def is_straight(self) -> bool:
+        return self.size > 0 and self.bend <= self.size / 8
+
+    def agrees(self, resolution: float) -> bool:
+        is_idle = not self.size and abs(self.analytic) <= self.error
+        return is_idle or abs(self.gap) <= self.error <= resolution * self.size
+
+
+def judge(slopes: Sequence[Slope]) -> tuple[Verdict, Slope | None]:
+    """Takes the slopes at all steps, largest first.
+
+    Rounding errs less at a larger step, and curvature more. Only a wrong formula stays as wrong.
+    """
+    moving = [each for each in slopes if each.size]
+    reaches = [(x.numerical, x.error + 4 * x.step * x.size) for x in moving]
+    low = max((centre - reach for centre, reach in reaches), default=0)
+    is_smooth = low <= min((centre + reach for centre, reach in reaches), default=0)
+    for one, other in reversed(list(itertools.pairwise(slopes))):
+        if not math.isfinite(one.analytic):
+            if not moving or (is_smooth and one.is_straight and other.is_straight):
+                return Verdict.DIFFERS, one
+        elif (
+            is_smooth
+            and all(each.is_straight and abs(each.gap) > each.error for each in (one, other))
+            and abs(one.gap - other.gap) <= 0.3 * min(abs(one.gap), abs(other.gap))
+        ):
+            return Verdict.DIFFERS, min(one, other, key=lambda each: each.error)
+    if any(not each.size and abs(each.analytic) > 4 * each.error for each in slopes):
+        return Verdict.FLAT, None
+    if any(each.agrees(0.4) for each in moving or slopes):
+        return Verdict.AGREES, None
+    return Verdict.UNKNOWN, None
+
+
+def flat(values: Tensor) -> Tensor:
+    """The real numbers of a tensor, in float64 on the CPU."""
+    values = widened(values.detach().to_dense().cpu()).resolve_conj().resolve_neg()
+    return (torch.view_as_real(values) if values.is_complex() else values).flatten().clone()
+
+
+@dataclass
+class _Point:
+    """The results and, for each alone, the gradients."""
+
+    values: Tensors
+    gradients: dict[str, Gradients]
+
+    @classmethod
+    def of(cls, call: FrozenCall, cotangents: Tensors, rerun: int | None = None) -> _Point:
+        point = cls({}, {})
+        for root in cotangents:
+            mode = None if rerun is None else EveryOp(Nudging(rerun), fill_with_zeros)
+            forward = Forward.of(call, mode)
+            point.values[root] = flat(forward.roots[root])
+            alone = {path: each * (path == root) for path, each in cotangents.items()}
+            found = forward.backward(alone).items()
+            point.gradients[root] = {p: None if each is None else flat(each) for p, each in found}
+        return point
+
+
+@dataclass
+class Slopes:
+    call: FrozenCall
+    _reruns: list[_Point] | None = None
+    _moved: dict[float, tuple[Tensor, Tensors | None]] = field(default_factory=dict)
+    _direction: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        roots = {p: each for p, each in Forward.of(self.call).roots.items() if each.numel()}
+        self._cotangents, self._arguments = random_cotangents(roots), self.call.tensors()
+        self.dtypes = {path: each.dtype for path, each in roots.items()}
+        self.point = _Point.of(self.call, self._cotangents)
+
+    def argument(self, path: str) -> Tensor:
+        return flat(self._arguments[path])
+
+    def along(self, root: str, path: str, direction: Tensor) -> tuple[Verdict, Slope | None]:
+        dtypes = self.dtypes[root], self._arguments[path].dtype, self.call.autocast_dtype
+        eps = max(torch.finfo(each).eps for each in dtypes if each)
+        steps = [each for each in _STEPS if each >= 4 * eps] or _STEPS[:1]
+        best = min(steps, key=lambda each: abs(math.log(each / math.sqrt(eps))))
+        first = self.at(root, path, direction, best)
+        if first and first.agrees(0.02) and (first.size or not first.analytic):
+            return Verdict.AGREES, first
+        self._measure_noise()
+        return judge([x for step in steps if (x := self.at(root, path, direction, step))])
+
+    def at(self, root: str, path: str, direction: Tensor, step: float) -> Slope | None:
+        """None if the op refuses the step, or its result is no longer finite."""
+        (start, below), (end, above) = (self._move(path, direction, x) for x in (-step, step))
+        middle = self.point.values[root]
+        if not (below and above and below[root].shape == above[root].shape == middle.shape):
+            return None
+        counted, moved = middle.isfinite(), direction != 0
+        weights, delta = flat(self._cotangents[root])[counted], (end - start)[moved]
+        low, middle, high = (weights * x[counted] for x in (below[root], middle, above[root]))
+        if not (low + high).isfinite().all():
+            return None
+
+        def terms(point: _Point) -> Tensor:
+            gradient = point.gradients[root][path]
+            return delta * (0 if gradient is None else gradient[moved])
+
+        own = terms(self.point)
+        noise = float(middle.norm() / 2) * torch.finfo(self.dtypes[root]).eps
+        noise += (
+            float(own.nan_to_num(0, 0, 0).norm()) * torch.finfo(self._arguments[path].dtype).eps
+        )
+        spreads = [
+            _norm(weights * each.values[root][counted] - middle) + _norm(terms(each) - own)
+            for each in self._reruns or ()
+        ]
+        sums = (high - low).sum(), own.sum(), (high - low).norm(), (high + low - 2 * middle).norm()
+        numerical, analytic, size, bend = (float(each) / (2 * step) for each in sums)
+        return Slope(step, numerical, analytic, size, bend, max([noise, *spreads]) / (2 * step))
+
+    def _move(self, path: str, direction: Tensor, step: float) -> tuple[Tensor, Tensors | None]:
+        """The argument after the step, as its dtype holds it, and the results there."""
+        if direction is not self._direction:
+            self._direction, self._moved = direction, {}
+        if step not in self._moved:
+            like, values = self._arguments[path], self.argument(path) + step * direction
+            values = torch.view_as_complex(values.view(-1, 2)) if like.is_complex() else values
+            argument = torch.empty_like(like).copy_(values.view(like.shape))
+            self._moved[step] = flat(argument), None
+            with suppress(Exception):  # It may check its arguments' range.
+                roots = Forward.of(self.call, values={path: argument}).roots
+                self._moved[step] = self._moved[step][0], {p: flat(roots[p]) for p in self.dtypes}
+        return self._moved[step]
+
+    def _measure_noise(self) -> None:
+        if self._reruns is None:
+            self._reruns = []
+            for rerun in range(_RERUNS):
+                with suppress(Exception):  # The second differences still show most of it.
+                    point = _Point.of(self.call, self._cotangents, rerun)
+                    if all(x.shape == self.point.values[p].shape for p, x in point.values.items()):
+                        self._reruns.append(point)
+
+
+def _norm(values: Tensor) -> float:
+    return float(values.nan_to_num(0, 0, 0).norm())
