@@ -104,33 +104,36 @@ class Screening:
         return not answer.breaches
 
     def variants(self) -> None:
+        pending = []
+        for trial in self._trials():
+            if self.unsupported.covers(trial.word, trial.paths):
+                self.skipped[trial.title] = DECLARED
+            else:
+                pending.append(trial)
+        for trial, answer in zip(pending, trials.run_series(pending), strict=True):
+            if not self._passes(trial, answer):
+                continue
+            if trial.guess:
+                self.guesses.append(trial.guess)
+            else:
+                self.layouts.setdefault(trial.word, []).extend(trial.paths)
+
+    def _trials(self) -> Iterator[VariantTrial]:
         call, paths = self.call, _sample(movable(self.call))
+        checks = self.tolerance, self.is_repeatable, self.reference, self._derivatives
         # One tensor at a time, so that one which is refused does not hide the others.
         for word, chosen in [
             *((word, [path]) for word in LAYOUT_WORDS for path in paths),
             (PIECES, [path for path in paths if not self.unsupported.covers(PIECES, [path])]),
         ]:
-            moved = "each argument" if word == PIECES else f"`{chosen[0]}`"
-            title = "pieces of one buffer" if word == PIECES else f"{word} {moved}"
-            if (variant := relaid(call, word, chosen)) is None:
-                continue
-            if self.unsupported.covers(word, chosen):
-                self.skipped[title] = DECLARED
-            elif self._passes(title, word, self._trial(variant, None, moved)):
-                self.layouts.setdefault(word, []).extend(chosen)
+            if variant := relaid(call, word, chosen):
+                yield VariantTrial(call, variant, word, chosen, None, *checks)
         makers = shapes.guesses, arguments.other_dtypes, arguments.other_optionals
         for guess in (x for make in (*makers, arguments.other_autocast) for x in make(call)):
-            if self.unsupported.covers(guess.word, guess.paths):
-                self.skipped[guess.title] = DECLARED
-            elif self._passes(guess.title, guess.word, self._trial(guess.call, guess, "")):
-                self.guesses.append(guess)
+            yield VariantTrial(call, guess.call, guess.word, guess.paths, guess, *checks)
 
-    def _trial(self, variant: FrozenCall, guess: Guess | None, moved: str) -> VariantTrial:
-        checks = self.tolerance, self.is_repeatable, self.reference, self._derivatives
-        return VariantTrial(self.call, variant, guess, moved, *checks)
-
-    def _passes(self, title: str, word: str, trial: VariantTrial) -> bool:
-        answer = run_apart(trial.variant, trial)
+    def _passes(self, trial: VariantTrial, answer: Contracts | Refusal | Died) -> bool:
+        title, word = trial.title, trial.word
         if isinstance(answer, Unsent):
             self.unsent, answer = answer.how, Refusal(answer.how)
         if isinstance(answer, Died):

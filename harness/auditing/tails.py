@@ -41,6 +41,9 @@ def _follow(before: Tensors, after: Tensors, given: FrozenCall, guess: Guess) ->
         for path in guess.paths
         for pair in zip(given.views[path].shape, guess.call.views[path].shape, strict=True)
     }
+    is_slightly_larger = any(old < new < 2 * old for old, new in changes)
+    if is_slightly_larger and all(each.shape == after[path].shape for path, each in before.items()):
+        return False  # A window may not have been filled yet.
     return all(
         each.dim() == after[path].dim()
         and all(

@@ -1,16 +1,20 @@
 """The eager checks of one call, each as a task that may take its process down."""
 
-from collections.abc import Callable, Iterator
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
 
+from harness._torch.devices import is_poisoned
 from harness._torch.isolation import isolated
 from harness._torch.triton.interpreter import interpreting_triton
 from harness.auditing.arguments import DTYPES
-from harness.auditing.guess import Guess
+from harness.auditing.guess import Guess, listed
+from harness.auditing.layouts import PIECES
 from harness.auditing.reference import ReferenceRefusesError, check_reference
 from harness.auditing.tails import tail_breaches
 from harness.checks.contracts import backward, rules
@@ -46,6 +50,7 @@ def run_here(call: FrozenCall, task: Callable[[], _T]) -> _T | Refusal:
         interpreting_triton(call.device) as triton,
     ):
         answer: _T | Refusal
+        warnings.simplefilter("ignore")  # Each of dozens of calls would repeat them.
         try:
             answer = task()
         except RefusedError as error:
@@ -91,12 +96,23 @@ def is_repeatable(call: FrozenCall, tolerance: Tolerance) -> bool:
 class VariantTrial:
     given: FrozenCall
     variant: FrozenCall
+    word: str
+    paths: Sequence[str]  # Of the arguments that differ.
     guess: Guess | None  # None for another layout.
-    subject: str  # What has that layout, in words.
     tolerance: Tolerance
     is_repeatable: bool
     reference: Callable[..., Any] | None
     derivatives: tuple[str, ...]  # The paths whose gradients were right in the given call.
+
+    @property
+    def subject(self) -> str:
+        return "each argument" if self.word == PIECES else listed(self.paths)
+
+    @property
+    def title(self) -> str:
+        if self.guess:
+            return self.guess.title
+        return "pieces of one buffer" if self.word == PIECES else f"{self.word} {self.subject}"
 
     def __call__(self) -> Contracts:
         found, guess = Contracts(examine(self.variant)), self.guess
@@ -155,6 +171,29 @@ class VariantTrial:
                 "refuse such arguments, as with TORCH_CHECK(x.is_contiguous()).",
                 f"In eager, {'; '.join(map(str, others[:3]))}.",
             )
+
+
+def run_series(trials: Sequence[VariantTrial]) -> list[Contracts | Refusal | Died]:
+    """Runs the trials in one process, and takes a new one after any that may have harmed it."""
+
+    def until_harm(some: Sequence[VariantTrial]) -> list[Contracts | Refusal | Died]:
+        answers: list[Contracts | Refusal | Died] = []
+        for trial in some:
+            answers.append(answer := run_here(trial.variant, trial))
+            is_wild = trial.guess and not trial.guess.is_surely_valid
+            if is_wild or (isinstance(answer, Contracts) and answer.breaches) or is_poisoned():
+                break
+        return answers
+
+    answers: list[Contracts | Refusal | Died] = []
+    most = len(trials)
+    while rest := trials[len(answers) :][:most]:
+        done = safest_executor().run(functools.partial(until_harm, rest))
+        if isinstance(done, Died) and len(rest) > 1:
+            most = 1  # To see which it was.
+        else:
+            answers += [done] if isinstance(done, Died) else done
+    return answers
 
 
 def death(call: FrozenCall, died: Died, where: str = "") -> Finding:

@@ -72,9 +72,10 @@ class Evaluation:
         """Refuses a program that has gradients to give, and for which autograd gives none."""
         inputs = [self._scope[each.name] for each in self._inputs]
         if any(each.grad for each in self._inputs):
-            ends = [each for each in (*map(self.value, returned), *inputs) if each.grad_fn]
-            self._scope["_"], self.has_gradients = ends, any(each.numel() for each in ends)
+            self._scope["_"] = [*map(self.value, returned), *inputs]
+            self._run("_ = [each for each in _ if each.grad_fn and each.numel()]")
             self._run("torch.autograd.backward([each.sum() for each in _], retain_graph=True)")
+            self.has_gradients = bool(self._scope["_"])
 
     def _check_builtin(self, statement: Builtin) -> None:
         first, *others = map(self.value, statement.values)

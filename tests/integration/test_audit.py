@@ -1,37 +1,16 @@
 """`audit` and `--harness-audit`, with a planted fault for each kind of variant."""
 
-import ctypes
 import os
 import signal
 
 import pytest
 import torch
+from auditing import ONE, audited, faults, flat, matrix
 from planting import bump, copy_into, loses_writes
 from torch._higher_order_ops import auto_functionalize
 
 from harness import DeclarationError, audit, op
 from harness.model.modes import Mode
-
-ONE = "aot_eager-static-v2-default"
-
-
-def matrix():
-    return (torch.randn(3, 4),)
-
-
-def audited(custom, inputs=matrix, modes=ONE, **options):
-    return audit(custom, inputs=inputs, modes=modes, blame=False, **options)
-
-
-def faults(report):
-    assert not report.ok
-    return "\n".join(failure.message for failure in report.failures)
-
-
-def flat(tensor):
-    """The memory that a kernel which assumes contiguity works on."""
-    floats = (ctypes.c_float * tensor.numel()).from_address(tensor.data_ptr())
-    return torch.frombuffer(floats, dtype=torch.float32)
 
 
 @op("(Tensor(a!) x) -> ()")
@@ -131,7 +110,7 @@ def test_a_call_that_is_not_valid_is_no_pass():
 @pytest.mark.parametrize(
     ("target", "options", "text"),
     [
-        (len, {}, "audit takes an op"),
+        (3, {}, "audit takes an op"),
         ("nowhere::nothing", {}, "audit takes an op"),
         (torch.ops.aten.sin, {}, "one of torch's own ops"),
         (bump, {"unsupported": "stridded"}, "Did you mean 'strided'"),

@@ -150,7 +150,10 @@ def _misfit(forward: Forward, gradient: RawGradient) -> Iterator[Finding]:
 def inner_breaches(call: FrozenCall, in_any_layout: bool) -> list[Finding]:
     """The contracts of the ops that the backward pass calls."""
     inner = InnerCalls()
-    for _, cotangents in [("", random_cotangents), *(_layouts() if in_any_layout else ())]:
+    for word, cotangents in [("contiguous", random_cotangents), *_layouts()][
+        : None if in_any_layout else 1
+    ]:
+        inner.caller = f"the backward pass of {call.name}, when the incoming gradient is {word}"
         forward = Forward.of(call)
         with suppress(FormulaError):  # That is reported by itself.
             replace(forward, mode=inner.mode()).backward(cotangents(forward.roots))

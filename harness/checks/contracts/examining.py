@@ -34,7 +34,8 @@ class RefusedError(Exception):
 class InnerCalls:
     """Collects the calls of custom ops that a function or a formula makes, from C++ too."""
 
-    _calls: dict[str, FrozenCall] = field(default_factory=dict)
+    caller: str = ""  # In words, of the calls that come next.
+    _calls: dict[str, tuple[FrozenCall, str]] = field(default_factory=dict)
     _is_inside: bool = False  # What a kernel calls, the compiler does not see.
 
     def mode(self) -> EveryOp:
@@ -46,7 +47,7 @@ class InnerCalls:
         with suppress(CannotFreezeError):
             call = replace(FrozenCall.of(made.op, made.args, made.kwargs), grads=())
             if len(self._calls) < _MOST_INNER_CALLS:
-                self._calls.setdefault(str(call), call)
+                self._calls.setdefault(str(call), (call, self.caller))
         self._is_inside = True
         try:
             return made.run(made.args, made.kwargs)
@@ -55,9 +56,11 @@ class InnerCalls:
 
     def breaches(self) -> list[Finding]:
         found = []
-        for call in self._calls.values():
+        for call, caller in self._calls.values():
             with suppress(RefusedError):
-                found += examine(call)
+                found += [
+                    replace(x, details=[*x.details, f"made by: {caller}"]) for x in examine(call)
+                ]
         return rules.distinct(found)
 
 
@@ -70,7 +73,7 @@ def examine(call: FrozenCall, under: effects.Under = nullcontext) -> list[Findin
 
 def _of_function(call: FrozenCall) -> list[Finding]:
     """A function declares nothing. It must stay inside its arguments, and call sound ops."""
-    inner = InnerCalls()
+    inner = InnerCalls(call.name)
     try:
         run = effects.KernelRun.of(call, lambda _: inner.mode())
     except Exception as error:

@@ -28,6 +28,7 @@ def gradient_needs_an_input_that_is_written_later(trace: Trace) -> bool:
         trace.is_overwritten_input(tensor, index + 1)
         for index, step in enumerate(trace.steps)
         for tensor in step.read
+        if not step.is_view
     )
 
 
