@@ -31,6 +31,8 @@ workaround. A failure with the marks of an entry says that it
 
 Each bug has run on the CPU with torch 2.8, 2.11, 2.13 and 2.16, and each workaround with 2.13.
 Where a range starts or ends between two of those, the true boundary may lie at an earlier release.
+Where no report was found, a model searched a stored copy of torch's issues and pull requests in
+December 2026, with three queries or more, and judged from excerpts. One may exist all the same.
 A program is adapted from its report, so compare them before you add to the report. `add_100(x)` and
 `add_100_and_triple(x, y)` are custom ops that write their arguments in place.
 """
@@ -50,7 +52,7 @@ def entry_of(module: ModuleType) -> Entry:
     return Entry(
         name=module.__name__,
         title=_paragraphs(module)[0],
-        url=getattr(module, "URL", ""),
+        url=module.URL,
         workaround=_paragraphs(module.workaround)[0],
         occurrences=[
             Occurrence(str(bug.versions), bug.modes, list(bug.kinds)) for bug in module.BUGS
@@ -73,7 +75,9 @@ def generated() -> dict[Path, str]:
 
 
 def _section(module: ModuleType, entry: Entry) -> Iterator[str]:
-    report = f"Report: <{entry.url}>" if entry.url else "No upstream report is known."
+    report = f"Report: <{entry.url}>" if entry.url else "No upstream report was found."
+    if nearest := getattr(module, "NEAREST", ""):
+        report += f" This one may have the same cause: <{nearest}>"
     yield f"\n## {entry.name}\n"
     yield textwrap.fill(" ".join(_paragraphs(module)), 100) + f"\n{report}\n"
     code = "\n\n\n".join([*_own_ops(module), _code(module.inputs), _code(module.bug)])

@@ -10,6 +10,7 @@ from simple_ops import add_100
 
 from harness import case, known_bug
 
+URL = ""  # None was found.
 BUGS = [
     known_bug(__doc__.splitlines()[0], kinds="mutation", modes="inductor", torch=">=2.13,<2.16")
 ]

@@ -8,6 +8,7 @@ from measured import on_the_cpu
 
 from harness import case, known_bug
 
+URL = ""  # None was found.
 BUGS = [known_bug(__doc__.splitlines()[0], kinds="mutation", modes="inductor", torch=">=2.13")]
 MARKS = {"stages": ["codegen"], "features": ["builtin_op_writes_part_of_a_dtype_view"]}
 

@@ -10,6 +10,7 @@ from simple_ops import add_100_and_triple
 
 from harness import case, known_bug
 
+URL = ""  # None was found.
 BUGS = [known_bug(__doc__.splitlines()[0], kinds="mutation", modes="inductor-v2", torch=">=2.13")]
 MARKS = {
     "stages": ["reinplace_inplaceable_ops"],

@@ -9,6 +9,7 @@ from simple_ops import add_100
 
 from harness import case, known_bug, op
 
+URL = ""  # None was found.
 BUGS = [known_bug(__doc__.splitlines()[0], kinds="crash", modes="inductor", torch="<2.16")]
 MARKS = {"stages": ["codegen"], "features": ["op_writes_a_dtype_view_of_a_computed_value"]}
 

@@ -9,6 +9,7 @@ from measured import on_the_cpu
 
 from harness import case, known_bug, op
 
+URL = ""  # None was found.
 BUGS = [known_bug(__doc__.splitlines()[0], kinds="crash", modes="inductor-dynamic-v1")]
 MARKS = {
     "stages": ["decompose_auto_functionalized", "decomposition"],

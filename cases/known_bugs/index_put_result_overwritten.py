@@ -8,6 +8,8 @@ from measured import on_the_cpu
 
 from harness import case, known_bug
 
+URL = ""  # None was found.
+NEAREST = "https://github.com/pytorch/pytorch/issues/198094"
 BUGS = [
     known_bug(
         __doc__.splitlines()[0], kinds=["output", "aliasing"], modes="inductor", torch="<2.16"

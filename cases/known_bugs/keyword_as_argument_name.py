@@ -8,6 +8,7 @@ from measured import on_the_cpu
 
 from harness import case, known_bug, op
 
+URL = ""  # None was found.
 BUGS = [
     known_bug(__doc__.splitlines()[0], kinds="crash", modes="inductor", torch="<2.11"),
     known_bug(__doc__.splitlines()[0], kinds="crash", torch=">=2.11,<2.16"),

@@ -8,6 +8,7 @@ from measured import on_the_cpu
 
 from harness import case, known_bug, op
 
+URL = ""  # None was found.
 BUGS = [known_bug(__doc__.splitlines()[0], kinds="crash", modes="inductor-v2")]
 MARKS = {"stages": ["codegen"], "features": ["op_with_a_result_is_given_nothing_to_write"]}
 

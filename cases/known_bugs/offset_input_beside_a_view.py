@@ -8,6 +8,7 @@ from measured import on_the_cpu
 
 from harness import case, known_bug, op
 
+URL = ""  # None was found.
 BUGS = [
     known_bug(__doc__.splitlines()[0], kinds="mutation", modes="inductor-static-v1", torch="<2.13"),
     known_bug(

@@ -9,6 +9,7 @@ from simple_ops import add_100_and_triple
 
 from harness import case, known_bug, op
 
+URL = ""  # None was found.
 BUGS = [
     known_bug(__doc__.splitlines()[0], kinds="mutation", torch="<2.13"),
     known_bug(__doc__.splitlines()[0], kinds="mutation", modes=["aot_eager", "v1"], torch=">=2.13"),

@@ -8,6 +8,7 @@ from measured import on_the_cpu
 
 from harness import case, known_bug
 
+URL = "https://github.com/pytorch/pytorch/issues/197893"
 BUGS = [known_bug(__doc__.splitlines()[0], kinds="aliasing", modes="inductor", torch=">=2.16")]
 MARKS = {"stages": ["constant_fold_uniform_value"], "features": ["input_plus_zero_is_returned"]}
 

@@ -9,6 +9,7 @@ from measured import on_the_cpu
 
 from harness import case, known_bug, op
 
+URL = ""  # None was found.
 BUGS = [known_bug(__doc__.splitlines()[0], kinds="mutation", modes=["aot_eager", "v1"])]
 MARKS = {
     "stages": ["functionalization"],

@@ -8,6 +8,8 @@ from measured import on_the_cpu
 
 from harness import case, known_bug
 
+URL = ""  # None was found.
+NEAREST = "https://github.com/pytorch/pytorch/issues/197829"
 BUGS = [known_bug(__doc__.splitlines()[0], kinds="mutation", modes="inductor")]
 MARKS = {
     "stages": ["codegen"],

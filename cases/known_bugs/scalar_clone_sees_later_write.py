@@ -9,6 +9,7 @@ from simple_ops import add_100
 
 from harness import case, known_bug
 
+URL = ""  # None was found.
 BUGS = [known_bug(__doc__.splitlines()[0], kinds="output", modes="inductor")]
 MARKS = {"stages": ["codegen"], "features": ["scalar_input_is_read_before_an_op_writes_it"]}
 

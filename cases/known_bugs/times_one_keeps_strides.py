@@ -8,6 +8,7 @@ from measured import on_the_cpu
 
 from harness import case, known_bug
 
+URL = ""  # None was found.
 BUGS = [known_bug(__doc__.splitlines()[0], kinds="metadata", modes="inductor", torch=">=2.16")]
 MARKS = {
     "stages": ["constant_fold_uniform_value"],

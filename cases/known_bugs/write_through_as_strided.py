@@ -8,6 +8,7 @@ from measured import on_the_cpu
 
 from harness import case, known_bug
 
+URL = "https://github.com/pytorch/pytorch/pull/122502"
 BUGS = [known_bug(__doc__.splitlines()[0], kinds="crash")]
 MARKS = {"stages": ["functionalization"], "features": ["write_goes_through_as_strided_of_a_view"]}
 

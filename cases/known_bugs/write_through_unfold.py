@@ -9,6 +9,7 @@ from measured import on_the_cpu
 
 from harness import case, known_bug
 
+URL = "https://github.com/pytorch/pytorch/issues/165409"
 BUGS = [known_bug(__doc__.splitlines()[0], kinds="crash")]
 MARKS = {"stages": ["functionalization"], "features": ["write_goes_through_overlapping_windows"]}
 
