@@ -1,6 +1,7 @@
 """The gradient through returned windows that overlap is wrong.
 
-The result is an `unfold` view of a temporary, in which elements repeat.
+The result is an `unfold` view of a temporary, in which elements repeat. A scatter on such a view
+has the same strides, and the same bug.
 """
 
 import torch

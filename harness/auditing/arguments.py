@@ -16,6 +16,11 @@ _FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 _GIVEN: dict[str, object] = {"float": 0.5, "int": 1, "SymInt": 1, "bool": True, "number": 0.5}
 
 
+def guesses(call: FrozenCall) -> Iterator[Guess]:
+    for make in (other_dtypes, _other_optionals, _other_autocast):
+        yield from make(call)
+
+
 def other_dtypes(call: FrozenCall) -> Iterator[Guess]:
     """The tensors that have the first floating one's dtype in each other, widest first."""
     tensors = call.tensors()
@@ -30,7 +35,7 @@ def other_dtypes(call: FrozenCall) -> Iterator[Guess]:
             yield Guess(DTYPES, str(dtype).removeprefix("torch."), group, variant, True)
 
 
-def other_autocast(call: FrozenCall) -> Iterator[Guess]:
+def _other_autocast(call: FrozenCall) -> Iterator[Guess]:
     if call.autocast_dtype:
         yield Guess(AUTOCAST, "without autocast", [], replace(call, autocast_dtype=None), True)
     elif any(view.dtype in _FLOATS[1:] for view in call.views.values()):
@@ -39,7 +44,7 @@ def other_autocast(call: FrozenCall) -> Iterator[Guess]:
         yield Guess(AUTOCAST, "under autocast", [], replace(call, autocast_dtype=dtype), True)
 
 
-def other_optionals(call: FrozenCall) -> Iterator[Guess]:
+def _other_optionals(call: FrozenCall) -> Iterator[Guess]:
     for argument in call.schema.arguments:
         name, value = argument.name, call.values.get(argument.name, argument.default)
         if isinstance(value, bool):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import traceback
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -199,7 +200,8 @@ class Auditor:
             report.skipped[prefix + "the variants and the compiled programs"] = screening.unsent
             add_unchecked(report.unchecked, [Unchecked("not_run", text)], EAGER)
         elif is_sound:
-            with interpreting_triton(spec.device):
+            with interpreting_triton(spec.device), warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # Each of dozens of compiles would repeat them.
                 self._compile(screening, spec, label)
         else:
             report.skipped[prefix + "the compiled programs"] = "the op breaks its contract"

@@ -33,7 +33,7 @@ class GradientScreening:
 
     def run(self) -> None:
         given, self.call = self.call, replace(self.call, grads=())
-        if not backward.may_have_formula(given):
+        if not backward.may_have_formula(given.op):
             return
         if self.unsupported.covers(BACKWARD, []):
             self.skipped["the backward pass"] = DECLARED

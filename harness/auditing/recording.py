@@ -4,7 +4,7 @@ import fnmatch
 import functools
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from harness._torch.triton.interpreter import interpreting_triton
 from harness.api.options import parse_options
 from harness.auditing.auditing import Auditor
 from harness.auditing.unsupported import Unsupported
+from harness.checks.contracts.backward import may_have_formula
 from harness.checks.contracts.calls import CannotFreezeError, FrozenCall, would_differentiate
 from harness.checks.contracts.functions import Function, qualified_name
 from harness.engine.cell import Spec
@@ -51,6 +52,7 @@ class Recorder:
     _seen: set[tuple[str, str]] = field(default_factory=set)
     _full: set[tuple[str, str]] = field(default_factory=set)
     _differentiated: set[str] = field(default_factory=set)
+    _without_formula: dict[str, tuple[FrozenCall, str]] = field(default_factory=dict)
     _process: int = field(default_factory=os.getpid)
 
     @contextmanager
@@ -75,6 +77,7 @@ class Recorder:
     ) -> Any:
         with unobserved():
             kept = self._freeze(op, args, kwargs) if os.getpid() == self._process else None
+            self._note_lack_of_formula(op, args, kwargs)
         result = proceed()  # A call that raises is no valid call.
         if kept:
             self._keep(*kept)
@@ -82,6 +85,13 @@ class Recorder:
             for node in filter(None, (each.grad_fn for each in plain_tensors(result))):
                 node.register_prehook(lambda _: self._differentiated.add(name))
         return result
+
+    def _note_lack_of_formula(self, op: Op | Function, args: Args, kwargs: Kwargs) -> None:
+        """Keeps a call that shows it, whatever the bounds and whichever worker has the others."""
+        is_news = op.name() not in self._without_formula and would_differentiate(args, kwargs)
+        if is_news and not may_have_formula(op):
+            with suppress(CannotFreezeError):
+                self._without_formula[op.name()] = FrozenCall.of(op, args, kwargs), self.test
 
     def _freeze(
         self, op: Op | Function, args: Args, kwargs: Kwargs
@@ -100,8 +110,6 @@ class Recorder:
                 raise CannotFreezeError(f"its arguments take over {_MOST_BYTES >> 20} MB")
             if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
                 raise CannotFreezeError("it was made during a CUDA graph capture")
-            if isinstance(op, Function) and _has_other_ranks():
-                raise CannotFreezeError("it may wait for other ranks")
             return FrozenCall.of(op, args, kwargs), sort, exact
         except CannotFreezeError as error:
             self.calls.setdefault(name, RecordedCalls()).left_out = str(error)
@@ -138,6 +146,10 @@ class Recorder:
             options |= {"graph_breaks": "any"} if isinstance(call.op, Function) else {}
             return parse_options(lambda: (), options, extra=())[0]
 
+        for name in self._differentiated & self._without_formula.keys():
+            self.calls.setdefault(name, RecordedCalls()).to_check.append(
+                self._without_formula[name]
+            )
         for name, calls in sorted(self.calls.items()):
             kept = calls.to_audit + calls.to_check
             if not kept:
@@ -160,15 +172,6 @@ class Recorder:
     def _as_used(self, call: FrozenCall) -> FrozenCall:
         """Weights require grad by default. That asks for a formula only if a test went backward."""
         return call if call.op.name() in self._differentiated else replace(call, grads=())
-
-
-def _has_other_ranks() -> bool:
-    distributed = torch.distributed
-    return (
-        distributed.is_available()
-        and distributed.is_initialized()
-        and distributed.get_world_size() > 1
-    )
 
 
 def _is_registered(op: Op) -> bool:

@@ -1,5 +1,6 @@
 """The eager half of an audit: the call, its backward pass and each variant."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -22,7 +23,14 @@ from harness.model.findings import Finding
 from harness.model.unchecked import Unchecked
 
 _MOST_PER_LIST = 2
-_OF_BACKWARD = (rules.NO_FORMULA, rules.BACKWARD_RAISES, rules.MISFIT, rules.MISSING, rules.NEEDS)
+_MOST_BYTES_AT_ONCE = 1 << 27  # Of the variants' arguments.
+_COMPILED = (shapes.SIZES, shapes.INNER_SIZES, shapes.RANKS)
+# By the code of a finding, the word that declares it.
+_DECLARED_BY = {
+    **{word: word for word in rules.DECLARABLE},
+    **dict.fromkeys([rules.NO_FORMULA, rules.BACKWARD_RAISES, rules.MISFIT], BACKWARD),
+    **dict.fromkeys([rules.MISSING, rules.NEEDS], rules.COTANGENT),
+}
 
 
 @dataclass
@@ -42,6 +50,7 @@ class Screening:
     is_repeatable: bool = True
     unsent: str = ""  # Why nothing but the given call can be run.
     needs_gpu: bool = False  # Even the given call.
+    _is_interpreted: bool = False
     _derivatives: tuple[str, ...] = ()
     _in_variants: list[tuple[Finding, str, str]] = field(default_factory=list)  # Title and word.
 
@@ -62,7 +71,8 @@ class Screening:
         if isinstance(found, Refusal):
             self.needs_gpu = found.needs_gpu
             return found.reason if found.needs_gpu else f"it raised {found.reason}"
-        self.call, breaches = call.writing(found[0]), found[1]
+        self.call, breaches = call.writing(found.written), found.breaches
+        self._is_interpreted = found.is_interpreted
         self.others.breaches += [each for each in breaches if each.code == rules.NO_FORMULA]
         self.breaches += [each for each in breaches if each.code != rules.NO_FORMULA]
         self.ran.append("the call as given")
@@ -104,19 +114,22 @@ class Screening:
         return not answer.breaches
 
     def variants(self) -> None:
-        pending = []
-        for trial in self._trials():
-            if self.unsupported.covers(trial.word, trial.paths):
-                self.skipped[trial.title] = DECLARED
-            else:
-                pending.append(trial)
-        for trial, answer in zip(pending, trials.run_series(pending), strict=True):
-            if not self._passes(trial, answer):
-                continue
-            if trial.guess:
-                self.guesses.append(trial.guess)
-            else:
-                self.layouts.setdefault(trial.word, []).extend(trial.paths)
+        pending = filter(self._is_undeclared, self._trials())
+        at_once = max(_MOST_BYTES_AT_ONCE // max(sum(map(len, self.call.memory.storages)), 1), 1)
+        while batch := list(itertools.islice(pending, at_once)):
+            for trial, answer in zip(batch, trials.run_series(batch), strict=True):
+                if not self._passes(trial, answer):
+                    continue
+                if not trial.guess:
+                    self.layouts.setdefault(trial.word, []).extend(trial.paths)
+                # One that is not surely valid may read memory that differs from run to run.
+                elif trial.guess.is_surely_valid and trial.word in _COMPILED:
+                    self.guesses.append(trial.guess)
+
+    def _is_undeclared(self, trial: VariantTrial) -> bool:
+        if is_declared := self.unsupported.covers(trial.word, trial.paths):
+            self.skipped[trial.title] = DECLARED
+        return not is_declared
 
     def _trials(self) -> Iterator[VariantTrial]:
         call, paths = self.call, _sample(movable(self.call))
@@ -128,8 +141,7 @@ class Screening:
         ]:
             if variant := relaid(call, word, chosen):
                 yield VariantTrial(call, variant, word, chosen, None, *checks)
-        makers = shapes.guesses, arguments.other_dtypes, arguments.other_optionals
-        for guess in (x for make in (*makers, arguments.other_autocast) for x in make(call)):
+        for guess in (*shapes.guesses(call, self._is_interpreted), *arguments.guesses(call)):
             yield VariantTrial(call, guess.call, guess.word, guess.paths, guess, *checks)
 
     def _passes(self, trial: VariantTrial, answer: Contracts | Refusal | Died) -> bool:
@@ -156,9 +168,8 @@ class Screening:
         """Each fault once, with all the variants that show it, and how to declare it."""
         yield from self.breaches
         for each in self.others.breaches:
-            word = BACKWARD if each.code in _OF_BACKWARD else each.code
-            is_declarable = word in (BACKWARD, *rules.DECLARABLE)
-            hint = f" If that is meant, declare it: {declaration([word])}." * is_declarable
+            word = _DECLARED_BY.get(each.code)
+            hint = f" If that is meant, declare it: {declaration([word])}." if word else ""
             yield replace(each, remedy=(each.remedy + hint).strip())
         for first in distinct(each for each, _, _ in self._in_variants):
             alike = [entry for entry in self._in_variants if entry[0].identity == first.identity]

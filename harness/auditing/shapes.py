@@ -1,5 +1,6 @@
 """Guesses at the same call with other sizes, or another rank."""
 
+import math
 from collections.abc import Callable, Iterator
 
 import torch
@@ -19,7 +20,19 @@ _BLOCKS = (128, 1024)
 _MOST_GROWN = 1 << 16  # Elements.
 
 
-def guesses(call: FrozenCall) -> Iterator[Guess]:
+def guesses(call: FrozenCall, is_interpreted: bool) -> Iterator[Guess]:
+    """Triton's interpreter takes milliseconds for each row, so with it only rows grow long."""
+    for guess in _all_guesses(call):
+        is_edge = (guess.size or 0) - 1 in _BLOCKS
+        if not (is_interpreted and is_edge and _rows(guess.call) > _rows(call)):
+            yield guess
+
+
+def _rows(call: FrozenCall) -> int:
+    return max(math.prod(view.shape[:-1]) for view in call.views.values())
+
+
+def _all_guesses(call: FrozenCall) -> Iterator[Guess]:
     tensors = call.tensors()
     free = {path: tensors[path] for path in movable(call) if tensors[path].dim()}
     leading = list(dict.fromkeys(len(tensor) for tensor in free.values()))

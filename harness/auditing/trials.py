@@ -11,7 +11,7 @@ import torch
 
 from harness._torch.devices import is_poisoned
 from harness._torch.isolation import isolated
-from harness._torch.triton.interpreter import interpreting_triton
+from harness._torch.triton.interpreter import has_launched, interpreting_triton
 from harness.auditing.arguments import DTYPES
 from harness.auditing.guess import Guess, listed
 from harness.auditing.layouts import PIECES
@@ -66,8 +66,14 @@ def run_apart(call: FrozenCall, task: Callable[[], _T]) -> _T | Refusal | Died:
     return safest_executor().run(lambda: run_here(call, task))
 
 
-def examine_given(call: FrozenCall) -> tuple[list[str], list[Finding]]:
-    """The arguments that a function is seen to write, and the call's breaches."""
+@dataclass(frozen=True)
+class Examined:
+    breaches: list[Finding]
+    written: list[str]  # The arguments that a function is seen to write.
+    is_interpreted: bool  # Whether it launches Triton kernels on the CPU.
+
+
+def examine_given(call: FrozenCall) -> Examined:
     try:
         written = call.seen_writes()
     except Exception as error:
@@ -77,7 +83,7 @@ def examine_given(call: FrozenCall) -> tuple[list[str], list[Finding]]:
     if not {each.code for each in found} & rules.CORRUPTING:
         with suppress(Exception):  # torch refuses `out=` with gradients by itself.
             found += backward.missing_formula(call)
-    return written, found
+    return Examined(found, written, has_launched())
 
 
 def is_repeatable(call: FrozenCall, tolerance: Tolerance) -> bool:

@@ -106,12 +106,7 @@ def uses_of(screening: Screening) -> Iterator[Use]:
     for word, paths in screening.layouts.items():
         if variant := relaid(call, word, paths):
             yield Use("pieces of one buffer" if word == PIECES else f"{word} inputs", [variant])
-    # A guess that is not surely valid may read memory that differs from run to run.
-    valid = [
-        replace(guess, call=replace(guess.call, grads=()))
-        for guess in screening.guesses
-        if guess.is_surely_valid
-    ]
+    valid = [replace(each, call=replace(each.call, grads=())) for each in screening.guesses]
     for word, title, most in (
         (SIZES, "other leading sizes", 3),
         (INNER_SIZES, "other inner sizes", 2),

@@ -117,6 +117,7 @@ from shipped import half
 def test_all():
     weight = torch.nn.Parameter(torch.randn(2, 3))
     half(weight).sum().backward()
+    torch.compile(lambda x: half(x), backend="aot_eager", fullgraph=True)(weight).sum().backward()
     torch.ops.shipped.served(weight)
     with pytest.raises(RuntimeError):
         torch.ops.shipped.trained(weight).sum().backward()

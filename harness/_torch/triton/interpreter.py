@@ -37,6 +37,11 @@ def is_interpreting() -> bool:
     return bool(_open)
 
 
+def has_launched() -> bool:
+    """Whether a kernel has run under the innermost interpreter."""
+    return bool(_open and _open[-1].launches)
+
+
 @functools.cache
 def _has_triton() -> bool:
     return importlib.util.find_spec("triton") is not None

@@ -9,7 +9,7 @@ import torch
 
 from harness._torch.autograd import RawGradient, watch_formulas
 from harness._torch.ops.definitions import has_backward_formula
-from harness._torch.ops.library import is_composite
+from harness._torch.ops.library import Op, is_composite
 from harness._torch.tensors import is_plain
 from harness.checks.contracts import rules
 from harness.checks.contracts.calls import FrozenCall, Tensors, argument_of
@@ -38,13 +38,12 @@ _ANY_LAYOUT = (
 )
 
 
-def may_have_formula(call: FrozenCall) -> bool:
-    op = call.op
+def may_have_formula(op: Op | Function) -> bool:
     return isinstance(op, Function) or is_composite(op) or has_backward_formula(op)
 
 
 def missing_formula(call: FrozenCall) -> Iterator[Finding]:
-    if call.grads and not may_have_formula(call) and Forward.of(call).roots:
+    if call.grads and not may_have_formula(call.op) and Forward.of(call).roots:
         yield breach(
             call,
             rules.NO_FORMULA,

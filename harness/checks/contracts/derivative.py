@@ -18,6 +18,7 @@ from harness.checks.contracts.slopes import Slope, Slopes, Verdict
 from harness.model.findings import Finding
 from harness.model.unchecked import Unchecked
 
+MOST_ELEMENTS = 1 << 22  # In a call's arguments. Each step keeps them, and the results, in float64.
 _DIRECTIONS, _ELEMENTS = 4, 8
 _LARGEST_FOR_GRADCHECK = 100  # Elements. It makes two calls for each.
 _REMEDY = (
@@ -40,6 +41,9 @@ def check_derivative(
     call: FrozenCall, paths: Collection[str], guessed: Collection[str] = (), is_brief: bool = False
 ) -> Contracts:
     """Checks the gradients of `paths`. One that is `guessed` to be wanted may be missing."""
+    if sum(math.prod(view.shape) for view in call.views.values()) > MOST_ELEMENTS:
+        text = f"The derivative of {call.name} was checked only in its variants of at most"
+        return Contracts([], [Unchecked("derivative", f"{text} {MOST_ELEMENTS:,} elements.")])
     slopes, found, is_exact = Slopes(call), Contracts(), True
     gradients = slopes.point.gradients.values()
     given = [p for p in call.grads if any(x[p] is not None and x[p].any() for x in gradients)]  # type: ignore[union-attr]
@@ -86,7 +90,7 @@ def _probes(slopes: Slopes, path: str, is_brief: bool) -> Iterator[_Probe]:
     for element in dict.fromkeys([*chosen, *(each for each in others if not is_broken[each])]):
         if sizes[element]:
             yield _Probe(_alone(sizes, element, float(sizes[element])), element)
-    for _ in range((2 if is_brief else _DIRECTIONS) * bool((sizes * ~is_broken).any())):
+    for _ in range((1 if is_brief else _DIRECTIONS) * bool((sizes * ~is_broken).any())):
         yield _Probe(sizes * ~is_broken * signed_ones((len(values),), generator))
 
 
@@ -106,6 +110,9 @@ def _outcome(
     verdicts = [verdict for _, verdict, _ in results]
     for probe, verdict, slope in results:
         if verdict is Verdict.DIFFERS and slope:
+            gradient, dtype = slopes.point.gradients[root][path], slopes.call.views[path].dtype
+            if dtype.itemsize < 4 and gradient is not None and not gradient.any():
+                return Verdict.UNKNOWN  # The smallest step of half precision can span a `floor`.
             is_rounded = math.isfinite(slope.analytic) and _follows_stairs(slopes, root, path)
             return Verdict.FLAT if is_rounded else _wrong(slopes, root, path, probe, slope)
     if Verdict.FLAT in verdicts:

@@ -2,16 +2,18 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from harness._torch.autograd import FunctionClass, intercepting_functions
 from harness._torch.isolation import isolated
 from harness._torch.ops.interception import Args, Kwargs, intercepting, without_modes
 from harness._torch.ops.library import Op, is_composite, is_custom
+from harness._torch.pytree import plain_tensors
 from harness.checks.contracts import rules
 from harness.checks.contracts.backward import cotangent_breaches, may_have_formula
 from harness.checks.contracts.calls import CannotFreezeError, FrozenCall, would_differentiate
-from harness.checks.contracts.derivative import check_derivative
+from harness.checks.contracts.derivative import MOST_ELEMENTS, check_derivative
 from harness.checks.contracts.forward import Forward
 from harness.checks.contracts.functions import Function
 from harness.compare.leaves import is_under_test
@@ -39,12 +41,10 @@ def _differentiated_calls(cell: Cell) -> list[FrozenCall]:
     calls: dict[str, FrozenCall] = {}
 
     def around(op: Op | Function, args: Args, kwargs: Kwargs, proceed: Callable[[], Any]) -> Any:
-        if op.name() not in calls and would_differentiate(args, kwargs):
-            try:
-                with without_modes():
+        if op.name() not in calls and would_differentiate(args, kwargs) and may_have_formula(op):
+            with suppress(CannotFreezeError), without_modes():
+                if sum(each.numel() for each in plain_tensors([args, kwargs])) <= MOST_ELEMENTS:
                     calls[op.name()] = FrozenCall.of(op, args, kwargs)
-            except CannotFreezeError:
-                pass
         return proceed()
 
     def around_apply(function: FunctionClass, args: Args, proceed: Callable[[], Any]) -> Any:
@@ -58,7 +58,7 @@ def _differentiated_calls(cell: Cell) -> list[FrozenCall]:
             cell.play_eager(cell.scenario.up_to(0), records=False)
         except PlayError:
             return []  # Each mode says so.
-    return list(filter(may_have_formula, calls.values()))
+    return list(calls.values())
 
 
 def _disagreements(call: FrozenCall, cell: Cell) -> list[str]:

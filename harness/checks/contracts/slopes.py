@@ -52,9 +52,9 @@ class Slope:
     def is_straight(self) -> bool:
         return self.size > 0 and self.bend <= self.size / 8
 
-    def agrees(self, resolution: float) -> bool:
+    def agrees(self, largest_error: float) -> bool:
         is_idle = not self.size and abs(self.analytic) <= self.error
-        return is_idle or abs(self.gap) <= self.error <= resolution * self.size
+        return is_idle or abs(self.gap) <= self.error <= largest_error
 
 
 def judge(slopes: Sequence[Slope]) -> tuple[Verdict, Slope | None]:
@@ -63,7 +63,7 @@ def judge(slopes: Sequence[Slope]) -> tuple[Verdict, Slope | None]:
     Rounding errs less at a larger step, and curvature more. Only a wrong formula stays as wrong.
     """
     moving = [each for each in slopes if each.size]
-    reaches = [(x.numerical, x.error + 4 * x.step * x.size) for x in moving]
+    reaches = [(x.numerical, x.error + 4 * x.step * x.size) for x in slopes]
     low = max((centre - reach for centre, reach in reaches), default=0)
     is_smooth = low <= min((centre + reach for centre, reach in reaches), default=0)
     for one, other in reversed(list(itertools.pairwise(slopes))):
@@ -78,9 +78,9 @@ def judge(slopes: Sequence[Slope]) -> tuple[Verdict, Slope | None]:
             return Verdict.DIFFERS, min(one, other, key=lambda each: each.error)
     if any(not each.size and abs(each.analytic) > 4 * each.error for each in slopes):
         return Verdict.FLAT, None
-    if any(each.agrees(0.4) for each in moving or slopes):
-        return Verdict.AGREES, None
-    return Verdict.UNKNOWN, None
+    is_telling = any(each.agrees(abs(each.numerical) / 3) for each in moving or slopes)
+    is_doubted = any(each.is_straight and abs(each.gap) > each.error for each in slopes)
+    return Verdict.AGREES if is_telling and not is_doubted else Verdict.UNKNOWN, None
 
 
 def flat(values: Tensor) -> Tensor:
@@ -115,6 +115,7 @@ class Slopes:
     _reruns: list[_Point] | None = None
     _moved: dict[float, tuple[Tensor, Tensors | None]] = field(default_factory=dict)
     _direction: Tensor | None = None
+    _best_step: float = 0.0
 
     def __post_init__(self) -> None:
         roots = {p: each for p, each in Forward.of(self.call).roots.items() if each.numel()}
@@ -129,10 +130,15 @@ class Slopes:
         dtypes = self.dtypes[root], self._arguments[path].dtype, self.call.autocast_dtype
         eps = max(torch.finfo(each).eps for each in dtypes if each)
         steps = [each for each in _STEPS if each >= 4 * eps] or _STEPS[:1]
-        best = min(steps, key=lambda each: abs(math.log(each / math.sqrt(eps))))
-        first = self.at(root, path, direction, best)
-        if first and first.agrees(0.02) and (first.size or not first.analytic):
-            return Verdict.AGREES, first
+        best = self._best_step or math.sqrt(eps)
+        # A kernel may be less precise than its dtype, and then a larger step is better.
+        for step in sorted(steps, key=lambda each: abs(math.log(each / best)))[:3]:
+            slope = self.at(root, path, direction, step)
+            if slope is None or (slope.analytic and not slope.size):
+                break
+            if slope.agrees(slope.size / 50):
+                self._best_step = step if slope.size else self._best_step
+                return Verdict.AGREES, slope
         self._measure_noise()
         return judge([x for step in steps if (x := self.at(root, path, direction, step))])
 

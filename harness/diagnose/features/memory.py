@@ -23,15 +23,6 @@ def written_inputs_have_two_dtypes(trace: Trace) -> bool:
     return any(a.dtype != b.dtype and overlap(a, b) for a, b in trace.written_siblings())
 
 
-def gradient_needs_an_input_that_is_written_later(trace: Trace) -> bool:
-    return any(each.requires_grad for each in trace.inputs) and any(
-        trace.is_overwritten_input(tensor, index + 1)
-        for index, step in enumerate(trace.steps)
-        for tensor in step.read
-        if not step.is_view
-    )
-
-
 def two_results_are_copies_of_one_value(trace: Trace) -> bool:
     return any(
         not trace.holders(source) or trace.is_written(source)
@@ -79,7 +70,9 @@ def one_tensor_that_is_not_contiguous_is_concatenated(trace: Trace) -> bool:
 
 def part_of_a_temporary_that_is_not_contiguous_is_returned(trace: Trace) -> bool:
     parts = (each for each in trace.outputs if is_part(each) and not trace.holders(each))
-    return any(each.dim() > 1 and not each.is_contiguous() for each in parts)
+    made = (each for step in trace.steps if not step.is_view for each in step.results)
+    permuted = [each for each in made if not each.is_contiguous()]
+    return any(not x.is_contiguous() and (x.dim() > 1 or shares(x, *permuted)) for x in parts)
 
 
 def write_goes_through_an_expanded_view(trace: Trace) -> bool:
@@ -95,12 +88,6 @@ def write_goes_through_overlapping_windows(trace: Trace) -> bool:
         for index, step in enumerate(trace.steps)
         if step.name == "unfold" and step.arguments["step"] < step.arguments["size"]
     )
-
-
-def overlapping_windows_that_require_grad_are_returned(trace: Trace) -> bool:
-    windows = (s for _, s in trace.named("unfold") if s.arguments["step"] < s.arguments["size"])
-    is_tracked = any(each.requires_grad for each in trace.outputs)
-    return is_tracked and any(trace.is_returned(step.read[0]) for step in windows)
 
 
 def write_goes_through_as_strided_of_a_view(trace: Trace) -> bool:
@@ -175,3 +162,23 @@ def scatter_input_is_overwritten_later(trace: Trace) -> bool:
 
 def foreach_op_reads_a_value_computed_from_its_target(trace: Trace) -> bool:
     return any(trace.derives_from(*pair) for pair in read_and_written(trace.starting("_foreach")))
+
+
+def index_op_on_a_temporary_with_gaps_is_returned(trace: Trace) -> bool:
+    return any(
+        has_gaps(step.read[0]) and not trace.holders(step.read[0]) and trace.is_returned(result)
+        for _, step in trace.named("index_put", "index_add", "index_copy")
+        for result in step.results
+    )
+
+
+def scatter_reads_a_written_input_with_gaps(trace: Trace) -> bool:
+    read = (step.read[0] for _, step in trace.named("_scatter"))
+    return any(has_gaps(each) and trace.is_overwritten_input(each) for each in read)
+
+
+def copy_of_a_view_of_a_copy_of_an_input_is_returned(trace: Trace) -> bool:
+    return any(
+        trace.is_returned(copy) and any(map(trace.holders, trace.original(source)))
+        for _, copy, source in trace.idle_copies()
+    )
