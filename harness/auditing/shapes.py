@@ -16,15 +16,15 @@ SIZES, INNER_SIZES, EMPTY, RANKS = "sizes", "inner_sizes", "empty", "ranks"
 _Change = Callable[[torch.Tensor], torch.Tensor]
 _MOST_GROUPS = 2
 # One more is just past the edge of a block of any smaller power of two.
-_BLOCKS = (128, 1024)
+_BLOCKS = (128, 1024)  # Only along a row are blocks as long as the second.
 _MOST_GROWN = 1 << 16  # Elements.
 
 
 def guesses(call: FrozenCall, is_interpreted: bool) -> Iterator[Guess]:
-    """Triton's interpreter takes milliseconds for each row, so with it only rows grow long."""
+    """Rows are dear: attention squares their number, and Triton's interpreter takes them singly."""
+    too_many = _BLOCKS if is_interpreted else _BLOCKS[1:]
     for guess in _all_guesses(call):
-        is_edge = (guess.size or 0) - 1 in _BLOCKS
-        if not (is_interpreted and is_edge and _rows(guess.call) > _rows(call)):
+        if (guess.size or 0) - 1 not in too_many or _rows(guess.call) <= _rows(call):
             yield guess
 
 

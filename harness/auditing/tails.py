@@ -1,5 +1,6 @@
 """Finds the elements that a kernel skips at some sizes, as `n // BLOCK` blocks do."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
@@ -44,6 +45,10 @@ def _follow(before: Tensors, after: Tensors, given: FrozenCall, guess: Guess) ->
     is_slightly_larger = any(old < new < 2 * old for old, new in changes)
     if is_slightly_larger and all(each.shape == after[path].shape for path, each in before.items()):
         return False  # A window may not have been filled yet.
+    kept = {1, *(size for view in guess.call.views.values() for size in view.shape)}
+    gone = {old for old, _ in changes} - kept
+    if any(gone & set(each.shape) for each in after.values()):
+        return False  # A window of a fixed size, as in `x[..., :8]`.
     return all(
         each.dim() == after[path].dim()
         and all(
@@ -71,21 +76,35 @@ def _skipped(call: FrozenCall, resized: Sequence[str]) -> list[str]:
     for path, each in _results(call, garbage=0x41).items():
         if tuple(each.shape) in shapes and not _same(each, plain[path]):
             found.append(f"leaves a part of `{path}` unwritten")
+    if Forward.of(call).has_drawn:  # Dropout skips elements by chance.
+        return found
     floats = [x for x in resized if call.views[x].dtype.is_floating_point]
-    if read := [path for path in floats if path not in call.mutated]:
-        moved = (_results(call, _with_last(call, read, sign)) for sign in (1, -1))
-        if plain and all(_same(each[path], plain[path]) for each in moved for path in plain):
-            found.append(f"ignores the last element of `{read[0]}`")
+    read = [path for path in floats if path not in call.mutated]
+    if read and plain and _ignores_last(call, read, plain):
+        found.append(f"ignores the last element of `{read[0]}`")
     for path in (path for path in floats if path in call.mutated):
-        starts = [_with_last(call, [path], sign) for sign in (1, -1)]
+        # Rounding can swallow a small update of a large number, but not one of zero.
+        starts = [_with_last(call, [path], sign) for sign in (1, -1, 0)]
         ends = [_results(call, {path: each[path].clone()})[argument_path(path)] for each in starts]
         if all(_last(end) == _last(start[path]) for start, end in zip(starts, ends, strict=True)):
             found.append(f"does not write the last element of `{path}`")
     return found
 
 
-def _with_last(call: FrozenCall, paths: Sequence[str], sign: int) -> Tensors:
-    """These arguments, with a last element that is far beyond the others."""
+def _ignores_last(call: FrozenCall, paths: Sequence[str], plain: Tensors) -> bool:
+    def shows(sign: float) -> bool:
+        moved = _results(call, _with_last(call, paths, sign))
+        return not all(_same(moved[path], plain[path]) for path in plain)
+
+    if shows(1) or shows(-1):
+        return False
+    with suppress(Exception):  # It may refuse NaN.
+        return not shows(math.nan)  # Only NaN survives a weight that has underflowed to zero.
+    return True
+
+
+def _with_last(call: FrozenCall, paths: Sequence[str], sign: float) -> Tensors:
+    """These arguments, with `sign` times a number far beyond the others as the last element."""
     tensors = {path: each for path, each in call.tensors().items() if path in paths}
     for each in tensors.values():
         largest = float(widened(each).abs().nan_to_num(0, 0).max())

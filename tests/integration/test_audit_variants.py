@@ -129,6 +129,30 @@ def test_pooling_drops_a_tail_by_design():
     assert in_eager(pool, only=["inner_sizes"]).ok
 
 
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        lambda x: torch.where(torch.rand(x.shape) < 0.5, x, 0),
+        lambda x: (x / 4).cumprod(-1),
+        lambda x: (x * 0.5 ** torch.arange(x.shape[-1])).sum(-1),
+        lambda x: x[..., :4].clone(),
+    ],
+    ids=["dropout", "underflow", "decay", "fixed slice"],
+)
+def test_a_last_element_that_hardly_counts_is_no_lost_tail(kernel):
+    report = in_eager(made(kernel, kernel), only=["inner_sizes", "sizes"])
+    assert report.ok and "inner size 1025 in place of 4 for `x`" in report.variants, report
+
+
+def test_a_kernel_that_refuses_nan_still_loses_its_tail():
+    def kernel(x):
+        assert x.isfinite().all()
+        return x[..., : in_blocks(x.shape[-1], False)].sum(-1)
+
+    wrong = made(kernel, lambda x: x.new_empty(x.shape[:-1]))
+    assert "ignores the last element" in faults(in_eager(wrong, only=["inner_sizes"]))
+
+
 def test_a_vmap_rule_must_agree_with_a_loop():
     def with_rule(rule):
         summed = made(lambda x: x.cumsum(-1).contiguous())

@@ -9,11 +9,14 @@ import sys
 import faults_in_torch
 import pytest
 import torch
+from functorch.compile import make_boxed_func, nop
+from torch._dynamo.backends.common import aot_autograd
 
 from harness import DeclarationError, fuzz
 from harness.diagnose.reproducer.confirming import Reproducer
 from harness.fuzzing import worker
 from harness.fuzzing.board import Board
+from harness.fuzzing.drawing_programs import batch, programs
 from harness.fuzzing.shrinking import shrink
 from harness.fuzzing.steering import Steering, plan
 from harness.fuzzing.syntax import LATER_CALLS, Expr, Input, OpCall, Program
@@ -251,3 +254,15 @@ def test_a_fault_in_a_later_call_is_found_and_keeps_that_call_when_shrunk():
 
     assert fails(program) and not fails(program.but(later="the same tensors"))
     assert shrink(program, fails).later == "larger"
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_a_fault_in_the_backward_pass_alone_is_found(factor):
+    def scales(graph, _):
+        return make_boxed_func(lambda *args: [x if x is None else x * factor for x in graph(*args)])
+
+    backend = aot_autograd(fw_compiler=nop, bw_compiler=scales)
+    target = fuzz(gradients=True, backend=backend, modes="static-v2-default")
+    drawn = batch(programs(max_statements=1, overlapping=False, gradients=True), "seed")[:4]
+    outcomes = [Trial(target, each, target.modes[0]).outcome_here() for each in drawn]
+    assert any(each.symptoms for each in outcomes) == (factor != 1)

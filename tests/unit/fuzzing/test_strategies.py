@@ -91,6 +91,14 @@ def test_a_program_runs_in_eager_and_survives_storage(program):
     assert len(program.statements) <= 4 and "overlapping arguments" not in traits(program)
 
 
+@examples(20)
+@given(programs(gradients=True))
+def test_a_program_with_gradients_has_a_backward_pass(program):
+    assert evaluate(program).has_gradients
+    assert any(each.requires_grad for each in program.inputs())
+    assert Program.from_bytes(program.to_bytes()) == program
+
+
 @examples(5)
 @given(programs(overlapping=True))
 def test_overlapping_arguments_are_labelled(program):
