@@ -48,7 +48,7 @@ def test_a_variant_that_eager_refuses_is_skipped_and_counted():
 
     report = audited(checks)
     assert report.ok and "must be contiguous" in report.skipped["transposed `x`"]
-    assert "3 skipped" in str(report)
+    assert "no rows for `x`" in report.skipped and "4 skipped" in str(report)
 
 
 def test_a_kernel_that_ignores_the_offset():

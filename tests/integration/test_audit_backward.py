@@ -117,9 +117,11 @@ def test_rounding_with_a_straight_through_formula_is_listed(scale):
     assert report.ok and "the forward is flat" in gaps(report), report
 
 
-def test_fine_rounding_with_a_gradient_of_zero_is_no_fault():
-    rounds = trained(lambda x: x.round(decimals=3).contiguous(), lambda g, x: g * 0)
-    assert in_eager(rounds, needing_grad(), only=["dtypes"]).ok
+@pytest.mark.parametrize("decimals", [2, 3, 4])
+def test_fine_rounding_with_a_gradient_of_zero_is_no_fault(decimals):
+    rounds = trained(lambda x: x.round(decimals=decimals).contiguous(), lambda g, x: g * 0)
+    report = in_eager(rounds, needing_grad(), only=["dtypes", "inner_sizes"])
+    assert report.ok, report
 
 
 def test_a_formula_that_differs_on_purpose_can_be_declared():

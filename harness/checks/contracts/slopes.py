@@ -39,6 +39,7 @@ class Slope:
     size: float  # The norm of the terms of `numerical`.
     bend: float  # That of the second differences: curvature, kinks, jumps and rounding.
     noise: float
+    own_noise: float  # In the elements that moved.
 
     @property
     def error(self) -> float:
@@ -66,6 +67,8 @@ def judge(slopes: Sequence[Slope]) -> tuple[Verdict, Slope | None]:
     reaches = [(x.numerical, x.error + 4 * x.step * x.size) for x in slopes]
     low = max((centre - reach for centre, reach in reaches), default=0)
     is_smooth = low <= min((centre + reach for centre, reach in reaches), default=0)
+    if moving and not any(each.analytic for each in slopes):
+        is_smooth &= not _has_stairs(moving, slopes[-1])  # Zero is right for those.
     for one, other in reversed(list(itertools.pairwise(slopes))):
         if not math.isfinite(one.analytic):
             if not moving or (is_smooth and one.is_straight and other.is_straight):
@@ -81,6 +84,14 @@ def judge(slopes: Sequence[Slope]) -> tuple[Verdict, Slope | None]:
     is_telling = any(each.agrees(abs(each.numerical) / 3) for each in moving or slopes)
     is_doubted = any(each.is_straight and abs(each.gap) > each.error for each in slopes)
     return Verdict.AGREES if is_telling and not is_doubted else Verdict.UNKNOWN, None
+
+
+def _has_stairs(moving: Sequence[Slope], finest: Slope) -> bool:
+    """Whether what looks like a ramp jumps or stands still up close, more than rounding does."""
+    closer = itertools.dropwhile(lambda each: not each.is_straight, moving)
+    jumps = any(not each.is_straight and each.bend > 8 * each.own_noise for each in closer)
+    missed = 0 if finest.size else moving[-1].size * finest.step / moving[-1].step
+    return jumps or missed > 8 * moving[-1].own_noise
 
 
 def flat(values: Tensor) -> Tensor:
@@ -158,8 +169,8 @@ class Slopes:
             gradient = point.gradients[root][path]
             return delta * (0 if gradient is None else gradient[moved])
 
-        own = terms(self.point)
-        noise = float(middle.norm() / 2) * torch.finfo(self.dtypes[root]).eps
+        own, eps = terms(self.point), torch.finfo(self.dtypes[root]).eps
+        noise = float(middle.norm() / 2) * eps
         noise += (
             float(own.nan_to_num(0, 0, 0).norm()) * torch.finfo(self._arguments[path].dtype).eps
         )
@@ -167,9 +178,11 @@ class Slopes:
             _norm(weights * each.values[root][counted] - middle) + _norm(terms(each) - own)
             for each in self._reruns or ()
         ]
+        jitter = [weights * each.values[root][counted] - middle for each in self._reruns or ()]
+        own_noise = max(_norm(each[high != low]) for each in (middle * eps / 2, *jitter))
         sums = (high - low).sum(), own.sum(), (high - low).norm(), (high + low - 2 * middle).norm()
-        numerical, analytic, size, bend = (float(each) / (2 * step) for each in sums)
-        return Slope(step, numerical, analytic, size, bend, max([noise, *spreads]) / (2 * step))
+        figures = (*sums, max([noise, *spreads]), own_noise)
+        return Slope(step, *(float(each) / (2 * step) for each in figures))
 
     def _move(self, path: str, direction: Tensor, step: float) -> tuple[Tensor, Tensors | None]:
         """The argument after the step, as its dtype holds it, and the results there."""
