@@ -61,6 +61,7 @@ _TRAINING = [
     *select("v2-default", AOT_EAGER.modes),
     *select("dynamic-v2-default", INDUCTOR.modes),
 ]
+_MOST_TRACED_OPS = 100  # Beyond this a compile takes many seconds, and an audit makes some forty.
 
 
 @points_at_user
@@ -215,8 +216,19 @@ class Auditor:
         spec = replace(
             spec, tolerance=_by_dtype(spec.tolerance, call), autocast=call.autocast_dtype
         )
+        is_long = screening.traced_ops > _MOST_TRACED_OPS and not self.uses_every_mode
+        if is_long:
+            text = (
+                f"{call.name} runs {screening.traced_ops:,} ops, so only its plain call and its "
+                f"backward pass were compiled, in {len(_TRAINING)} modes. `audit` with modes= "
+                "compiles every program."
+            )
+            add_unchecked(report.unchecked, [Unchecked("not_run", text)], EAGER)
         for use in uses_of(screening):
-            modes = self._modes(use, spec)
+            if is_long and use.title not in (PLAIN, WITH_BACKWARD):
+                report.skipped[prefix + use.title] = "the function is long"
+                continue
+            modes = _TRAINING if is_long else self._modes(use, spec)
             if use.title == WITH_BACKWARD and not modes:
                 text = f"No mode has a backward pass, so that of {call.name} was not compiled."
                 add_unchecked(report.unchecked, [Unchecked("gradient", text)], EAGER)

@@ -50,6 +50,7 @@ class Screening:
     is_repeatable: bool = True
     unsent: str = ""  # Why nothing but the given call can be run.
     needs_gpu: bool = False  # Even the given call.
+    traced_ops: int = 1
     _is_interpreted: bool = False
     _derivatives: tuple[str, ...] = ()
     _in_variants: list[tuple[Finding, str, str]] = field(default_factory=list)  # Title and word.
@@ -72,7 +73,7 @@ class Screening:
             self.needs_gpu = found.needs_gpu
             return found.reason if found.needs_gpu else f"it raised {found.reason}"
         self.call, breaches = call.writing(found.written), found.breaches
-        self._is_interpreted = found.is_interpreted
+        self._is_interpreted, self.traced_ops = found.is_interpreted, found.traced_ops
         self.others.breaches += [each for each in breaches if each.code == rules.NO_FORMULA]
         self.breaches += [each for each in breaches if each.code != rules.NO_FORMULA]
         self.ran.append("the call as given")

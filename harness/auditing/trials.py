@@ -11,6 +11,7 @@ import torch
 
 from harness._torch.devices import is_poisoned
 from harness._torch.isolation import isolated
+from harness._torch.ops.dispatching import Dispatched, EveryOp
 from harness._torch.triton.interpreter import has_launched, interpreting_triton
 from harness.auditing.arguments import DTYPES
 from harness.auditing.guess import Guess, listed
@@ -22,6 +23,7 @@ from harness.checks.contracts.calls import FrozenCall
 from harness.checks.contracts.derivative import check_derivative
 from harness.checks.contracts.examining import RefusedError, examine
 from harness.checks.contracts.forward import FormulaError, Forward, random_cotangents, side_of
+from harness.checks.contracts.functions import Function
 from harness.checks.contracts.rules import Contracts, breach
 from harness.compare.agreement import Agreement
 from harness.compare.snapshot import GRADIENT, unstable_bytes
@@ -71,6 +73,7 @@ class Examined:
     breaches: list[Finding]
     written: list[str]  # The arguments that a function is seen to write.
     is_interpreted: bool  # Whether it launches Triton kernels on the CPU.
+    traced_ops: int  # How many a compiler would see.
 
 
 def examine_given(call: FrozenCall) -> Examined:
@@ -83,7 +86,23 @@ def examine_given(call: FrozenCall) -> Examined:
     if not {each.code for each in found} & rules.CORRUPTING:
         with suppress(Exception):  # torch refuses `out=` with gradients by itself.
             found += backward.missing_formula(call)
-    return Examined(found, written, has_launched())
+    return Examined(found, written, has_launched(), _traced_ops(call))
+
+
+def _traced_ops(call: FrozenCall) -> int:
+    if not isinstance(call.op, Function):
+        return 1
+    count = 0
+
+    def around(made: Dispatched) -> object:
+        nonlocal count
+        before, result = count, made.run(made.args, made.kwargs)
+        count = before + 1  # Without those inside a kernel.
+        return result
+
+    with suppress(Exception):  # The other checks say why.
+        Forward.of(call, EveryOp(around))
+    return count
 
 
 def is_repeatable(call: FrozenCall, tolerance: Tolerance) -> bool:

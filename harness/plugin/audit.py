@@ -74,6 +74,9 @@ class AuditSession:
     def _audit(self, recorder: Recorder) -> None:
         ops, terminal = self._results.ops, self._config.pluginmanager.get_plugin("terminalreporter")
         ops.update((name, OpResult()) for name in recorder.ops())
+        for name, calls in recorder.calls.items():  # This stands if the audits are interrupted.
+            is_kept = calls.to_audit or calls.to_check
+            ops[name].left_out = "the run ended first" if is_kept else calls.left_out
         strict = self._config.getoption("--harness-audit-strict")
         blame = not self._config.getoption("--harness-no-blame")
         unsupported = self._config.getini("harness_audit_unsupported")

@@ -1,10 +1,13 @@
 """Audits of autograd Functions and plain callables, and the calls that tests make to them."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 from auditing import audited, faults, flat, gaps, in_eager, matrix
 
 from harness import DeclarationError, audit, op
+from harness.auditing.compiling import UseRun, Verdicts
 
 
 def scaling(factor=2, marks=None):
@@ -75,8 +78,24 @@ def test_a_graph_break_is_listed_and_a_miscompile_fails():
 
     report = audited(breaks, only=[])
     assert report.ok and "is not compiled as one graph" in gaps(report), report
+    assert "graph_break()" in gaps(report)
     report = audited(lambda x: x + torch.compiler.is_compiling(), only=[])
     assert "the plain call" in faults(report)
+
+
+@pytest.mark.parametrize("is_opaque", [False, True])
+def test_a_long_function_is_compiled_less_and_says_so(monkeypatch, is_opaque):
+    def long(x):
+        for _ in range(101):
+            x = x + 1
+        return x
+
+    compiled = []
+    monkeypatch.setattr(UseRun, "run", lambda self: compiled.extend(self.spec.modes) or Verdicts())
+    inner = op("(Tensor x) -> Tensor", fake=torch.empty_like)(long) if is_opaque else long
+    report = audited(lambda x: inner(x), modes=None, only=[])
+    assert ("runs 101 ops" in gaps(report)) == ("called twice" in report.skipped) != is_opaque
+    assert len(compiled) > 16 if is_opaque else len(compiled) == 6
 
 
 def test_keywords_for_apply_are_refused():
@@ -142,4 +161,16 @@ def test_a_package_is_recorded_with_its_gradients_and_autocast(project, monkeypa
             r"shipped::served .* ok",
             r"  shipped.Idle",
         ]
+    )
+
+
+def test_an_interrupted_audit_does_not_say_that_no_test_made_the_calls(project, monkeypatch):
+    monkeypatch.setattr(
+        "harness.auditing.auditing.Auditor.audit", Mock(side_effect=KeyboardInterrupt)
+    )
+    project.write("ended.py", PACKAGE.replace("shipped", "ended"), prelude="")
+    project.write("test_ended.py", TESTS.replace("shipped", "ended"), prelude="")
+    result = project.pytester.runpytest_inprocess("--harness-audit=ended", no_reraise_ctrlc=True)
+    result.stdout.re_match_lines(
+        [r"ended.Half .* not audited: the run ended first", "  ended.Idle"]
     )

@@ -32,7 +32,10 @@ _ARTIFACTS = {
     "aot_graphs": ("aot", logging.INFO),
     "post_grad_graphs": ("post_grad", logging.DEBUG),
 }
-_BREAK = re.compile(r"Graph break.* in user code at (.+)\n(?:Graph Break Reason: )?(.*)")
+_BREAK = re.compile(
+    r"Graph break.* in user code at (.+)\n"
+    r"(?:Graph Break Reason: )?(?:Encountered graph break when .*\s+)?(.*)"
+)
 _Listener = Callable[[logging.LogRecord], None]
 _active: list["Capture"] = []
 
