@@ -6,17 +6,18 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
-from torch._dynamo.decorators import skip
 from torch.autograd import Function
 from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
+from torch.autograd.graph import Node
 
 from harness._torch.patches import Patch
 
 FunctionClass = type[Function]
-# Gets the class, its arguments and a function that makes the call, and returns the call's result.
-Around = Callable[[FunctionClass, tuple[Any, ...], Callable[[], Any]], Any]
+# Gets the class, its arguments, a function that makes the call and its node. Returns the result.
+Around = Callable[[FunctionClass, tuple[Any, ...], Callable[[], Any], Node], Any]
 
 
 @dataclass(frozen=True)
@@ -60,16 +61,33 @@ def has_own_vmap(function: FunctionClass) -> bool:
 def intercepting_functions(
     wanted: Callable[[FunctionClass], bool], around: Around
 ) -> Iterator[None]:
-    """Calls `around` in the place of each `apply`, even one that was bound to a name earlier."""
-    outer = vars(_SingleLevelFunction).get("apply") or vars(torch._C._FunctionBase)["apply"]
-    report = torch.compiler.disable(around)
+    """Calls `around` in the place of each `forward`, in the grad mode of its caller.
 
-    @skip
-    def apply(function: FunctionClass, /, *args: Any, **kwargs: Any) -> Any:
-        proceed = functools.partial(outer.__get__(None, function), *args, **kwargs)
-        return report(function, args, proceed) if wanted(function) and not kwargs else proceed()
+    `apply` may be in C, and bound to a name long ago. But it makes a node just before it looks up
+    `forward`, so that is replaced for this one call, and Dynamo never sees the replacement.
+    """
 
-    with Patch.APPLY.replace(classmethod(apply)):
+    def made(node: Any) -> None:
+        function: Any = getattr(node, "_forward_cls", None)
+        if function is None or not wanted(function):
+            return
+        own, is_enabled = function.forward, torch.is_grad_enabled()
+        if getattr(own, "__module__", None) == __name__:  # Another thread is about to call it.
+            return
+        skipped = int(function.setup_context is _SingleLevelFunction.setup_context)
+
+        def forward(*args: Any) -> Any:
+            patch.stop()
+            proceed = torch.no_grad()(functools.partial(own, *args))
+            with torch.set_grad_enabled(is_enabled):
+                return around(function, args[skipped:], proceed, node)
+
+        patch = mock.patch.object(
+            function, "forward", staticmethod(torch.compiler.disable(forward))
+        )
+        patch.start()
+
+    with Patch.NODE.replace(torch.compiler.disable(made)):
         yield
 
 

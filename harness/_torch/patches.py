@@ -63,7 +63,7 @@ class Patch(Enum):
     # Seeing ops.
     OVERLOAD = "torch._ops:OpOverload.__call__", _REQUIRED, "sees the calls of custom ops"
     PACKET = "torch._ops:OpOverloadPacket.__call__", _REQUIRED, "sees the calls of custom ops"
-    APPLY = "torch.autograd.function:_SingleLevelFunction.apply", _REQUIRED, "sees Functions"
+    NODE = "torch.autograd.function:BackwardCFunction.__init__", _REQUIRED, "sees Functions"
     LOG_SWITCH = "logging:Logger.disabled", _OPTIONAL, "hides the errors of fake kernels"
     # Triton on the CPU.
     LAUNCH = "triton:JITFunction.run", _REQUIRED, "launches under the interpreter"

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.autograd.graph import Node
 
 from harness._torch.autograd import FunctionClass, all_function_classes, intercepting_functions
 from harness._torch.ops.interception import Args, Kwargs, intercepting, unobserved
@@ -61,7 +62,7 @@ class Recorder:
             stack.enter_context(
                 intercepting(lambda op: op.namespace in self.namespaces, self._around)
             )
-            stack.enter_context(intercepting_functions(self._is_wanted, self._around_apply))
+            stack.enter_context(intercepting_functions(self._is_wanted, self._around_forward))
             if not torch.accelerator.is_available():  # Then the tests' launches would only raise.
                 stack.enter_context(interpreting_triton("cpu"))
             yield
@@ -69,11 +70,18 @@ class Recorder:
     def _is_wanted(self, function: FunctionClass) -> bool:
         return any(f"{function.__module__}.".startswith(f"{each}.") for each in self.namespaces)
 
-    def _around_apply(self, function: FunctionClass, args: Args, proceed: Callable[[], Any]) -> Any:
-        return self._around(Function.of(function, len(args), ()), args, {}, proceed)
+    def _around_forward(
+        self, function: FunctionClass, args: Args, proceed: Callable[[], Any], node: Node
+    ) -> Any:
+        return self._around(Function.of(function, len(args), ()), args, {}, proceed, node)
 
     def _around(
-        self, op: Op | Function, args: Args, kwargs: Kwargs, proceed: Callable[[], Any]
+        self,
+        op: Op | Function,
+        args: Args,
+        kwargs: Kwargs,
+        proceed: Callable[[], Any],
+        own_node: Node | None = None,
     ) -> Any:
         with unobserved():
             kept = self._freeze(op, args, kwargs) if os.getpid() == self._process else None
@@ -82,7 +90,8 @@ class Recorder:
         if kept:
             self._keep(*kept)
         if (name := op.name()) not in self._differentiated and would_differentiate(args, kwargs):
-            for node in filter(None, (each.grad_fn for each in plain_tensors(result))):
+            nodes = [own_node] if own_node else [each.grad_fn for each in plain_tensors(result)]
+            for node in filter(None, nodes):
                 node.register_prehook(lambda _: self._differentiated.add(name))
         return result
 

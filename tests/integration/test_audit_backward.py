@@ -180,6 +180,16 @@ def test_what_a_formula_returns_and_writes(formula, text):
     assert text in faults(in_eager(trained(square, formula), needing_grad()))
 
 
+def test_a_gradient_may_be_summed_only_in_part():
+    def inputs():
+        return torch.randn(3, 4, requires_grad=True), torch.tensor(2.0, requires_grad=True)
+
+    def formula(g, x, w):
+        return g * w, (g * x).sum(-1, keepdim=True)
+
+    assert in_eager(trained(lambda x, w: (x * w).contiguous(), formula, TWO_IN), inputs).ok
+
+
 def test_those_can_be_declared():
     for formula, word in [
         (overwrites_cotangent, "shared_cotangent"),

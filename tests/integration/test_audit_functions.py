@@ -7,6 +7,7 @@ import torch
 from auditing import audited, faults, flat, gaps, in_eager, matrix
 
 from harness import DeclarationError, audit, op
+from harness._torch.autograd import intercepting_functions
 from harness.auditing.compiling import UseRun, Verdicts
 
 
@@ -96,6 +97,37 @@ def test_a_long_function_is_compiled_less_and_says_so(monkeypatch, is_opaque):
     report = audited(lambda x: inner(x), modes=None, only=[])
     assert ("runs 101 ops" in gaps(report)) == ("called twice" in report.skipped) != is_opaque
     assert len(compiled) > 16 if is_opaque else len(compiled) == 6
+
+
+def test_calls_are_seen_in_each_style_and_nothing_else_changes():
+    class Separate(torch.autograd.Function):
+        generate_vmap_rule = True
+        forward = staticmethod(lambda x, by: x * by)
+        setup_context = staticmethod(lambda ctx, inputs, output: setattr(ctx, "by", inputs[1]))
+        backward = staticmethod(lambda ctx, grad: (grad * ctx.by, None))
+
+    class Inheriting(scaling()): ...
+
+    def around(function, args, proceed, node):
+        seen.append((function, args[1], torch.is_grad_enabled()))
+        result = proceed()
+        assert not result.requires_grad
+        return result
+
+    seen, functions = [], (Separate, Inheriting)
+    bound, before = [each.apply for each in functions], [dict(vars(each)) for each in functions]
+    x, by = scaled()
+    with intercepting_functions(functions.__contains__, around):
+        for apply in bound:
+            assert torch.autograd.grad(apply(x, by).sum(), x)[0].eq(by).all()
+            with torch.no_grad():
+                apply(x, by)
+        assert seen == [(each, by, grad) for each in functions for grad in (True, False)]
+        for run in (bound[1], torch.compiler.disable(bound[1])):
+            compiled = torch.compile(lambda x, run=run: run(x + 1, by), backend="aot_eager")
+            assert torch.autograd.grad(compiled(x).sum(), x)[0].eq(by).all()
+        assert torch.vmap(torch.func.grad(lambda x: bound[0](x, by).sum()))(x).eq(by).all()
+    assert [dict(vars(each)) for each in functions] == before
 
 
 def test_keywords_for_apply_are_refused():

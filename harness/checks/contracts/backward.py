@@ -135,8 +135,13 @@ def _misfit(forward: Forward, gradient: RawGradient) -> Iterator[Finding]:
     for each in others:
         with suppress(RuntimeError):
             shapes.add(tuple(torch.broadcast_shapes(each.shape, gradient.wanted_shape)))
+    is_broadcast = any(
+        len(shape) == len(gradient.shape)
+        and all(size in (1, whole) for size, whole in zip(gradient.shape, shape, strict=True))
+        for shape in shapes
+    )
     for what, is_fair, has, wanted, fix in (
-        ("shape", gradient.shape in shapes, [*gradient.shape], [*gradient.wanted_shape], "sums"),
+        ("shape", is_broadcast, [*gradient.shape], [*gradient.wanted_shape], "sums"),
         ("dtype", gradient.dtype in dtypes, gradient.dtype, gradient.wanted_dtype, "casts"),
     ):
         if not is_fair:

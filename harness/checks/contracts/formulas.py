@@ -47,12 +47,14 @@ def _differentiated_calls(cell: Cell) -> list[FrozenCall]:
                     calls[op.name()] = FrozenCall.of(op, args, kwargs)
         return proceed()
 
-    def around_apply(function: FunctionClass, args: Args, proceed: Callable[[], Any]) -> Any:
+    def around_forward(
+        function: FunctionClass, args: Args, proceed: Callable[[], Any], _: object
+    ) -> Any:
         return around(Function.of(function, len(args), ()), args, {}, proceed)
 
     with (
         intercepting(lambda op: is_custom(op) and not is_composite(op), around),
-        intercepting_functions(is_under_test, around_apply),
+        intercepting_functions(is_under_test, around_forward),
     ):
         try:
             cell.play_eager(cell.scenario.up_to(0), records=False)
