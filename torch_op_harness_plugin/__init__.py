@@ -33,6 +33,11 @@ _FLAGS = {
     "unchecked {list,fail}": "list what a cell did not check (default), or fail the cell for it",
     "audit NAME": "audit a namespace's ops, or a package's Functions, from the tests' calls",
     "audit-strict": "let the uses that torch miscompiles for any op fail an audit too",
+    "watch": "check the compiled calls that the tests make themselves against eager",
+    "watch-calls N": "check the first N calls of each graph, or all (default: 3)",
+    "watch-layouts N": "and N later ones with new sizes, strides or aliasing (default: all)",
+    "watch-memory MIB": "the most that those checks may hold (default: 8192)",
+    "watch-goldens": "watch, and hold each test's graphs against a golden",
     "fuzz SECONDS": "fuzz schemas and programs for this long, in place of running the tests",
     "fuzz-out DIR": "write each finding's case.py and repro.py under DIR (default: fuzz-findings)",
     "fuzz-known": "do not steer round the bugs in the catalogue",
@@ -43,6 +48,7 @@ _PARSING: dict[str, dict[str, Any]] = {
     "unchecked": {"choices": ["list", "fail"], "default": "list"},
     "report": {"action": "append", "default": []},
     "audit": {"action": "append"},
+    "watch-memory": {"type": int},
     "fuzz": {"type": float},
     "fuzz-out": {"default": "fuzz-findings"},
     "fuzz-seed": {"type": int},
@@ -112,6 +118,10 @@ def pytest_configure(config: pytest.Config) -> None:
         from harness.plugin.audit import AuditSession
 
         config.pluginmanager.register(AuditSession(config), "torch-op-harness-audit")
+    if config.getoption("--harness-watch") or config.getoption("--harness-watch-goldens"):
+        from harness.plugin.watch import WatchSession
+
+        config.pluginmanager.register(WatchSession(config), "torch-op-harness-watch")
     if config.getoption("--harness-fuzz") is not None:
         from harness.plugin.fuzz import FuzzSession
 

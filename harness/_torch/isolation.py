@@ -31,6 +31,7 @@ _SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
     (torch._C._get_cudnn_deterministic, torch._C._set_cudnn_deterministic),
     (precision.read_settings, precision.write_settings),
 ]
+_is_isolated = ContextVar("is_isolated", default=False)
 
 
 def read_switches() -> list[object]:
@@ -67,13 +68,26 @@ def generator_states() -> dict[str, int]:
 
 @contextmanager
 def generators_restored() -> Iterator[None]:
-    with ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(numpy.random.set_state, numpy.random.get_state())
-        stack.callback(torch.set_rng_state, torch.get_rng_state())
-        if _has_working_gpu():
-            stack.callback(_restore_gpus_generator, torch.cuda.get_rng_state())
+    restore = saved_generators()
+    try:
         yield
+    finally:
+        restore()
+
+
+def saved_generators() -> Callable[[], None]:
+    """A function that puts the global generators back as they are now."""
+    python, of_numpy, cpu = random.getstate(), numpy.random.get_state(), torch.get_rng_state()
+    gpu = torch.cuda.get_rng_state() if _has_working_gpu() else None
+
+    def restore() -> None:
+        random.setstate(python)
+        numpy.random.set_state(of_numpy)
+        torch.set_rng_state(cpu)
+        if gpu is not None:
+            _restore_gpus_generator(gpu)
+
+    return restore
 
 
 def _has_working_gpu() -> bool:
@@ -85,9 +99,15 @@ def _restore_gpus_generator(state: torch.Tensor) -> None:
         torch.cuda.set_rng_state(state)
 
 
+def is_isolated() -> bool:
+    """Whether what runs now is a cell, or other work of the harness."""
+    return _is_isolated.get()
+
+
 @contextmanager
 def isolated() -> Iterator[None]:
     with ExitStack() as stack:
+        stack.callback(_is_isolated.reset, _is_isolated.set(True))
         stack.callback(write_switches, read_switches())
         stack.callback(_restore_settings, _read_settings())
         stack.enter_context(warnings.catch_warnings())

@@ -54,6 +54,9 @@ class Patch(Enum):
     SETTING = "torch.utils._config_module:_ConfigEntry.env_value_force", _REQUIRED, "stops caching"
     BISECTOR = "torch._inductor.compiler_bisector:BACKENDS", _REQUIRED, "bisects lowerings alone"
     CUDA_GRAPH = "torch.cuda:CUDAGraph.replay", _REQUIRED, "sees that a CUDA graph was recorded"
+    # Watching a program.
+    FRAME = f"{_DYNAMO}.convert_frame:_compile", _REQUIRED, "sees each frame that is compiled"
+    GUARDS = f"{_DYNAMO}.guards:CheckFunctionManager.__init__", _REQUIRED, "keeps dropped guards"
     # Caches.
     FX_FOLDER = f"{_FX_CACHE}_get_tmp_dir", _REQUIRED, "gives a cell a cache of its own"
     AOT_FOLDER = f"{_AOT_CACHE}AOTAutogradCache._get_tmp_dir", _REQUIRED, "does so for AOTAutograd"

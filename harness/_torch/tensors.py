@@ -79,12 +79,23 @@ def with_parts(
     tensor: torch.Tensor, change: Callable[[torch.Tensor], torch.Tensor]
 ) -> torch.Tensor:
     """A wrapper subclass like this one, in which `change` has replaced each plain tensor."""
-    if not is_traceable_wrapper_subclass(tensor):
+    if not is_wrapper(tensor):
         return change(tensor)
-    names, context = tensor.__tensor_flatten__()
-    parts = {name: with_parts(getattr(tensor, name), change) for name in names}
-    rebuild: Callable[..., torch.Tensor] = type(tensor).__tensor_unflatten__
-    return rebuild(parts, context, tensor.shape, tensor.stride())
+    parts, rebuild = taken_apart(tensor)
+    return rebuild(
+        {n: with_parts(x, change) if isinstance(x, torch.Tensor) else x for n, x in parts.items()}
+    )
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    return is_traceable_wrapper_subclass(tensor)
+
+
+def taken_apart(wrapper: Any) -> tuple[dict[str, object], Callable[[Any], torch.Tensor]]:
+    """A wrapper subclass's parts, and a function that makes one like it from others."""
+    names, context = wrapper.__tensor_flatten__()
+    rebuild, layout = type(wrapper).__tensor_unflatten__, (wrapper.shape, wrapper.stride())
+    return {x: getattr(wrapper, x) for x in names}, lambda parts: rebuild(parts, context, *layout)
 
 
 def kernel_keys(op: Any, *arguments: object) -> Any:

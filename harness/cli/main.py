@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from harness.cli import watch
 from harness.cli.diff import TROUBLE, diff
 from harness.cli.goldens import edit_goldens
 from harness.goldens.migration import migrate
@@ -24,6 +25,14 @@ def _version(text: str) -> Version:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="harness", description="Tools of torch-op-harness.")
     commands = parser.add_subparsers(dest="command", required=True)
+    watch.add_arguments(
+        commands.add_parser(
+            "watch",
+            help="check a program's own torch.compile calls",
+            description="Run a program as it is, and compare its compiled calls with eager.",
+            epilog="Exits as the program does. With a finding, or no call checked, 0 becomes 1.",
+        )
+    )
     logs = commands.add_parser(
         "diff",
         help="compare two saved graph logs",
@@ -65,6 +74,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        if arguments.command == "watch":
+            return watch.watch(arguments, parser)
         if arguments.command == "diff":
             with not_collecting():
                 return diff(arguments.old, arguments.new, arguments.verbose)

@@ -35,6 +35,13 @@ def kept(memory: torch.Tensor) -> torch.Tensor:
     return earlier
 
 
+def revived(copy: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """New memory with the bytes of a `kept` copy, which goes on serving while they are the same."""
+    memory = copy_into(torch.empty_like(copy, device=device), copy)
+    _latest[memory.device, memory.data_ptr()] = copy
+    return memory
+
+
 def _copy(memory: torch.Tensor) -> torch.Tensor:
     if len(memory) > LARGE_BYTES and hasattr(mmap, "MADV_DONTNEED"):
         with suppress(OSError), tempfile.TemporaryFile() as file:  # A full disk leaves memory.

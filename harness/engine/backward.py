@@ -68,7 +68,8 @@ class Backward:
                 with under():
                     _backward(list(starts.values()), cotangents, retains_graph)
             return {
-                path + GRADIENT: _gradient(leaf, leaf.grad) for path, leaf in self.leaves.items()
+                path + GRADIENT: dense_gradient(leaf, leaf.grad)
+                for path, leaf in self.leaves.items()
             }
         finally:
             for leaf, grad in earlier:
@@ -92,7 +93,9 @@ class Backward:
 
     def gathered(self) -> dict[str, torch.Tensor]:
         found = self._gathered
-        return {path + GRADIENT: _gradient(x, found.get(path)) for path, x in self.leaves.items()}
+        return {
+            path + GRADIENT: dense_gradient(x, found.get(path)) for path, x in self.leaves.items()
+        }
 
 
 def _backward(roots: list[torch.Tensor], cotangents: list[torch.Tensor], retains: bool) -> None:
@@ -134,7 +137,7 @@ def _cotangent(root: torch.Tensor, path: str) -> torch.Tensor:
     return with_parts(root, draw)
 
 
-def _gradient(leaf: torch.Tensor, grad: torch.Tensor | None) -> torch.Tensor:
+def dense_gradient(leaf: torch.Tensor, grad: torch.Tensor | None) -> torch.Tensor:
     """The leaf's gradient, dense and contiguous. No gradient counts as zeros."""
     grad = with_parts(leaf, _zeros) if grad is None else grad
     with torch.no_grad():

@@ -1,14 +1,9 @@
 """Finds a case's state by what an eager run touches: storages, and the variables of functions."""
 
-import inspect
-import sys
-import traceback
 import types
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,51 +12,14 @@ from harness._torch.ops.dispatching import Dispatched, EveryOp, tensors_in
 from harness._torch.ops.interception import without_modes
 from harness._torch.ops.library import Op
 from harness._torch.tensors import fill_with_zeros
-from harness.compare.leaves import as_tensor, walk
+from harness.compare.leaves import as_tensor
 from harness.engine.arguments import Arguments
+from harness.engine.following import NO_STATE, WatchedVariable, profiling, users_line
 from harness.engine.kernel_habits import KernelHabits, Storage
 from harness.engine.state import Sighting, State
 from harness.reach.captured import Variable, variables_of_frame
 from harness.reach.restoring import Undo
 from harness.system.origins import Origin, origin_of_file
-
-_NO_STATE = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type)
-
-
-@dataclass
-class _Watched:
-    """A variable that a function has used in this run."""
-
-    variable: Variable
-    contents: dict[str, object]  # By path, when it was last looked at.
-    undo: Undo  # Of its binding and its containers.
-    ops: set[Op] = field(default_factory=set)  # Whose kernels use it.
-    changes: bool = False  # At each call.
-    undo_to_second_call: Undo | None = None  # Until that call has come to it.
-
-    @classmethod
-    def of(cls, variable: Variable) -> "_Watched":
-        contents, undo = dict(walk(variable.get(), "")), Undo()
-        undo.save_binding(variable)
-        for value in contents.values():
-            undo.save_container(value)
-        return cls(variable, contents, undo)
-
-    def changed(self) -> tuple[dict[str, object], list[str]]:
-        """Its contents now, and the paths at which they differ from the last look."""
-        was, now = self.contents, dict(walk(self.variable.get(), ""))
-        return now, [
-            path for path in {*now, *was} if now.get(path, self) is not was.get(path, self)
-        ]
-
-    def meet_again(self) -> None:
-        """Code that is not followed may set it for one call's length, before it is first seen."""
-        if self.undo_to_second_call and self.changed()[1]:
-            self.undo = self.undo_to_second_call
-        self.undo_to_second_call = None
-
-    def restore(self) -> None:
-        self.undo.close()
 
 
 class StateFinder:
@@ -75,7 +33,7 @@ class StateFinder:
         self._kernels: list[Op] = []  # Those that are running.
         self._entered: dict[types.CodeType, list[Variable]] = {}
         self._defined_in_run: set[types.CodeType] = set()
-        self._watched: dict[Hashable, _Watched] = {}
+        self._watched: dict[Hashable, WatchedVariable] = {}
         self._born: weakref.WeakKeyDictionary[Storage, int] = weakref.WeakKeyDictionary()
         self._sightings: weakref.WeakKeyDictionary[Storage, Sighting] = weakref.WeakKeyDictionary()
         self._late: weakref.WeakSet[Storage] = weakref.WeakSet()
@@ -105,12 +63,12 @@ class StateFinder:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        with EveryOp(self._dispatch, self._fill), _profiling(self._profile):
+        with EveryOp(self._dispatch, self._fill), profiling(self._profile):
             yield
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        with without_modes(), _profiling(None):
+        with without_modes(), profiling(None):
             yield
 
     @contextmanager
@@ -150,7 +108,7 @@ class StateFinder:
         fill_with_zeros(tensor)
 
     def _dispatch(self, call: Dispatched) -> Any:
-        with _profiling(None):  # The harness's own frames are many, and of no interest.
+        with profiling(None):  # The harness's own frames are many, and of no interest.
             return self._see(call)
 
     def _see(self, call: Dispatched) -> Any:
@@ -163,7 +121,7 @@ class StateFinder:
         def run() -> Any:
             if not call.facts.is_kernel:
                 return call.run(call.args, call.kwargs)
-            with self._running(call.op), _profiling(self._profile):
+            with self._running(call.op), profiling(self._profile):
                 return call.run(call.args, call.kwargs)
 
         result = self.habits.see(call, run) if self.habits else run()
@@ -183,7 +141,7 @@ class StateFinder:
         elif storage in self._made:
             self.state.reaches_made = True
         else:
-            self._sightings[storage] = Sighting.of(tensor, _users_line())
+            self._sightings[storage] = Sighting.of(tensor, users_line())
             self._undo.save_bytes(tensor)
 
     def _profile(self, frame: types.FrameType, event: str, _: object) -> None:
@@ -195,7 +153,7 @@ class StateFinder:
             self._defined_in_run.update(x for x in code.co_consts if isinstance(x, types.CodeType))
             is_module = code.co_name == "<module>"
             found = () if is_module else variables_of_frame(frame, code not in self._defined_in_run)
-            self._entered[code] = [x for x in found if not isinstance(x.get(), _NO_STATE)]
+            self._entered[code] = [x for x in found if not isinstance(x.get(), NO_STATE)]
         for variable in self._entered[code]:
             self._add(variable)
 
@@ -205,7 +163,7 @@ class StateFinder:
             return
         with without_modes():
             if key not in self._watched:
-                self._watched[key] = _Watched.of(variable)
+                self._watched[key] = WatchedVariable.of(variable)
                 self._undo.save_tensors(variable.get())
             self._watched[key].meet_again()
         if key in state.variables:
@@ -224,7 +182,7 @@ class StateFinder:
             was, (now, paths) = each.contents, each.changed()
             each.contents = now
             if not self._call:
-                each.undo_to_second_call = _Watched.of(each.variable).undo
+                each.undo_to_second_call = WatchedVariable.of(each.variable).undo
             if not paths or key in self.state.variables:
                 continue
             values = (side.get(path) for path in paths for side in (now, was))
@@ -241,22 +199,5 @@ class StateFinder:
                 }
 
 
-@contextmanager
-def _profiling(function: Callable[[types.FrameType, str, object], None] | None) -> Iterator[None]:
-    earlier = sys.getprofile()
-    sys.setprofile(function)
-    try:
-        yield
-    finally:
-        sys.setprofile(earlier)
-
-
 def _storages(values: Mapping[str, object]) -> list[Storage]:
     return [t.untyped_storage() for t in map(as_tensor, values.values()) if t is not None]
-
-
-def _users_line() -> str:
-    for frame, line in traceback.walk_stack(inspect.currentframe()):
-        if origin_of_file(frame.f_code.co_filename).is_under_test:
-            return f"used at {Path(frame.f_code.co_filename).name}:{line}"
-    return "used by torch"

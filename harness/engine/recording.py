@@ -96,7 +96,7 @@ class CallRecorder:
             plain_before=self._summaries,
             passed_on={p: sources[id(v)] for p, v in outputs.items() if id(v) in sources},
             captured=changed,
-            flags=_flags(outputs),
+            flags=flags_of(outputs),
         )
 
     def _changed(self, captured: Mapping[str, object]) -> Iterator[str]:
@@ -163,7 +163,7 @@ def _mark(value: object) -> object:
     return len(value) if isinstance(value, dict | list | set | deque) else 0
 
 
-def _flags(outputs: Mapping[str, object]) -> dict[str, Flags]:
+def flags_of(outputs: Mapping[str, object]) -> dict[str, Flags]:
     tensors = {path: each for path, each in outputs.items() if isinstance(each, torch.Tensor)}
     return {
         path: Flags(tensors[path].requires_grad, tensors[path].is_inference())

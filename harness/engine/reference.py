@@ -18,6 +18,7 @@ from harness.model.unchecked import Unchecked
 
 # As floats: zero, positive, negative and NaN, so that `relu`, `< 0` or `* 0` of garbage shows too.
 _FINITE, _NAN = (0x00, 0x41, 0xC1), 0xFF
+GARBAGE = (0, *_FINITE, _NAN)
 _NAME_THE_DEVICE = (
     "It runs with the GPU as the default device, which only the factory and the constructor have. "
     "Pass device=x.device where the function or a kernel makes a tensor."
@@ -76,16 +77,18 @@ def with_undefined(cell: Cell, eager: Observation) -> Observation:
 
     Each call comes back as it would be with zeros there, since its own garbage may have been NaN.
     """
-    probes = [play_with_garbage(cell, byte, eager) for byte in (0, *_FINITE, _NAN)]
+    probes = [play_with_garbage(cell, byte, eager) for byte in GARBAGE]
     calls = []
     for index, call in enumerate(eager.calls):
         twins = [probe.calls[index] for probe in probes]
-        backward = call.backward and _undefined(call.backward, *(x.backward or x for x in twins))
-        calls.append(replace(_undefined(call, *twins), backward=backward))
+        later = (each.backward or each for each in twins)
+        backward = call.backward and marked_undefined(call.backward, *later)
+        calls.append(replace(marked_undefined(call, *twins), backward=backward))
     return replace(eager, calls=tuple(calls))
 
 
-def _undefined(call: Call, again: Call, *others: Call) -> Call:
+def marked_undefined(call: Call, again: Call, *others: Call) -> Call:
+    """The call, with what its reruns under each of `GARBAGE` have left open."""
     reference = Snapshot(call.after.leaves, list(call.after.storages))
     filled = [each.after for each in others]
     # What varies even with the same garbage must not pass as uninitialised.
@@ -136,7 +139,11 @@ def play_with_garbage(
     reference: Observation | None = None,
     around: Callable[[Dispatched], object] | None = None,
 ) -> Observation:
+    return cell.play_eager(reference=reference, under=lambda: with_garbage(byte, around))
+
+
+def with_garbage(byte: int, around: Callable[[Dispatched], object] | None = None) -> EveryOp:
     def fill(tensor: torch.Tensor) -> None:
         storage_bytes(tensor).fill_(byte & 1 if tensor.dtype == torch.bool else byte)
 
-    return cell.play_eager(reference=reference, under=lambda: EveryOp(around, fill))
+    return EveryOp(around, fill)

@@ -9,6 +9,7 @@ from pathlib import Path
 from harness.goldens.certainty import declares_plainly
 from harness.goldens.paths import SUFFIX, possible_sources
 from harness.goldens.text import MAGIC
+from harness.model.watch import GOLDEN_FOLDER
 
 _BRANCHES = ast.If | ast.Try | ast.With | ast.For | ast.While | ast.Match
 
@@ -25,7 +26,8 @@ def find_orphans(
 ) -> Iterator[Orphan]:
     """Finds the orphans. `declared` has the cases of each module that this run imported."""
     for golden in sorted((project / "goldens").rglob(f"*{SUFFIX}")):
-        if golden in claimed or not is_ours(golden):
+        is_watched = golden.is_relative_to(project / "goldens" / GOLDEN_FOLDER)
+        if golden in claimed or is_watched or not is_ours(golden):
             continue
         sources = [path for path in possible_sources(golden, project) if path.is_file()]
         verdicts = [_is_gone(golden, source, declared.get(source)) for source in sources]

@@ -58,6 +58,11 @@ def settle_goldens(
     return news
 
 
+def record_goldens(updates: Sequence[CellGraphs]) -> GoldenNews:
+    """Records graphs that no case declares, so that none is ever an orphan."""
+    return _record(Inventory(), updates, [])
+
+
 def _record(inventory: Inventory, cells: Sequence[CellGraphs], whole: list[Path]) -> GoldenNews:
     news = GoldenNews()
     by_slot: dict[Slot, list[CellGraphs]] = {}

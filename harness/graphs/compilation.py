@@ -2,8 +2,9 @@
 
 import ast
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 from harness.graphs.canonical import Signature, canonical, numbered
 from harness.graphs.notes import Place
@@ -55,7 +56,17 @@ class Compilation:
     # Of an exported program, the user's name for each input, and which inputs are arguments.
     names: dict[str, str] = field(default_factory=dict)
     arguments: Sequence[str] = ()
+    function: str = ""  # Its name, where the compiles are of several.
     _parsed: dict[str, list[Graph]] = field(default_factory=dict, repr=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What a `Printout` needs of it."""
+        kept = {name: getattr(self, name) for name in ("logs", "raw_pieces", "function")}
+        return {**kept, "passes": list(map(asdict, self.passes))}
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> "Compilation":
+        return cls(**{**data, "passes": [PassRun(**each) for each in data["passes"]]})
 
     def add_pass(self, run: PassRun) -> None:
         last = self.passes[-1] if self.passes else None
@@ -160,7 +171,8 @@ class Printout:
                 is_whole = stage in STAGES[:2] or not (is_split or stage in BACKWARD_STAGES)
                 dynamo = each.traced(stage)
                 for index, graph in enumerate(each.graphs(stage)):
-                    name = each.passes[index].setting if stage in PASS_STAGES else self.name
+                    name = each.function or self.name
+                    name = each.passes[index].setting if stage in PASS_STAGES else name
                     signature = Signature(name, self.device, self.argument_order, dynamo, is_whole)
                     found.setdefault(stage, []).append((graph, signature))
         return found

@@ -65,7 +65,7 @@ def unclear_sources(dynamo: Graph, order: Sequence[str]) -> dict[str, str]:
     }
     uses = Counter(_name_of(source, order) for source in named.values())
     return {
-        name: _path(source)
+        name: source_path(source)
         for name, source in named.items()
         if uses[_name_of(source, order)] > 1 or _loses_characters(source)
     }
@@ -83,7 +83,7 @@ def size_origins(dynamo: Graph, order: Sequence[str]) -> dict[str, str]:
 
     def ranked(source: SizeSource) -> tuple[tuple[int, str], str]:
         name = _name_of(source.input, order)
-        spelled = _path(source.input) if _loses_characters(source.input) else name
+        spelled = source_path(source.input) if _loses_characters(source.input) else name
         return _position(name, order), spelled + source.query
 
     found = [(min(map(ranked, each)), symbol) for symbol, each in dynamo.sizes.items() if each]
@@ -97,7 +97,7 @@ def _name_of(source: str, order: Sequence[str]) -> str:
     return user_name(name, order) or name
 
 
-def _path(source: str) -> str:
+def source_path(source: str) -> str:
     """A source as the user would write it."""
     path = _TABLE_ENTRY.sub(r".\1", _ROOT.sub(r"\1", source))
     return _IMPORT.sub("", path)
@@ -105,7 +105,7 @@ def _path(source: str) -> str:
 
 def _loses_characters(source: str) -> bool:
     """Whether it has a key or an attribute that is no plain word, as `[-1]` and `._cache` are."""
-    steps = _STEP.findall(_path(source))
+    steps = _STEP.findall(source_path(source))
     return not all(_PLAIN_WORD.fullmatch("".join(each)) for each in steps)
 
 

@@ -27,6 +27,12 @@ CAUSES = {
     "noise": "differences within large rounding noise",
     "tolerance": "rounding noise that could not be measured",
     "expectation": "an expectation",
+    "unsafe": "graphs that cannot safely run twice",
+    "memory": "calls beyond the memory budget",
+    "twin": "calls that eager could not repeat",
+    "random": "values that depend on random numbers",
+    "guards": "dropped guards",
+    "process": "a process or a compile that could not be watched",
 }
 
 

@@ -13,13 +13,14 @@ from harness.model.errors import display_path
 from harness.model.report import REPLAYED, VARIANTS_HEADING, count
 from harness.plugin.faults import Faults
 from harness.plugin.logs import save_log
-from harness.plugin.report import report_paths, write_report
-from harness.plugin.stash import RECORD
+from harness.plugin.report import report_paths
+from harness.plugin.stash import RECORD, WATCHED
 from harness.plugin.update_goldens import is_update, runs_whole
 from harness.plugin.workers import replace_workers
 from harness.reporting.causes import group_cells
 from harness.reporting.cells import CellRecord, CellReport
 from harness.reporting.data import report_data
+from harness.reporting.files import write_report
 from harness.reporting.grid import grid
 from harness.reporting.group_lines import group_lines
 from harness.reporting.groups import Group
@@ -115,8 +116,11 @@ class HarnessSession:
 
     def _write_reports(self, session: pytest.Session) -> None:
         for path in report_paths(self._config):
-            updating = is_update(self._config)
-            data = report_data(self._cells.values(), self._groups, updating, session.exitstatus)
+            watched = self._config.stash.get(WATCHED, None)
+            cells = [*self._cells.values(), *(watched.cells() if watched else ())]
+            groups = group_cells(cells) if watched else self._groups
+            data = report_data(cells, groups, is_update(self._config), session.exitstatus)
+            data |= {"watch": watched.summary()} if watched else {}
             try:
                 write_report(path, data)
             except OSError as error:

@@ -5,7 +5,7 @@ import importlib
 import logging
 import re
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -63,6 +63,9 @@ class Capture:
     @property
     def log(self) -> str:
         return "\n".join(self._records)
+
+    def of_compile(self, compile_id: object) -> Compilation | None:
+        return self._by_id.get(compile_id)
 
     def current(self) -> Compilation | None:
         """The compilation that is going on. A backward graph or a piece may come long after it."""
@@ -138,8 +141,8 @@ class Capture:
 
     def add_break(self, record: logging.LogRecord) -> None:
         # A break inside a helper is met again for each of its callers.
-        if (found := _BREAK.match(record.getMessage())) and not _is_inside_an_op():
-            self.breaks.setdefault(found[1], found[2])
+        if (found := graph_break_in(record)) and not _is_inside_an_op():
+            self.breaks.setdefault(*found)
 
     def count(self) -> None:
         """Gives the last compile what was counted since, unless that was for a backward graph."""
@@ -209,6 +212,12 @@ def exporting() -> Iterator[None]:
         capture._is_exporting = False
 
 
+def graph_break_in(record: logging.LogRecord) -> tuple[str, str] | None:
+    """The file and line of a graph break, and its reason."""
+    found = _BREAK.match(record.getMessage())
+    return (found[1], found[2]) if found else None
+
+
 def _is_inside_an_op() -> bool:
     frames = traceback.walk_stack(None)
     return any(frame.f_code.co_filename == torch._ops.__file__ for frame, _ in frames)
@@ -233,13 +242,7 @@ def capturing(allows_breaks: bool = False, may_rewrite: bool = False) -> Iterato
     if allows_breaks:
         listeners["graph_breaks"] = logging.DEBUG, capture.add_break
     with ExitStack() as stack:
-        # Loggers are found by artifact, since their modules move between versions.
-        loggers = {log: log.rpartition(".__")[2] for log in log_registry.get_artifact_log_qnames()}
-        if missing := listeners.keys() - loggers.values():
-            raise UnsupportedTorchError(f"torch._logging has no artifact {min(missing)!r}")
-        for name, artifact in loggers.items():
-            if artifact in listeners:
-                stack.enter_context(_tapped(logging.getLogger(name), *listeners[artifact]))
+        stack.enter_context(tapping(listeners))
         stack.enter_context(intercepting_inductor(capture.around_inductor, capture.add_replay))
         stack.enter_context(Patch.RECOMPILE.wrap(capture.around_recompile))
         stack.enter_context(intercepting_passes(capture.around_pass))
@@ -251,6 +254,20 @@ def capturing(allows_breaks: bool = False, may_rewrite: bool = False) -> Iterato
             stack.enter_context(watching_backend(capture.current))
         yield capture
         capture.count()
+
+
+@contextmanager
+def tapping(listeners: Mapping[str, tuple[int, _Listener]]) -> Iterator[None]:
+    """Gives each listener the records of an artifact of TORCH_LOGS, from its level on."""
+    with ExitStack() as stack:
+        # Loggers are found by artifact, since their modules move between versions.
+        loggers = {log: log.rpartition(".__")[2] for log in log_registry.get_artifact_log_qnames()}
+        if missing := listeners.keys() - loggers.values():
+            raise UnsupportedTorchError(f"torch._logging has no artifact {min(missing)!r}")
+        for name, artifact in loggers.items():
+            if artifact in listeners:
+                stack.enter_context(_tapped(logging.getLogger(name), *listeners[artifact]))
+        yield
 
 
 @contextmanager

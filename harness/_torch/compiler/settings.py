@@ -1,8 +1,8 @@
 """The compiler's settings for one mode."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -112,12 +112,23 @@ def configured(
         stack.enter_context(CONFIGS["inductor"].patch(inductor))
         stack.enter_context(CONFIGS["dynamo"].patch({**limit, **configs.get("dynamo", {})}))
         stack.enter_context(CONFIGS["functorch"].patch(dict(configs.get("functorch", {}))))
-        for config, name in [*_forced_off(uses_caches), ("dynamo", _ONLY_FOR_SPEED)]:
+        stack.enter_context(_switched_off([*_forced_off(uses_caches), ("dynamo", _ONLY_FOR_SPEED)]))
+        stack.enter_context(without_bookkeeping())
+        torch.compiler.reset()
+        yield
+
+
+def without_caches() -> AbstractContextManager[None]:
+    return _switched_off(each for each in _forced_off(False) if each[1] != "suppress_errors")
+
+
+@contextmanager
+def _switched_off(settings: Iterable[tuple[str, str]]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for config, name in settings:
             if entry := CONFIGS[config]._config.get(name):
                 # A patch would lose to TORCHINDUCTOR_FX_GRAPH_CACHE=1 and to a backend's own.
                 stack.enter_context(Patch.SETTING.replace(False, on=entry))
-        stack.enter_context(without_bookkeeping())
-        torch.compiler.reset()
         yield
 
 

@@ -1,0 +1,43 @@
+"""The guards of a compiled frame, with those that the program has dropped."""
+
+from __future__ import annotations
+
+import inspect
+import re
+import types
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch._dynamo import eval_frame
+from torch._dynamo.guards import CheckFunctionManager, strip_local_scope
+
+
+@dataclass(frozen=True)
+class AllGuards:
+    _checker: Any
+    _is_filtered: bool
+
+    @classmethod
+    def of(cls, build: Callable[..., None], *args: Any, **kwargs: Any) -> AllGuards:
+        """Takes the arguments with which `build` has just made Dynamo's own."""
+        given = inspect.signature(build).bind(*args, **kwargs).arguments
+        if not given.get("guard_filter_fn"):
+            return cls(given["self"].guard_manager, False)
+        whole = CheckFunctionManager.__new__(CheckFunctionManager)
+        build(whole, given["f_code"], given["output_graph"])
+        return cls(whole.guard_manager, True)
+
+    def were_skipped(self, caller: types.FrameType) -> bool:
+        """Whether Dynamo has left some out of this call. `caller` is its frame around the graph."""
+        if self._is_filtered or eval_frame._stance.skip_guard_eval_unsafe:
+            return True
+        # With no callback before it, the program has called the compiled bytecode itself.
+        return caller.f_locals.get("prior", True) is None
+
+    def refusal(self, frame: types.FrameType) -> str:
+        """The guard that the frame's variables fail, if any."""
+        outcome = self._checker.check_verbose(dict(frame.f_locals))
+        failed = [] if outcome.result else outcome.verbose_code_parts or ["an unnamed guard"]
+        bare = (re.split(r"\s+#", strip_local_scope(each))[0].strip() for each in failed)
+        return " and ".join(list(dict.fromkeys(bare))[:3])

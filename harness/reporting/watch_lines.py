@@ -1,0 +1,108 @@
+"""A watched run as lines of text."""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+from harness.model.findings import Failure
+from harness.model.report import count
+from harness.model.unchecked import CAUSES
+from harness.model.watch import GraphRecord
+from harness.reporting.causes import group_cells
+from harness.reporting.group_lines import group_lines
+from harness.reporting.watched import WatchedRun
+
+_SHOWN = 5
+
+
+def sections(run: WatchedRun, width: int, whole: bool) -> Iterator[tuple[str, list[str]]]:
+    changes = [line for line, _ in group_lines(group_cells(run.golden_cells), width, whole, "")]
+    if any(each.outcome == "golden" for each in run.golden_cells):
+        changes.append("Accept the graphs with --update-goldens.")
+    parts = {
+        "watch: findings": list(_findings(run)),
+        "watch: goldens": [*changes, *run.news.lines, *run.news.errors],
+        "watch: not checked": list(_not_checked(run, whole)),
+        "watch": [*summary_lines(run.summary(), whole), _verdict(run)],
+    }
+    return ((title, lines) for title, lines in parts.items() if lines)
+
+
+def _causes(run: WatchedRun) -> list[list[tuple[GraphRecord, Sequence[Failure]]]]:
+    """The graphs that go wrong alike, each with the failures of that cause."""
+    causes: dict[Hashable, list[tuple[GraphRecord, Sequence[Failure]]]] = {}
+    for record in run.records:
+        by_cause: dict[Hashable, list[Failure]] = {}
+        for failure in record.failures:
+            by_cause.setdefault(_cause(record, failure), []).append(failure)
+        for key, failures in by_cause.items():
+            causes.setdefault(key, []).append((record, failures))
+    return list(causes.values())
+
+
+def _cause(record: GraphRecord, failure: Failure) -> Hashable:
+    first, blame = failure.findings[0], failure.blame
+    if failure.kind == "contract":
+        return tuple((each.op, each.code, each.subject) for each in failure.findings)
+    if blame and (blame.looks_like or blame.culprit):  # One bug or pass, whichever graph it meets.
+        return blame.stage, blame.culprit, *blame.looks_like
+    return record.title, blame and blame.stage, first.observed * (first.code == "guards")
+
+
+def _findings(run: WatchedRun) -> Iterator[str]:
+    for (record, failures), *others in _causes(run):
+        yield from "\n".join(map(str, failures)).splitlines()
+        if where := _where(record):
+            yield f"seen in {where}"
+        if others:
+            names = [*dict.fromkeys(f"{x.title} {_where(x)}".strip() for x, _ in others)]
+            listed = "; ".join(names[:_SHOWN]) + "; ..." * (len(names) > _SHOWN)
+            yield f"The same in {count(len(others), 'more graph')}: {listed}"
+        yield ""
+
+
+def _where(record: GraphRecord) -> str:
+    return ", ".join(filter(None, [record.test, record.process]))
+
+
+def _not_checked(run: WatchedRun, whole: bool) -> Iterator[str]:
+    for code, title in CAUSES.items():
+        said = [f"  {at}: {x}" if at else f"  {x}" for at, x in run.unchecked if x.code == code]
+        if said:
+            yield f"{title}:"
+            yield from _cut(said, None if whole else 2)
+
+
+def _cut(lines: list[str], most: int | None) -> list[str]:
+    rest = lines[most:] if most else []
+    return [*lines[:most], *[f"  and {len(rest)} more; -v lists them"] * bool(rest)]
+
+
+def summary_lines(summary: Mapping[str, Any], whole: bool = True) -> Iterator[str]:
+    graphs, calls, most = summary["graphs"], summary["calls"], None if whole else _SHOWN
+    checked, backward = summary["calls_checked"], summary["backward_passes_checked"]
+    yield (
+        f"{count(graphs, 'graph')}: {summary['graphs_checked']} checked, "
+        f"{graphs - summary['graphs_checked']} not. {count(calls, 'call')}: {checked} checked"
+        f"{f' ({backward} with gradients)' * bool(backward)}, {calls - checked} not."
+    )
+    breaks, recompiles = summary["graph_breaks"], summary["recompiles"]
+    yield count(len(breaks), "graph break") + (":" if breaks else ".")
+    yield from _cut([f"  {each['place']}: {each['reason']}" for each in breaks], most)
+    yield count(sum(each["times"] for each in recompiles), "recompile") + (
+        ":" if recompiles else "."
+    )
+    yield from _cut([f"  {each['function']}: {each['reason']}" for each in recompiles], most)
+    if summary["copies"]:
+        yield "The largest copies around mutating ops:"
+    for each in summary["copies"]:
+        yield f"  {each['bytes']:,} bytes for {each['argument']}, in {each['function']}"
+
+
+def _verdict(run: WatchedRun) -> str:
+    if not run.graphs:
+        return "Nothing was compiled with torch.compile, so nothing was checked. That is no pass."
+    if causes := _causes(run):
+        return f"{count(len(causes), 'finding')}."
+    if not any(each.checked for each in run.records):
+        return "No call was checked. That is no pass."
+    return "The checked calls did what eager does" + (", but the run fails." if run.failed else ".")

@@ -1,0 +1,1 @@
+"""Checks a program's own compiled calls, where they happen."""

@@ -1,0 +1,243 @@
+"""Keeps an eager twin from leaving a trace: finds the state that it reaches, and its effects."""
+
+import io
+import os
+import socket
+import sys
+import types
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+
+from harness._torch.isolation import generator_states
+from harness._torch.ops.dispatching import Dispatched, EveryOp, tensors_in
+from harness._torch.ops.interception import without_modes
+from harness._torch.ops.library import Op, coordinates, has_registered_effect
+from harness._torch.pytree import tree_leaves
+from harness._torch.tensors import fill_with_zeros, storage_bytes
+from harness.compare.leaves import as_tensor
+from harness.compare.memory import copy_into, equal, kept
+from harness.engine.following import NO_STATE, WatchedVariable, profiling, users_line
+from harness.engine.kernel_habits import KernelHabits, Storage
+from harness.engine.state import Sighting, State
+from harness.graphs.canonical import display_op_name
+from harness.reach.captured import variables_of_frame
+from harness.reach.restoring import Undo
+from harness.system.origins import Origin, origin_of_file
+from harness.watching.arguments import CannotCheckError
+
+_WRITES = ("write", "writelines", "send", "sendall", "sendto")
+
+
+class Bounds:
+    """What the twins of one call reach besides their arguments."""
+
+    def __init__(
+        self, follows_python: bool, spend: Callable[[int], None], see: Callable[[Dispatched], None]
+    ) -> None:
+        """`spend` is told the bytes of each piece of state, and `see` of each call of a kernel."""
+        self.state = State()
+        self.kernels: list[tuple[Op, str]] = []  # In order, each with its strings and integers.
+        self.draws = False
+        self._follows_python, self._spend, self._see = follows_python, spend, see
+        self._habits = KernelHabits(self.state)
+        self._own: weakref.WeakSet[Storage] = weakref.WeakSet()
+        self._random: weakref.WeakSet[Storage] = weakref.WeakSet()
+        self._is_all_random = False
+        self._found: weakref.WeakKeyDictionary[Storage, tuple[Sighting, torch.Tensor]]
+        self._found = weakref.WeakKeyDictionary()
+        self._generators: dict[torch.Generator, torch.Tensor] = {}
+        self._variables: dict[Hashable, WatchedVariable] = {}
+        self._entered: set[types.CodeType] = set()
+        self._depth = self._imports = 0
+
+    @contextmanager
+    def finding(self, own: Iterable[torch.Tensor]) -> Iterator[None]:
+        """Watches a run for the first time. `own` are the twins."""
+        self._own.update(each.untyped_storage() for each in own)
+        if self._follows_python and not (sys.getprofile() is None or callable(sys.getprofile())):
+            raise CannotCheckError("twin", "a profiler is running")
+        with EveryOp(self._dispatch, self._fill), self._following(True):
+            yield
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        named: dict[str, torch.Tensor] = {}
+        for sighting, _ in list(self._found.values()):
+            if (tensor := sighting.tensor()) is not None:
+                name = sighting.name
+                while name in named:
+                    name += "'"
+                named[name] = tensor
+        return named
+
+    def conclude(self, values: Mapping[str, object]) -> None:
+        """Fills in `state`, while the results of the run are still held."""
+        self._habits.end_call(values)
+
+    def is_random(self, value: object) -> bool:
+        tensor = as_tensor(value)
+        return self._is_all_random or (
+            self.draws and (tensor is None or tensor.untyped_storage() in self._random)
+        )
+
+    @contextmanager
+    def rewound(self) -> Iterator[None]:
+        """Sets the known state to what it was before the call, and on exit to what it is now."""
+        with Undo() as undo:
+            for each in self._variables.values():
+                undo.push(WatchedVariable.of(each.variable).undo)
+            undo.save_tensors([*self.tensors().values(), *self._generators])
+            self._rewind(self._found)
+            known = set(map(id, self._found)), set(self._variables)
+            try:
+                yield
+            finally:  # What this run has found is as it was found.
+                self._rewind([each for each in self._found if id(each) not in known[0]])
+
+    def _rewind(self, storages: Iterable[Storage]) -> None:
+        for generator, start in self._generators.items():
+            generator.set_state(start)
+        for sighting, start in [self._found[each] for each in storages]:
+            if (tensor := sighting.tensor()) is not None:
+                memory = storage_bytes(tensor)[: len(start)]
+                if len(memory) == len(start) and not equal(memory, start):
+                    copy_into(memory, start)
+
+    def undo_python_values(self, run_again: Callable[[], object] | None) -> None:
+        """Puts back what a first run has changed. A one-time set-up may not bear that, and stays.
+
+        What changes in a second run too is no set-up. Nor may one stay that holds a twin's tensors.
+        """
+        changed = {}
+        for each in self._variables.values():
+            now, paths = each.changed()
+            if any(
+                as_tensor(x.get(path)) is not None for path in paths for x in (now, each.contents)
+            ):
+                run_again = None
+            if paths:
+                changed[each.variable.key], each.contents = each, now
+        try:
+            if changed and run_again:
+                with self.rewound():
+                    run_again()
+                    changed = {key: each for key, each in changed.items() if each.changed()[1]}
+        finally:
+            for each in reversed(changed.values()):
+                each.restore()
+            for key, each in self._variables.items():
+                self._variables[key] = WatchedVariable.of(each.variable)
+
+    def _fill(self, tensor: torch.Tensor) -> None:
+        self.state.allocates = True
+        fill_with_zeros(tensor)
+
+    def _following(self, is_on: bool) -> Any:
+        return (
+            profiling(self._profile if is_on else None) if self._follows_python else nullcontext()
+        )
+
+    def _dispatch(self, call: Dispatched) -> Any:
+        with self._following(False):
+            if isinstance(call.op, Op):
+                _refuse_effects(call)
+            if call.facts.name == "lift_fresh":
+                self._own.update(each.untyped_storage() for each in call.tensors)
+            for tensor in call.tensors:
+                self._touch(tensor)
+            if call.facts.is_kernel and not self._depth:
+                self.kernels.append((call.op, words_of(call.args, call.kwargs)))
+                self._see(call)
+            return self._run(call)
+
+    def _run(self, call: Dispatched) -> Any:
+        def run() -> Any:
+            if not call.facts.is_kernel:
+                return call.run(call.args, call.kwargs)
+            self._depth += 1
+            try:
+                with self._following(True):
+                    return call.run(call.args, call.kwargs)
+            finally:
+                self._depth -= 1
+
+        may_draw, own_generators = call.facts.is_random or call.facts.is_kernel, []
+        if may_draw:
+            given = tree_leaves([call.args, call.kwargs])
+            own_generators = [each for each in given if isinstance(each, torch.Generator)]
+            for each in own_generators:
+                self._generators.setdefault(each, each.get_state())
+        before = may_draw and generator_states()
+        result = self._habits.see(call, run)
+        has_drawn = may_draw and generator_states() != before
+        self.draws |= has_drawn
+        made = [each.untyped_storage() for each in tensors_in(result)]
+        self._own.update(each for each in made if each not in self._found)
+        if has_drawn or (self.draws and any(map(self.is_random, call.tensors))):
+            touched = [*made, *(each.untyped_storage() for each in call.written)]
+            self._random.update([] if call.facts.is_view else touched)
+            self._is_all_random |= isinstance(result, int | float)  # As from `.item()`.
+        return result
+
+    def _touch(self, tensor: torch.Tensor) -> None:
+        storage = tensor.untyped_storage()
+        if storage not in self._own and storage not in self._found:
+            self._spend(storage.nbytes())
+            self._found[storage] = Sighting.of(tensor, users_line()), kept(storage_bytes(tensor))
+            # It may also be the result of something that the dispatcher has not shown.
+            self._random.update([storage] * self.draws)
+
+    def _profile(self, frame: types.FrameType, event: str, called: Any) -> None:
+        code = frame.f_code
+        if code.co_name == "_find_and_load" and event in ("call", "return"):
+            self._imports += 1 if event == "call" else -1  # What an import does must stay done.
+        if self._imports:
+            return
+        origin = origin_of_file(code.co_filename)
+        if (
+            event == "c_call"
+            and _is_output(called)
+            and origin not in (Origin.TORCH, Origin.HARNESS)
+        ):
+            raise CannotCheckError("unsafe", "a kernel prints, or writes to a file or a socket")
+        is_graph = code.co_filename.startswith("<eval_with_key")
+        if event == "call" and origin.is_under_test and not (is_graph or code in self._entered):
+            self._entered.add(code)
+            with without_modes():
+                self._add_variables(frame)
+
+    def _add_variables(self, frame: types.FrameType) -> None:
+        for variable in variables_of_frame(frame, has_closure=True):
+            if variable.key not in self._variables and not isinstance(variable.get(), NO_STATE):
+                watched = self._variables[variable.key] = WatchedVariable.of(variable)
+                for value in watched.contents.values():
+                    if isinstance(value, torch.Generator):
+                        self._generators.setdefault(value, value.get_state())
+                    elif (tensor := as_tensor(value)) is not None and tensor.numel():
+                        self._touch(tensor)
+
+
+def words_of(args: Iterable[object], kwargs: Mapping[str, object]) -> str:
+    return ", ".join(repr(x) for x in (*args, *kwargs.values()) if isinstance(x, str | int))
+
+
+def _refuse_effects(call: Dispatched) -> None:
+    name = display_op_name(call.op.name())
+    if coordinates(call.op) and _has_other_ranks():
+        raise CannotCheckError("unsafe", f"it calls {name}, which other ranks would not repeat")
+    if call.facts.name == "_print" or (call.facts.is_kernel and has_registered_effect(call.op)):
+        raise CannotCheckError("unsafe", f"it calls {name}, which has an ordered effect")
+
+
+def _has_other_ranks() -> bool:
+    group = torch.distributed
+    return not (group.is_available() and group.is_initialized()) or group.get_world_size() > 1
+
+
+def _is_output(function: Any) -> bool:
+    owner = getattr(function, "__self__", None)
+    is_stream = isinstance(owner, io.IOBase | socket.socket) and function.__name__ in _WRITES
+    return is_stream or function is print or function is os.write

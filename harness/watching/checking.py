@@ -1,0 +1,246 @@
+"""One checked call of a watched graph: its twin runs first, and then the program's own call."""
+
+from __future__ import annotations
+
+import functools
+import re
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from harness._torch import flows
+from harness._torch.ambience import Ambience, ends_recomputation, out_of_sight, why_not_repeatable
+from harness._torch.isolation import generator_states
+from harness._torch.ops.dispatching import Dispatched
+from harness._torch.ops.interception import Args, Kwargs, unobserved
+from harness._torch.ops.kernels import Run, around_kernels, can_be_watched
+from harness._torch.ops.library import Op, by_name, is_custom, schema_of
+from harness._torch.pytree import plain_tensors
+from harness.compare.leaves import address
+from harness.compare.snapshot import Call
+from harness.graphs.canonical import display_op_name
+from harness.model.errors import Location, first_line
+from harness.model.findings import Finding
+from harness.model.limits import MIB
+from harness.model.watch import COPIES_PER_CHECK
+from harness.watching.arguments import CannotCheckError, leaves, plain_tensors_in
+from harness.watching.bounds import words_of
+from harness.watching.judging import differs_in, judge, lost_effects
+from harness.watching.twin import Twin, gradients_call
+
+if TYPE_CHECKING:
+    from harness.watching.graph import WatchedGraph
+
+_LIKE_EAGER = ("eager", "aot_eager")  # Backends that draw eager's random numbers.
+
+
+class CheckedCall:
+    def __init__(self, graph: WatchedGraph, index: int, caller: str) -> None:
+        self._graph, self._index, self._caller = graph, index, caller
+        self._ambience = Ambience.here()
+        self._twin: Twin | None = None
+        self.nbytes = 0  # Of what it has copied.
+        self._kernels: list[tuple[Op, str]] = []  # The compiled code's.
+        # The arguments of kernels that, in eager, are written where the caller has them.
+        self._in_place: set[tuple[Op, str]] = set()
+
+    def make(self, compiled: Callable[..., Any], args: Sequence[object]) -> Any:
+        named, eager, watcher = dict(zip(self._graph.names, args, strict=True)), None, None
+        with self._working():
+            given = dict(leaves(named))
+            addresses = {path: address(each) for path, each in given.items()}
+            eager = self._run_twin(named)
+        twin = self._twin
+        if not twin:
+            return compiled(*args)
+        with self._working():
+            watcher = self._watch_backward(twin, given) if eager else None
+        try:
+            with self._listening(twin, set(addresses.values())):
+                result = compiled(*args)
+        except Exception as error:
+            is_fault = not (ends_recomputation(error) or isinstance(error, torch.OutOfMemoryError))
+            with self._working():
+                self._report(twin, [_raised(error)] if eager and is_fault else [])
+            raise
+        with self._working():
+            found = list(self._lost_effects(twin, is_whole=bool(eager)))
+            if eager:
+                actual, values = twin.record(given, addresses, result)
+                if not self._judge(twin, eager, actual, found) and watcher:
+                    results = {p: x for p, x in values.items() if isinstance(x, torch.Tensor)}
+                    watcher.attach(results, self._check_backward)
+                    self._graph.watcher.waiting.add(self)
+            else:
+                self._report(twin, found)
+        return result
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        """The harness's own work, of which nothing may reach the program."""
+        try:
+            with self._graph.watcher.busy(), out_of_sight():
+                yield
+        except CannotCheckError as error:
+            self._graph.leave_out(error.code, f"A call was not checked, since {error}.")
+        except Exception as error:
+            self._graph.leave_out("twin", f"A call could not be checked: {first_line(error)}")
+        finally:
+            self._graph.save()
+
+    def _spend(self, nbytes: int) -> None:
+        watcher = self._graph.watcher
+        held = sum(each.nbytes for each in watcher.waiting if each is not self)
+        self.nbytes += nbytes
+        if COPIES_PER_CHECK * self.nbytes + held > watcher.options.memory * MIB:
+            need = -(-(COPIES_PER_CHECK * self.nbytes + held) // MIB)
+            why = f"it needs {need:,} MiB or more, and the budget is {watcher.options.memory:,}"
+            raise CannotCheckError("memory", why)
+
+    def _run_twin(self, named: Mapping[str, object]) -> Call | None:
+        if why := why_not_repeatable():
+            raise CannotCheckError("twin", why)
+        tensors = plain_tensors_in(named)
+        self._spend(sum({address(x): x.untyped_storage().nbytes() for x in tensors}.values()))
+        if devices := {each.device.type for each in tensors} - {"cpu"}:
+            self._graph.record.device = min(devices)
+        self._twin = Twin(self._graph.traced, named, self._ambience, self._spend, self._see_kernel)
+        self._graph.keep_if_first(self._twin.arguments, self._index)
+        return self._first_run(self._twin, self._twin.forward)
+
+    def _first_run(self, twin: Twin, run: Any) -> Call:
+        contracts = self._graph.watcher.contracts
+        try:
+            call = twin.first(run)
+        except BaseException as error:
+            contracts.forget()
+            if isinstance(error, Exception):
+                raise CannotCheckError("twin", f"eager raises {first_line(error)}") from None
+            raise
+        checked = contracts.check()
+        self._graph.add_unchecked(checked.unchecked)
+        self._graph.report(checked.breaches, self._index, self._caller)
+        return call
+
+    def _see_kernel(self, call: Dispatched) -> None:
+        self._graph.watcher.contracts.see(call)
+        assert self._twin
+        for name, tensor in _written(call.op, call.args, call.kwargs):
+            if self._twin.is_argument(tensor):
+                self._in_place.add((call.op, name))
+
+    @contextmanager
+    def _listening(self, twin: Twin, callers: set[int]) -> Iterator[None]:
+        """Notes the compiled code's calls of ops that have effects, or write."""
+        thread, copies = threading.get_ident(), self._graph.record.copies
+
+        def around(op: Op, run: Run, args: Args, kwargs: Kwargs) -> Any:
+            if threading.get_ident() == thread:
+                self._kernels.append((op, words_of(args, kwargs)))
+                with unobserved():
+                    for name, tensor in _written(op, args, kwargs):
+                        if (op, name) in self._in_place and address(tensor) not in callers:
+                            key = f"`{name}` of {display_op_name(op.name())}"
+                            copies[key] = max(copies.get(key, 0), tensor.untyped_storage().nbytes())
+            return run(args, kwargs)
+
+        ops = {*_effects(twin), *(op for op, _ in self._in_place)}
+        with ExitStack() as stack:
+            with self._working():
+                stack.enter_context(around_kernels(filter(is_custom, ops), around))
+            yield
+
+    def _lost_effects(self, twin: Twin, is_whole: bool) -> Iterator[Finding]:
+        if self._graph.traced.setting("triton.cudagraphs"):  # A replay shows no calls.
+            return
+        state = replace(twin.bounds.state, effects=_effects(twin))
+        eager = [each for each in twin.bounds.kernels if each[0] in state.effects]
+        if is_whole:
+            yield from lost_effects(eager, self._kernels, state)
+        else:  # Eager had to stop, so its calls are only the first.
+            called = {op for op, _ in self._kernels}
+            yield from lost_effects([each for each in eager if each[0] not in called], [], state)
+
+    def _judge(self, twin: Twin, eager: Call, compiled: Call, found: list[Finding]) -> bool:
+        """Returns whether the sides have parted, so that gradients would say nothing new."""
+        is_other = twin.bounds.draws and not self._draws_alike(twin, eager, compiled)
+        left_out = twin.random if is_other else ()
+        rerun = functools.partial(twin.again, twin.forward)
+        judged = judge(eager, compiled, rerun, twin.bounds.state, left_out)
+        self._graph.record.checked += 1
+        self._graph.add_unchecked(judged.unchecked)
+        self._report(twin, [*found, *judged.found])
+        if is_other and not judged.found:
+            self._graph.check_with_eagers_draws(twin, self._index, self._caller)
+        return is_other or bool(judged.found)
+
+    def _draws_alike(self, twin: Twin, eager: Call, compiled: Call) -> bool:
+        if generator_states() != twin.generators:
+            return False
+        # Inductor's own seeds may move the generator just as far.
+        traced = self._graph.traced
+        is_known = traced.backend in _LIKE_EAGER or traced.setting("fallback_random")
+        return bool(is_known) or not differs_in(twin.random, eager, compiled)
+
+    def _watch_backward(self, twin: Twin, given: Mapping[str, Any]) -> flows.FlowWatcher | None:
+        if not twin.arguments.tracked or self._ambience.inference:
+            return None
+        if not flows.can_be_watched():
+            self._graph.leave_out("gradient", "Gradients are not checked under compiled autograd.")
+            return None
+        return flows.FlowWatcher.of({path: given[path] for path in twin.arguments.tracked})
+
+    def _check_backward(self, seen: flows.Flows) -> None:
+        twin, ambience = self._twin, replace(Ambience.here(), grad=False)
+        assert twin
+        with self._working():
+            self._graph.watcher.waiting.discard(self)
+            for path in seen.left_out:
+                text = f"The gradient of `{path}` was not compared: it went to that view's base."
+                self._graph.leave_out("gradient", text)
+            if seen.doubt:
+                self._graph.leave_out("gradient", f"Gradients were not compared: {seen.doubt}.")
+            elif seen.gradients and not self._graph.is_wrong:
+                run = functools.partial(twin.backward, seen, ambience)
+                eager = self._first_run(twin, run)
+                compiled = gradients_call(seen.gradients, twin.arguments.twins()[1])
+                rerun = functools.partial(twin.again, run)
+                judged = judge(eager, compiled, rerun, twin.bounds.state)
+                self._graph.record.backward_passes += 1
+                self._graph.add_unchecked(judged.unchecked)
+                self._report(twin, [replace(each, kind="gradient") for each in judged.found])
+
+    def _report(self, twin: Twin, found: Sequence[Finding]) -> None:
+        placed = [self._with_place(each) for each in found]
+        self._graph.report(placed, self._index, self._caller, twin)
+
+    def _with_place(self, finding: Finding) -> Finding:
+        """A graph's results are not the function's, so each is named by the line that makes it."""
+        number = re.match(r"output\[(\d+)\]", finding.subject)
+        if not (number and (place := self._graph.traced.output_places[int(number[1])])):
+            return finding
+        line = f"`{number[0]}` of the graph comes from {Location(place.file, place.line)}"
+        return replace(finding, details=[*finding.details, f"{line}: {place.code}"])
+
+
+def _effects(twin: Twin) -> dict[Op, bool]:
+    """With those that eager had to stop at. A registered effect cannot be dropped."""
+    schemas = {op: schema_of(op) for op, _ in twin.bounds.kernels if is_custom(op)}
+    idle = {op: True for op, each in schemas.items() if each.returns_nothing and not each.mutated}
+    return {op: x for op, x in (idle | twin.bounds.state.effects).items() if can_be_watched(op)}
+
+
+def _written(op: Op, args: Args, kwargs: Kwargs) -> Iterator[tuple[str, torch.Tensor]]:
+    named = by_name(op, args, kwargs)
+    for name in schema_of(op).mutated:
+        yield from ((name, each) for each in plain_tensors(named.get(name)) if each.numel())
+
+
+def _raised(error: Exception) -> Finding:
+    said = first_line(error)
+    headline = f"The compiled graph raised, though eager runs it: {said}"
+    return Finding("crash", "raised", headline, subject=type(error).__name__, observed=said)

@@ -1,0 +1,213 @@
+"""What the program calls in the place of a compiled graph: it counts, chooses and reports."""
+
+from __future__ import annotations
+
+import inspect
+import re
+import time
+import traceback
+import types
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Any
+
+from harness._torch.ambience import is_tracing, layout_key
+from harness._torch.compiler.frames import TracedGraph
+from harness.graphs.inputs import source_path
+from harness.model.errors import Location, first_line
+from harness.model.findings import Blame, Failure, Finding, failures_by_kind, paragraph
+from harness.model.modes import Mode
+from harness.model.unchecked import Unchecked
+from harness.model.watch import WATCH, GraphRecord
+from harness.system.origins import Origin, origin_of_file
+from harness.watching.arguments import FrozenArguments
+from harness.watching.checking import CheckedCall
+from harness.watching.replay import Replay
+from harness.watching.twin import Twin
+
+if TYPE_CHECKING:
+    from harness.watching.watcher import Watcher
+
+GUARDS = "guards"  # The code of a finding, and its stage.
+_SMALL_CALL = 1 << 20  # Bytes. A first call is kept up to this size, to explain a later one.
+_MOST_UNCHECKED = 20
+_SAVE_EVERY = 5  # Seconds, for a process that is killed.
+
+
+class WatchedGraph:
+    def __init__(
+        self,
+        watcher: Watcher,
+        traced: TracedGraph,
+        compiled: Callable[..., Any],
+        record: GraphRecord,
+    ) -> None:
+        self.watcher, self.traced, self.record = watcher, traced, record
+        self.names = _names(traced.sources)
+        self.is_wrong = False  # Then later calls would only say so again.
+        self._compiled = compiled
+        self._layouts: set[int] = set()
+        self._checked_layouts = 0
+        self._first: FrozenArguments | None = None
+        self._has_replayed_draws = self._has_usable_guards = False
+        self._refusals: set[str] = set()
+        self._saved_at = time.monotonic()
+
+    def call(self, args: Sequence[object], caller: types.FrameType) -> Any:
+        """`caller` is the frame of Dynamo's that calls the graph."""
+        watcher = self.watcher
+        if watcher.is_paused or is_tracing():
+            return self._compiled(*args)
+        watcher.note_use(self)
+        index = self.record.calls
+        self.record.calls += 1
+        try:
+            is_chosen = self._guards_hold(caller, index) and self._is_chosen(args, index)
+        except Exception as error:
+            self.leave_out("twin", f"A call could not be checked: {first_line(error)}")
+            is_chosen = False
+        if is_chosen:
+            frame = self._own_frame(caller)
+            return CheckedCall(self, index, _called_at(frame)).make(self._compiled, args)
+        if time.monotonic() > self._saved_at + _SAVE_EVERY:
+            self.save()
+        return self._compiled(*args)
+
+    def _is_chosen(self, args: Sequence[object], index: int) -> bool:
+        options = self.watcher.options
+        if self.is_wrong or options.calls is None:
+            return not self.is_wrong
+        has_room = options.layouts is None or self._checked_layouts < options.layouts
+        if index >= options.calls and not has_room:
+            return False
+        is_new = (key := layout_key(args)) not in self._layouts
+        self._layouts.add(key)
+        self._checked_layouts += is_new and index >= options.calls
+        return is_new or index < options.calls
+
+    def _own_frame(self, caller: types.FrameType) -> types.FrameType | None:
+        """The frame of the bytecode that Dynamo has made of the function."""
+        code = self.traced.frame.code
+        for frame, _ in traceback.walk_stack(caller):
+            if (frame.f_code.co_filename, frame.f_code.co_name) == (code.co_filename, code.co_name):
+                return frame
+        return None
+
+    def _guards_hold(self, caller: types.FrameType, index: int) -> bool:
+        guards = self.traced.frame.guards
+        is_needed = index == 0 or (
+            self._has_usable_guards and guards and guards.were_skipped(caller)
+        )
+        if not (guards and is_needed and (frame := self._own_frame(caller))):
+            return True
+        refusal = guards.refusal(frame)
+        if index == 0:  # They were made from this call, so a refusal is no fault of the program.
+            self._has_usable_guards = not refusal
+            if refusal and guards.were_skipped(caller):
+                self.leave_out(GUARDS, f"The dropped guards could not be evaluated: {refusal}.")
+            return True
+        if refusal and (kind := re.sub(r"\d+", "", refusal)) not in self._refusals:
+            self._refusals.add(kind)
+            headline = "Dynamo's guards would have refused this call, but the program drops them"
+            details = [f"guard: {refusal}", "The graph was traced for a call in which that held."]
+            remedy = "Keep this guard, or compile for this kind of call too."
+            finding = Finding(
+                "output", GUARDS, headline, details, remedy, observed=kind, call=index
+            )
+            failure = self._introduced(Failure.of([finding], WATCH), index, _called_at(frame))
+            self.record.failures.append(replace(failure, blame=Blame(GUARDS)))
+            self.save()
+        return not refusal
+
+    def keep_if_first(self, arguments: FrozenArguments, index: int) -> None:
+        if index == 0 and arguments.nbytes <= _SMALL_CALL and self.watcher.options.blame:
+            self._first = arguments
+
+    def report(
+        self, found: Sequence[Finding], index: int, caller: str, twin: Twin | None = None
+    ) -> None:
+        """Saves the findings at once, since the program may not live long. Then explains them."""
+        if not found:
+            return
+        plain = failures_by_kind([replace(each, call=index) for each in found], Mode(WATCH))
+        start = len(self.record.failures)
+        self.record.failures += [self._introduced(each, index, caller) for each in plain]
+        self.is_wrong |= twin is not None
+        self.save()
+        if not (twin and self.watcher.options.blame):
+            return
+        calls = [*([self._first] if self._first and index else []), twin.arguments]
+        replayed = self._replay(twin).run(calls, [replace(x, findings=found) for x in plain[:1]])
+        text = replayed.explanation or paragraph(
+            "No stage is blamed", [f"The graph was not replayed, since {replayed.problem}."]
+        )
+        *others, last = (replace(x, blame=replayed.blame) for x in self.record.failures[start:])
+        self.record.failures[start:] = [*others, last.followed_by(text)]
+
+    def check_with_eagers_draws(self, twin: Twin, index: int, caller: str) -> None:
+        """Inductor has its own random numbers, so only a second compile can be held to eager."""
+        if self._has_replayed_draws:
+            return
+        self._has_replayed_draws = True
+        replayed = self._replay(twin).run([twin.arguments])
+        text = "The compiled code draws other random numbers than eager, so what they decide was"
+        if replayed.problem:
+            text += f" not checked. A second compile would not serve, since {replayed.problem}."
+        else:
+            text += " checked once, with its gradients, on a second compile with fallback_random."
+        self.leave_out("random", text)
+        how = ", compiled again with eager's random numbers"
+        for each in replayed.failures:
+            self.record.failures.append(
+                replace(self._introduced(each, index, caller + how), mode=WATCH)
+            )
+            self.is_wrong = True
+
+    def _replay(self, twin: Twin) -> Replay:
+        options = self.watcher.options
+        return Replay.of(self.traced, twin.ambience, options.reproducers, options.blame)
+
+    def _introduced(self, failure: Failure, index: int, caller: str) -> Failure:
+        where = f"In {self.record.title}, call {index + 1} of its graph{caller}:"
+        return replace(failure, message=f"{where}\n{failure.message}")
+
+    def leave_out(self, code: str, sentence: str) -> None:
+        self.add_unchecked([Unchecked(code, sentence)])
+
+    def add_unchecked(self, entries: Iterable[Unchecked]) -> None:
+        listed = self.record.unchecked
+        for each in entries:
+            alike = [other for other in listed if other.code == each.code]
+            if each not in alike and len(alike) < _MOST_UNCHECKED:
+                listed.append(each)
+
+    def save(self) -> None:
+        self._saved_at = time.monotonic()
+        self.watcher.journal.add({"graph": asdict(self.record)})
+
+
+def stand_in(graph: WatchedGraph) -> Callable[..., Any]:
+    def watched_graph(*args: object) -> Any:
+        frame = inspect.currentframe()
+        assert frame and frame.f_back
+        caller = frame.f_back
+        del frame  # Or it would keep itself, and so the arguments, alive.
+        return graph.call(args, caller)
+
+    return watched_graph
+
+
+def _names(sources: Sequence[str]) -> list[str]:
+    names, taken = [], Counter(["output"])
+    for name in map(source_path, sources):
+        names.append(name + "'" * taken[name])
+        taken[name] += 1
+    return names
+
+
+def _called_at(own: types.FrameType | None) -> str:
+    for frame, line in traceback.walk_stack(own.f_back) if own and own.f_back else ():
+        if origin_of_file(frame.f_code.co_filename) is Origin.USER and line:
+            return f", made at {Location(frame.f_code.co_filename, line)}"
+    return ""

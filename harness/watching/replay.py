@@ -1,0 +1,224 @@
+"""Makes a case of a watched graph and its real arguments, and runs it in another process.
+
+That gives a finding its stage, its likeness and its reproducer, and leaves the program's own
+compiles and caches alone.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+import os
+import re
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from harness._torch.ambience import Ambience
+from harness._torch.compiler.frames import TracedGraph, graph_source
+from harness._torch.compiler.settings import CONFIGS, V2_SETTING
+from harness._torch.isolation import assign_settings
+from harness._torch.tensors import is_plain, storage_bytes
+from harness.api.check import judge_cell
+from harness.api.options import parse_options
+from harness.checks.verdict import CellResult
+from harness.diagnose.blame import UNKNOWN
+from harness.diagnose.explaining import explain
+from harness.engine.cell import Cell
+from harness.engine.executors import safest_executor
+from harness.engine.executors.executor import Died
+from harness.engine.generated_code import run_source
+from harness.goldens.paths import file_stems
+from harness.model.findings import Blame, Failure
+from harness.model.watch import VARIABLE
+from harness.runners.runner import Suspect
+from harness.runners.stock import RESTART
+from harness.watching.arguments import FrozenArguments
+
+_LOADER = """
+def load_arguments(file):
+    storages, described = torch.load(file, weights_only=True)
+    made = []
+    for each in described:
+        if "same_as" in each:
+            made.append(made[each["same_as"]])
+        elif "value" in each:
+            made.append(each["value"])
+        else:
+            memory = storages[each["storage"]]
+            tensor = torch.empty(0, dtype=each["dtype"], device=memory.device)
+            tensor.set_(memory.untyped_storage(), *each["layout"])
+            tensor.requires_grad_(each["requires_grad"])
+            made.append(tensor.clone() if each["is_computed"] else tensor)
+    return tuple(made)
+
+def make_inputs():
+"""
+_ONE_CALL = "    return load_arguments(ARGUMENTS[0])\n"
+_SEQUENCE = "    for file in ARGUMENTS:\n        yield load_arguments(file)\n"
+_FRESH = "A new compile of this graph is right for these arguments."
+_CACHE = (
+    "The program's came from a cache on disk. Run it with TORCHINDUCTOR_FORCE_DISABLE_CACHES=1."
+)
+_UNKNOWN = Suspect(
+    UNKNOWN, "", [_FRESH, "The fault needs something else that the program has done."], (), False
+)
+
+
+@dataclass(frozen=True)
+class Replayed:
+    failures: Sequence[Failure] = ()  # The replay's own miscompiles.
+    problem: str = ""  # Why it says nothing. It follows "since".
+    explanation: str = ""
+    blame: Blame | None = None
+
+
+@dataclass(frozen=True)
+class Replay:
+    name: str
+    source: str
+    scope: Mapping[str, object] = field(repr=False)
+    options: Mapping[str, Any]  # Those of a case.
+    settings: Mapping[tuple[str, str], object]
+    is_from_cache: bool
+    has_gradients: bool
+    folder: str  # For the reproducer.
+
+    @classmethod
+    def of(cls, graph: TracedGraph, ambience: Ambience, folder: str, blame: bool) -> Replay:
+        name = re.sub(r"\W", "", graph.frame.code.co_name) + "_graph"
+        source, scope = graph_source(graph.module, name)
+        settings = graph.frame.settings
+        configs = {
+            word: {key: x for (home, key), x in settings.items() if home == config.__name__}
+            for word, config in CONFIGS.items()
+        }
+        configs["inductor"] |= graph.options
+        for own in (V2_SETTING, "fallback_random", "compile_threads"):
+            configs["inductor"].pop(own, None)
+        words = [
+            "dynamic" if graph.is_dynamic else "static",
+            "v2" if graph.setting(V2_SETTING) else "v1",
+            "inference" if ambience.inference else "default",
+        ]
+        options = {f"{word}_config": each for word, each in configs.items()} | {
+            "backend": graph.backend,
+            "modes": "-".join(words),
+            "autocast": ambience.autocast_dtype,
+            "blame": blame,
+        }
+        homes = {config.__name__ for config in CONFIGS.values()}
+        others = {key: each for key, each in settings.items() if key[0] not in homes}
+        return cls(name, source, scope, options, others, graph.is_from_cache, ambience.grad, folder)
+
+    def run(self, calls: Sequence[FrozenArguments], found: Sequence[Failure] = ()) -> Replayed:
+        """Replays the last call. If that is right, tries what else explains what was `found`."""
+        try:
+            described = [_describe(each, self.has_gradients) for each in calls]
+        except ValueError as error:
+            return Replayed(problem=str(error))
+        task = functools.partial(_in_new_thread, functools.partial(self._run, described, found))
+        try:
+            answer = safest_executor().run(task)
+        except RuntimeError as error:
+            return Replayed(problem="it raised " + str(error).strip().rpartition("\n")[2])
+        return Replayed(problem=f"its process {answer.how}") if isinstance(answer, Died) else answer
+
+    def _run(self, calls: Sequence[Any], found: Sequence[Failure]) -> Replayed:
+        os.environ.pop(VARIABLE, None)
+        torch.compiler.set_stance("default")
+        assign_settings(self.settings)
+        Path(self.folder).mkdir(parents=True, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(prefix=f"{file_stems([self.name])[0]}-", dir=self.folder))
+        files = [folder / f"arguments_{index}.pt" for index in range(len(calls))]
+        for call, file in zip(calls, files, strict=True):
+            torch.save(call, file)
+        try:
+            return self._judge(files, folder, found)
+        finally:
+            if not any(folder.glob("*.py")):
+                for file in files:
+                    file.unlink()
+                folder.rmdir()
+
+    def _judge(self, files: list[Path], folder: Path, found: Sequence[Failure]) -> Replayed:
+        for tried in [files[-1:], files][: len(files)]:
+            cell = self._cell(tried)
+            result = judge_cell(cell, lambda: folder)
+            if problem := _problem_of(result, found):
+                return Replayed(problem=problem)
+            if wrong := [each for each in result.failures if each.findings[0].is_miscompile]:
+                return _explained(wrong)
+        if not found:
+            return Replayed()
+        suspect = _UNKNOWN
+        if self.is_from_cache and RESTART.suspect:
+            suspect = replace(RESTART.suspect, details=[_FRESH, _CACHE])
+            cell = cell.under(RESTART)
+        result = CellResult(list(found), log=result.log, suspect=suspect)
+        explain(cell, result, None)
+        return replace(_explained(result.failures), failures=())
+
+    def _cell(self, files: Sequence[Path]) -> Cell:
+        source = f"{self.source}\n{_LOADER}{_SEQUENCE if files[1:] else _ONE_CALL}"
+        names = {**self.scope, "ARGUMENTS": list(map(str, files))}
+        scope = run_source(source, "watched", names)
+        (spec,) = parse_options(scope["make_inputs"], self.options, extra=())
+        if any(each.is_cuda for each in torch.load(files[-1], weights_only=True)[0]):
+            spec = replace(spec, device="cuda")
+        (cell,) = spec.cells(scope[self.name], self.name).values()
+        return cell
+
+
+def _problem_of(result: CellResult, found: Sequence[Failure]) -> str:
+    """Why the replay is no evidence: not every graph can be traced a second time."""
+    crash = next((each for each in result.findings if each.kind == "crash"), None)
+    is_sought = crash and crash.is_verdict and any(each.kind == "crash" for each in found)
+    if crash and not is_sought and not any(each.kind == "contract" for each in result.findings):
+        return f"it cannot be compiled by itself ({crash.observed or crash.headline})"
+    return result.skipped
+
+
+def _explained(failures: Sequence[Failure]) -> Replayed:
+    added = (x.message.removeprefix(Failure.of(x.findings).message) for x in failures)
+    return Replayed(failures, "", "".join(added).strip(), failures[0].blame)
+
+
+def _in_new_thread(task: Callable[[], Replayed]) -> Replayed:
+    """A thread has none of the modes of the call that this process is in the middle of."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(contextvars.copy_context().run, task).result()
+
+
+def _describe(arguments: FrozenArguments, has_gradients: bool) -> Any:
+    """What `load_arguments` reads. torch.save alone refuses two dtypes in one storage."""
+    named, _ = arguments.twins()
+    values, storages = list(named.values()), dict[int, torch.Tensor]()
+    described: list[dict[str, object]] = []
+    for name, value in named.items():
+        first = next(at for at, each in enumerate(values) if each is value)
+        if isinstance(value, int | float | str | None):
+            described.append({"value": value})
+        elif first < len(described):
+            described.append({"same_as": first})
+        elif isinstance(value, torch.Tensor) and is_plain(value) and type(value) is torch.Tensor:
+            key = id(value.untyped_storage())
+            storages.setdefault(key, storage_bytes(value))
+            is_tracked = value.requires_grad and has_gradients
+            described.append(
+                {
+                    "storage": list(storages).index(key),
+                    "dtype": value.dtype,
+                    "layout": (value.storage_offset(), tuple(value.shape), value.stride()),
+                    "requires_grad": is_tracked,
+                    "is_computed": is_tracked and not value.is_leaf,
+                }
+            )
+        else:
+            raise ValueError(f"`{name}` is a {type(value).__name__}, which cannot be saved")
+    return list(storages.values()), described

@@ -1,0 +1,65 @@
+"""Begins a watch. Dynamo may still be half imported, so the rest loads at the first compile."""
+
+from __future__ import annotations
+
+import functools
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+from harness._torch.patches import Patch
+from harness.model.errors import first_line
+from harness.model.watch import WatchOptions
+from harness.system.journal import Journal
+
+if TYPE_CHECKING:
+    from harness.watching.watcher import Watcher
+
+_watches: list[Watch] = []  # The last one gets the compiles.
+
+
+class Watch:
+    def __init__(self, options: WatchOptions, records_process: bool) -> None:
+        self._options, self._records_process = options, records_process
+        self._patch, self._has_ended = ExitStack(), False
+
+    @functools.cached_property
+    def watcher(self) -> Watcher:
+        from harness.watching.watcher import Watcher
+
+        return Watcher(self._options, self._records_process)
+
+    def begin(self, _: object = None) -> None:
+        """Call it once Dynamo has been imported."""
+        if self._has_ended:
+            return
+        try:
+            self._patch.enter_context(Patch.FRAME.wrap(self._around))
+        except Exception as error:
+            self._give_up(error)
+        else:
+            _watches.append(self)
+            self._patch.callback(_watches.remove, self)
+
+    def end(self) -> None:
+        self._has_ended = True
+        self._patch.close()
+        if "watcher" in vars(self):
+            self.watcher.finish()
+            self.watcher.has_ended = True
+
+    def _around(self, compile_frame: Any, code: Any, *args: Any, **kwargs: Any) -> Any:
+        proceed = functools.partial(compile_frame, code, *args, **kwargs)
+        try:
+            watcher = self.watcher if _watches[-1:] == [self] else None
+        except Exception as error:
+            self._give_up(error)
+            watcher = None
+        return watcher.compile(proceed, code, kwargs.get("compile_id")) if watcher else proceed()
+
+    def _give_up(self, error: Exception) -> None:
+        problem = f"A process was not watched: {first_line(error)}"
+        Journal(self._options.folder).add({"problem": problem})
+
+
+def begin_for_process(options: str) -> None:
+    Watch(WatchOptions.from_text(options), records_process=True).begin()

@@ -1,0 +1,150 @@
+"""The eager twin of one compiled call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
+
+import torch
+
+from harness._torch.ambience import Ambience
+from harness._torch.compiler.frames import TracedGraph
+from harness._torch.flows import Flows
+from harness._torch.isolation import generator_states, saved_generators
+from harness._torch.ops.dispatching import Dispatched, EveryOp
+from harness._torch.tensors import fill_with_zeros, with_parts
+from harness.compare.leaves import address
+from harness.compare.snapshot import GRADIENT, Call, Snapshot
+from harness.engine.backward import dense_gradient
+from harness.engine.recording import flags_of
+from harness.watching.arguments import FrozenArguments, leaves, plain_tensors_in
+from harness.watching.bounds import Bounds
+
+_Run = Callable[[EveryOp | None], Call]  # With no mode, it is the first run.
+
+
+class Twin:
+    """It can run again and again, and leaves the program as it found it each time."""
+
+    def __init__(
+        self,
+        graph: TracedGraph,
+        named: Mapping[str, object],
+        ambience: Ambience,
+        spend: Callable[[int], None],
+        see_kernel: Callable[[Dispatched], None],
+    ) -> None:
+        self.graph, self.ambience, self.arguments = graph, ambience, FrozenArguments(named)
+        self.bounds = Bounds(graph.runs_users_code, spend, see_kernel)
+        self.random: set[str] = set()  # The paths of the values that draws decide.
+        self.generators: Mapping[str, int] = {}  # As the forward pass leaves them.
+        self._addresses: set[int] = set()
+        self._rewind_generators = saved_generators()
+
+    def first(self, run: _Run) -> Call:
+        """Makes a run, and finds what it reaches."""
+        try:
+            with self._rewound():
+                call = run(None)
+        except BaseException:
+            self.bounds.undo_python_values(None)
+            raise
+
+        def again() -> None:
+            with self._drawing_alike():
+                run(EveryOp(fill=fill_with_zeros))
+
+        self.bounds.undo_python_values(again)
+        return call
+
+    def again(self, run: _Run, mode: EveryOp) -> Call:
+        with self._rewound():
+            return run(mode)
+
+    @contextmanager
+    def _rewound(self) -> Iterator[None]:
+        with self.bounds.rewound(), self._drawing_alike():
+            yield
+
+    @contextmanager
+    def _drawing_alike(self) -> Iterator[None]:
+        restore = saved_generators()
+        with ExitStack() as stack:
+            # Other threads may draw meanwhile, so a graph that draws nothing touches nothing.
+            stack.callback(lambda: (self.bounds.draws or self.graph.runs_users_code) and restore())
+            if self.bounds.draws:
+                self._rewind_generators()
+            if self.graph.runs_users_code:  # A kernel may call torch.compile itself.
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            yield
+
+    def forward(self, mode: EveryOp | None) -> Call:
+        named, _ = self.arguments.twins()
+        given = dict(leaves(named))
+        addresses = {path: address(each) for path, each in given.items()}
+        self._addresses = set(addresses.values())
+        with self.ambience.entered(), self._under(mode, named):
+            result = self.graph.module(*named.values())
+        call, values = self.record(given, addresses, result)
+        if mode is None:
+            self.bounds.conclude(values)
+            self.generators = generator_states()
+            self.random = {path for path, each in values.items() if self.bounds.is_random(each)}
+        return call
+
+    def is_argument(self, tensor: torch.Tensor) -> bool:
+        """Whether it lies in the memory of an argument of the forward pass that is running."""
+        return address(tensor) in self._addresses
+
+    def record(
+        self, given: Mapping[str, object], addresses: Mapping[str, int], result: object
+    ) -> tuple[Call, dict[str, object]]:
+        """What either side has left. `addresses` are the arguments' from before the call."""
+        outputs = dict(leaves({"output": result}))
+        own = set(map(address, [*given.values(), *outputs.values()]))
+        hidden = {p: each for p, each in self.bounds.tensors().items() if p not in given}
+        # One that nothing else leads to is a result of something that the dispatcher did not show.
+        hidden = {path: each for path, each in hidden.items() if address(each) not in own}
+        values = {**given, **hidden, **outputs}
+        in_place = {path for path, at in addresses.items() if at and address(given[path]) == at}
+        call = Call(self.arguments.snapshot, Snapshot.of(values.items()), set(outputs), in_place)
+        return replace(call, hidden=set(hidden), flags=flags_of(outputs)), values
+
+    def backward(self, flows: Flows, ambience: Ambience, mode: EveryOp | None) -> Call:
+        """The gradients for the cotangents that the program's own backward pass has sent."""
+        named, tracked = self.arguments.twins()
+        given = dict(leaves(named))
+        cotangents = {path: each.clone() for path, each in flows.cotangents.items()}
+        with self._under(mode, {**named, **{f" {p}": each for p, each in cotangents.items()}}):
+            with self.ambience.entered():
+                result = self.graph.module(*named.values())
+            values = {**given, **dict(leaves({"output": result}))}
+            roots = {p: x for p in cotangents if isinstance(x := values[p], torch.Tensor)}
+            roots = {path: each for path, each in roots.items() if each.requires_grad}
+            found: tuple[torch.Tensor | None, ...] = (None,) * len(flows.gradients)
+            if roots:
+                with ambience.entered():
+                    found = torch.autograd.grad(
+                        list(roots.values()),
+                        [tracked[path] for path in flows.gradients],
+                        [cotangents[path] for path in roots],
+                        allow_unused=True,
+                    )
+        return gradients_call(dict(zip(flows.gradients, found, strict=True)), tracked)
+
+    def _under(
+        self, mode: EveryOp | None, own: Mapping[str, object]
+    ) -> AbstractContextManager[object]:
+        return mode or self.bounds.finding(plain_tensors_in(own))
+
+
+def gradients_call(
+    gradients: Mapping[str, torch.Tensor | None], like: Mapping[str, torch.Tensor]
+) -> Call:
+    dense = {
+        path + GRADIENT: with_parts(dense_gradient(like[path], each), torch.Tensor.detach)
+        for path, each in gradients.items()
+    }
+    values = dict(leaves(dense))
+    return Call(Snapshot(), Snapshot.of(values.items()), set(values))
