@@ -174,9 +174,9 @@ class CheckedCall:
         self._graph.record.checked += 1
         self._graph.add_unchecked(judged.unchecked)
         self._report(twin, [*found, *judged.found])
-        if is_other and not judged.found:
+        if is_other and not self._graph.is_wrong:
             self._graph.check_with_eagers_draws(twin, self._index, self._caller)
-        return is_other or bool(judged.found)
+        return is_other or self._graph.is_wrong
 
     def _draws_alike(self, twin: Twin, eager: Call, compiled: Call) -> bool:
         if generator_states() != twin.generators:

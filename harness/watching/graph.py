@@ -8,7 +8,7 @@ import time
 import traceback
 import types
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +23,7 @@ from harness.model.watch import WATCH, GraphRecord
 from harness.system.origins import Origin, origin_of_file
 from harness.watching.arguments import FrozenArguments
 from harness.watching.checking import CheckedCall
+from harness.watching.judging import has_wrong_values
 from harness.watching.replay import Replay
 from harness.watching.twin import Twin
 
@@ -51,6 +52,7 @@ class WatchedGraph:
         self._checked_layouts = 0
         self._first: FrozenArguments | None = None
         self._has_replayed_draws = self._has_usable_guards = False
+        self._reported: set[Hashable] = set()
         self._refusals: set[str] = set()
         self._saved_at = time.monotonic()
 
@@ -128,12 +130,14 @@ class WatchedGraph:
         self, found: Sequence[Finding], index: int, caller: str, twin: Twin | None = None
     ) -> None:
         """Saves the findings at once, since the program may not live long. Then explains them."""
+        found = [each for each in found if each.identity not in self._reported]
+        self._reported.update(each.identity for each in found)
         if not found:
             return
         plain = failures_by_kind([replace(each, call=index) for each in found], Mode(WATCH))
         start = len(self.record.failures)
         self.record.failures += [self._introduced(each, index, caller) for each in plain]
-        self.is_wrong |= twin is not None
+        self.is_wrong |= has_wrong_values(found)
         self.save()
         if not (twin and self.watcher.options.blame):
             return
@@ -162,7 +166,7 @@ class WatchedGraph:
             self.record.failures.append(
                 replace(self._introduced(each, index, caller + how), mode=WATCH)
             )
-            self.is_wrong = True
+            self.is_wrong |= has_wrong_values(each.findings)
 
     def _replay(self, twin: Twin) -> Replay:
         options = self.watcher.options

@@ -21,6 +21,11 @@ from harness.model.findings import Finding
 from harness.model.unchecked import Unchecked
 
 
+def has_wrong_values(found: Sequence[Finding]) -> bool:
+    """With only a layout or a contract at fault, further checks still say something new."""
+    return any(each.kind in ("crash", "output", "mutation", "gradient") for each in found)
+
+
 def differs_in(paths: Collection[str], eager: Call, compiled: Call) -> bool:
     """Whether any of these values differs by more than a few steps of its dtype."""
     return any(

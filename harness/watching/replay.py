@@ -35,6 +35,7 @@ from harness.engine.executors.executor import Died
 from harness.engine.generated_code import run_source
 from harness.goldens.paths import file_stems
 from harness.model.findings import Blame, Failure
+from harness.model.modes import Mode
 from harness.model.watch import VARIABLE
 from harness.runners.runner import Suspect
 from harness.runners.stock import RESTART
@@ -59,6 +60,12 @@ def load_arguments(file):
 
 def make_inputs():
 """
+# Dynamo cannot trace all that it writes. It can leave the graph to the backend as one call.
+_UNTRACED = """
+def untraced_{name}(*args):
+    return {name}(*args)
+"""
+_ALLOW = "    torch.compiler.allow_in_graph({name})\n"
 _ONE_CALL = "    return load_arguments(ARGUMENTS[0])\n"
 _SEQUENCE = "    for file in ARGUMENTS:\n        yield load_arguments(file)\n"
 _FRESH = "A new compile of this graph is right for these arguments."
@@ -139,16 +146,19 @@ class Replay:
         for call, file in zip(calls, files, strict=True):
             torch.save(call, file)
         try:
-            return self._judge(files, folder, found)
+            traced = self._judge(files, folder, found, is_traced=True)
+            return self._judge(files, folder, found, False) if traced.problem else traced
         finally:
             if not any(folder.glob("*.py")):
                 for file in files:
                     file.unlink()
                 folder.rmdir()
 
-    def _judge(self, files: list[Path], folder: Path, found: Sequence[Failure]) -> Replayed:
+    def _judge(
+        self, files: list[Path], folder: Path, found: Sequence[Failure], is_traced: bool
+    ) -> Replayed:
         for tried in [files[-1:], files][: len(files)]:
-            cell = self._cell(tried)
+            cell = self._cell(tried, is_traced)
             result = judge_cell(cell, lambda: folder)
             if problem := _problem_of(result, found):
                 return Replayed(problem=problem)
@@ -159,19 +169,25 @@ class Replay:
         suspect = _UNKNOWN
         if self.is_from_cache and RESTART.suspect:
             suspect = replace(RESTART.suspect, details=[_FRESH, _CACHE])
-            cell = cell.under(RESTART)
+            cell = replace(cell, mode=Mode(RESTART.name, grad=cell.mode.grad), runner=RESTART)
         result = CellResult(list(found), log=result.log, suspect=suspect)
         explain(cell, result, None)
         return replace(_explained(result.failures), failures=())
 
-    def _cell(self, files: Sequence[Path]) -> Cell:
-        source = f"{self.source}\n{_LOADER}{_SEQUENCE if files[1:] else _ONE_CALL}"
+    def _cell(self, files: Sequence[Path], is_traced: bool) -> Cell:
+        wrapper, allow = (
+            "" if is_traced else x.format(name=self.name) for x in (_UNTRACED, _ALLOW)
+        )
+        calls = _SEQUENCE if files[1:] else _ONE_CALL
+        source = f"{self.source}\n{wrapper}{_LOADER}{allow}{calls}"
         names = {**self.scope, "ARGUMENTS": list(map(str, files))}
         scope = run_source(source, "watched", names)
         (spec,) = parse_options(scope["make_inputs"], self.options, extra=())
         if any(each.is_cuda for each in torch.load(files[-1], weights_only=True)[0]):
             spec = replace(spec, device="cuda")
-        (cell,) = spec.cells(scope[self.name], self.name).values()
+        (cell,) = spec.cells(
+            scope.get(f"untraced_{self.name}", scope[self.name]), self.name
+        ).values()
         return cell
 
 

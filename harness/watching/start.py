@@ -54,7 +54,11 @@ class Watch:
         except Exception as error:
             self._give_up(error)
             watcher = None
-        return watcher.compile(proceed, code, kwargs.get("compile_id")) if watcher else proceed()
+        return (
+            watcher.compile(proceed, code, args[1], kwargs.get("compile_id"))
+            if watcher
+            else proceed()
+        )
 
     def _give_up(self, error: Exception) -> None:
         problem = f"A process was not watched: {first_line(error)}"

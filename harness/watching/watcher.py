@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import multiprocessing.util
 import os
+import re
 import threading
 import types
 import uuid
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from typing import Any
 
+import torch
+
+from harness._torch.compiler.crashes import is_backends_failure, unwrapped
 from harness._torch.compiler.frames import Frame, TracedGraph, watching_frame
 from harness._torch.compiler.settings import torch_version
 from harness._torch.isolation import is_isolated
@@ -20,7 +26,6 @@ from harness.checks.compiles import recompile_reason
 from harness.model.errors import Location, first_line
 from harness.model.watch import GraphRecord, WatchOptions
 from harness.system.journal import Journal
-from harness.system.origins import origin_of_file
 from harness.watching.checking import CheckedCall
 from harness.watching.contracts import ContractChecker
 from harness.watching.goldens import GraphRecorder
@@ -55,7 +60,13 @@ class Watcher:
             finally:
                 self._owner = earlier
 
-    def compile(self, proceed: Callable[[], Any], code: types.CodeType, compile_id: Any) -> Any:
+    def compile(
+        self,
+        proceed: Callable[[], Any],
+        code: types.CodeType,
+        variables: Mapping[str, object],
+        compile_id: Any,
+    ) -> Any:
         if self.is_paused or self._is_compiling:
             return proceed()
         self._adopt_process()
@@ -64,12 +75,20 @@ class Watcher:
             try:
                 if self._records_process and not self._recorder:
                     self._recorder = GraphRecorder()
-                frame = stack.enter_context(watching_frame(code, compile_id, self._stand_in))
+                standing = functools.partial(self._stand_in, _unwrapped(code, variables))
+                frame = stack.enter_context(watching_frame(code, compile_id, standing))
             except Exception as error:
                 self.journal.add({"problem": f"A compile was not watched: {first_line(error)}"})
             self._is_compiling = True
             try:
                 return proceed()
+            except Exception as error:
+                if is_backends_failure(error):  # The program may go on in eager.
+                    where = Location(code.co_filename, code.co_firstlineno)
+                    self.journal.add(
+                        {"problem": f"Compiling {where} raised {first_line(unwrapped(error))}"}
+                    )
+                raise
             finally:
                 self._is_compiling = False
                 if frame:
@@ -81,15 +100,13 @@ class Watcher:
         if self._recorder:
             self._recorder.add(frame)
 
-    def _stand_in(self, traced: TracedGraph, compiled: Callable[..., Any]) -> Callable[..., Any]:
-        code, reasons = traced.frame.code, traced.frame.recompile_reasons
-        name, place = code.co_name, Location(code.co_filename, code.co_firstlineno)
-        # torch wraps what it cannot enter, and Dynamo names what follows a break after its line.
-        if not origin_of_file(code.co_filename).is_under_test and traced.first_place:
-            name = traced.first_place.module or name
-            place = Location(traced.first_place.file, traced.first_place.line)
-        elif (resumed := name.removeprefix("torch_dynamo_resume_in_")) != name:
-            name = resumed.rpartition("_at_")[0] + ", after a graph break"
+    def _stand_in(
+        self, code: types.CodeType, traced: TracedGraph, compiled: Callable[..., Any]
+    ) -> Callable[..., Any]:
+        name, reasons = getattr(code, "co_qualname", code.co_name), traced.frame.recompile_reasons
+        if resumed := re.match(r"torch_dynamo_resume_in_(.*?)_at_\d+", code.co_name):
+            name = f"{resumed[1]}, after a graph break"
+        place = Location(code.co_filename, code.co_firstlineno)
         record = GraphRecord(
             uuid.uuid4().hex,
             name,
@@ -98,7 +115,7 @@ class Watcher:
             current_test(),
             _process_name(),
             str(torch_version()),
-            recompile_reason(reasons) if reasons else "",
+            recompile_reason(reasons[:1]).partition(" # ")[0] if reasons else "",
         )
         return stand_in(WatchedGraph(self, traced, compiled, record))
 
@@ -135,14 +152,22 @@ class Watcher:
             self.journal.add({"graph": asdict(record)})
 
 
+def _unwrapped(code: types.CodeType, variables: Mapping[str, object]) -> types.CodeType:
+    """The code of the function that a decorator's wrapper stands for."""
+    held = (variables.get(name) for name in code.co_freevars)
+    called = (each.forward if isinstance(each, torch.nn.Module) else each for each in held)
+    inner = [each for each in called if inspect.isfunction(each) or inspect.ismethod(each)]
+    is_wrapper = code.co_flags & inspect.CO_VARARGS and len(inner) == 1
+    return getattr(inspect.unwrap(inner[0]), "__code__", code) if is_wrapper else code
+
+
 def current_test() -> str:
     """Child processes inherit it too."""
     return os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0]
 
 
 def _process_name() -> str:
-    import torch.distributed as group
-
+    group = torch.distributed
     is_rank = group.is_available() and group.is_initialized()
     rank = str(group.get_rank()) if is_rank else os.environ.get("RANK")
     return f"rank {rank}" if rank else ""

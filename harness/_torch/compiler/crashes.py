@@ -27,3 +27,7 @@ def found_no_frames(error: BaseException) -> bool:
 
 def is_graph_break(error: BaseException) -> bool:
     return isinstance(error, Unsupported)
+
+
+def is_backends_failure(error: BaseException) -> bool:
+    return hasattr(error, "inner_exception")

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule
+from torch.utils.checkpoint import checkpoint
 
 from harness._torch.compiler.capture import graph_break_in, tapping
 from harness._torch.compiler.guards import AllGuards
@@ -49,7 +50,6 @@ class TracedGraph:
     module: GraphModule
     sources: list[str]  # Of the inputs, as guards spell them.
     output_places: list[Place | None]
-    first_place: Place | None
     is_dynamic: bool
     backend: str | Function
     options: Mapping[str, object]  # Inductor's.
@@ -108,7 +108,6 @@ def _describe(frame: Frame, given: GraphModule, backend: Any) -> functools.parti
         _copy(given),
         [notes.sources.get(each.target, each.target) for each in inputs],
         [notes.places.get(getattr(each, "name", "")) for each in outputs],
-        next((notes.places[x.name] for x in graph.nodes if x.name in notes.places), None),
         any(isinstance(each.meta.get("example_value"), torch.SymInt) for each in inputs),
         *_as_given(backend),
         _runs_users_code(given),
@@ -121,8 +120,10 @@ def _copy(module: GraphModule) -> GraphModule:
     graph.output(graph.graph_copy(module.graph, {}))
     for node in graph.nodes:
         node.meta = {}  # It would keep the compile's fake tensors alive.
+        # Run as it is, that op draws other numbers when it recomputes, which eager does not.
+        if getattr(node.target, "__name__", "") == "tag_activation_checkpoint":
+            node.target, node.kwargs = checkpoint, {"use_reentrant": False}
     copy = GraphModule(module, graph)
-    copy.meta.update({k: each for k, each in module.meta.items() if "checkpoint" in k})
     for name, child in list(copy.named_children()):
         if isinstance(child, GraphModule):
             setattr(copy, name, _copy(child))
@@ -178,10 +179,6 @@ def graph_source(module: GraphModule, name: str) -> tuple[str, dict[str, object]
             scope |= needed
         else:
             scope[own] = value
-    # Run eagerly, that op takes only a GraphModule.
-    text = text.replace(
-        "torch.ops.higher_order.tag_activation_checkpoint(", "torch.utils.checkpoint.checkpoint("
-    )
     for each in module.graph.find_nodes(op="placeholder"):
         plain = user_name(each.target, ()) or ""
         if plain.isidentifier() and not (iskeyword(plain) or re.search(rf"\b{plain}\b", text)):
