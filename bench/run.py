@@ -44,8 +44,7 @@ def speed(folder, rounds):
                 seconds[state, name].append(run(folder, RUNNERS[name], f"{number}-{index}")[0])
     for (state, name), times in seconds.items():
         ratios = [one / base for one, base in zip(times, seconds[state, "by hand"], strict=True)]
-        spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-        print(f"{state} {name:12} {statistics.median(times):5.1f} s   ratio {spread}")
+        print(f"{state} {name:12} {statistics.median(times):5.1f} s   ratio {spread(ratios)}")
 
 
 def savings(folder, rounds):
@@ -59,8 +58,8 @@ def savings(folder, rounds):
                 for _ in range(rounds)
             )
             saved = [1 - on / off for on, off in pairs]
-            spread = f"({min(saved):.0%} to {max(saved):.0%})"
-            print(f"{name:28} saves {statistics.median(saved):.1%} {spread}", flush=True)
+            extremes = f"({min(saved):.0%} to {max(saved):.0%})"
+            print(f"{name:28} saves {statistics.median(saved):.1%} {extremes}", flush=True)
 
 
 def cpu_seconds(folder, arguments, without):
@@ -98,8 +97,26 @@ def size(folder, rounds):
     print(f"5,000 changed graphs take {times:.1f} times the time of 500, {memory:.1f} the memory")
 
 
+def watch(folder, rounds):
+    commands = {"plain": ["decoding.py"], "watched": ["-m", "harness", "watch", "decoding.py"]}
+    for state in ("cold", "warm"):  # The second run has the first one's cache.
+        pairs = [
+            [run(folder, command, f"{number}-{name}") for name, command in commands.items()]
+            for number in range(rounds)
+        ]
+        ratios = [watched[0] / plain[0] for plain, watched in pairs]
+        print(f"{state}: {pairs[0][0][0]:.0f} s unwatched; watched, ratio {spread(ratios)}")
+    (digest, *_), (watched, early, late) = (output.split() for _, output in pairs[0])
+    print(f"the logits are {'the same' if digest == watched else 'NOT the same'}")
+    print(f"memory after 1,000 steps is {int(late) / int(early):.2f} of that after 100")
+
+
+def spread(ratios):
+    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (speed, savings, scale, size)}
+    parts = {part.__name__: part for part in (speed, savings, scale, size, watch)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", choices=list(parts), default="speed")
     parser.add_argument("--rounds", type=int, default=3, help="of `speed` and `savings`")

@@ -40,6 +40,7 @@ _SUMS = re.compile(r".*(sum|mean|var|std|norm|dot|mv|softmax|loss).*")
 _NEAR_ONE = re.compile(r"(_foreach_)?(tanh|sinh|erfc?|expm1|lgamma|digamma|a(sin|tan|cos)h)_?")
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _PLAIN_RUNS = 4
+_LARGE_WEIGHT = 1 << 18  # Elements.
 
 
 class Nudging:
@@ -81,7 +82,9 @@ class Nudging:
         before = [_bits(each).clone() for each in written]
         taken = {each.untyped_storage().data_ptr() for each in written}
         movable = {id(each) for each in rough if each.untyped_storage().data_ptr() not in taken}
-        move = self._mover(call, of_operands=True)
+        weight = _large_weight(call, [each for each in rough if id(each) in movable])
+        movable -= {id(weight)}
+        move = self._mover(call, of_operands=True, times=1 if weight is None else 2**0.5)
         result = call.run(*call.changed(lambda each: move(each) if id(each) in movable else each))
         if decomposes and not written:
             with suppress(Exception):  # Not every decomposition works outside the compiler.
@@ -153,7 +156,9 @@ class Nudging:
         moved = self._mover(call, of_operands=False)(source, like=dtype)
         return call.run((*call.args[:is_copy], moved, *call.args[is_copy + 1 :]), call.kwargs)
 
-    def _mover(self, call: Dispatched, of_operands: bool) -> Callable[..., Tensor]:
+    def _mover(
+        self, call: Dispatched, of_operands: bool, times: float = 1
+    ) -> Callable[..., Tensor]:
         """A function that nudges this op's operands, or its results."""
         salt, name = self._salts.getrandbits(62) | 1, call.facts.name
         # The error of a sum grows with the root of its length, whatever the order.
@@ -174,7 +179,9 @@ class Nudging:
             how = functools.partial(_nudge, salt=salt, like=like.to_real())
             if self._faithful:
                 return _by_slab(values, functools.partial(how, step=0.0, least=0.0))
-            return _by_slab(values, functools.partial(how, step=step, least=inner * is_near_one))
+            return _by_slab(
+                values, functools.partial(how, step=step * times, least=inner * is_near_one)
+            )
 
         return move
 
@@ -182,6 +189,15 @@ class Nudging:
 def _is_exact(call: Dispatched) -> bool:
     accumulates = "put" in call.facts.name and (call.args[-1] is True or any(call.kwargs.values()))
     return bool(_EXACT.fullmatch(call.facts.name)) and not accumulates
+
+
+def _large_weight(call: Dispatched, movable: list[Tensor]) -> Tensor | None:
+    """A factor that would take long to nudge. Moving the other one further gives the same noise."""
+    if call.facts.is_kernel or call.facts.name not in ("mm", "addmm"):
+        return None
+    small, large = sorted(call.args[call.facts.name == "addmm" :][:2], key=Tensor.numel)
+    is_large = large.numel() >= max(_LARGE_WEIGHT, 8 * small.numel())
+    return large if is_large and {id(small), id(large)} <= set(map(id, movable)) else None
 
 
 def _is_sum(call: Dispatched) -> bool:

@@ -9,6 +9,7 @@ from harness.graphs.diff.rows import side_by_side, unified
 from harness.model.report import VARIANTS_HEADING, count
 from harness.model.unchecked import CAUSES
 from harness.reporting.data import edit_places, torch_faults
+from harness.reporting.watch_lines import summary_lines
 
 _Data = Mapping[str, Any]
 
@@ -17,7 +18,10 @@ _LINES, _COLUMNS, _CASES = 30, 200, 10
 
 
 def render(data: _Data) -> str:
-    start, end = "\n".join(_heading(data)), "\n".join([*_torch_faults(data), *_gaps(data)])
+    start, end = (
+        "\n".join(_heading(data)),
+        "\n".join([*_watch(data), *_torch_faults(data), *_gaps(data)]),
+    )
     room, parts = _MOST_BYTES - _size(start + end), list[str]()
     cells = {(cell["case"], cell["mode"]): cell for cell in data["cells"]}
     for number, group in enumerate(data["groups"], 1):
@@ -39,7 +43,7 @@ def _heading(data: _Data) -> Iterator[str]:
     cells = count(len(data["cells"]), "cell")
     yield f"{cells}{where * bool(data['torch'])}{': ' * bool(listed)}{listed}.\n"
     if data["exit_status"] and not data["groups"]:
-        yield "The cause is outside these cells; see pytest's output.\n"
+        yield "The cause is outside these cells; see the run's output.\n"
 
 
 def _group(number: int, group: _Data, cells: Mapping[Any, _Data], data: _Data) -> Iterator[str]:
@@ -62,6 +66,12 @@ def _group(number: int, group: _Data, cells: Mapping[Any, _Data], data: _Data) -
         yield _block("diff", list(unified(side_by_side(change["before"], change["after"]))))
     if cell["rerun"]:
         yield _block("sh", [cell["rerun"]], columns=2000)
+
+
+def _watch(data: _Data) -> Iterator[str]:
+    if "watch" in data:
+        yield "### Watched\n"
+        yield _block("text", list(summary_lines(data["watch"], whole=False)))
 
 
 def _torch_faults(data: _Data) -> Iterator[str]:

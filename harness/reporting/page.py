@@ -17,6 +17,7 @@ from harness.model.report import VARIANTS_HEADING, count
 from harness.model.unchecked import CAUSES
 from harness.reporting.cells import FINE_OUTCOMES, OUTCOME_LETTERS
 from harness.reporting.data import edit_places, torch_faults
+from harness.reporting.watch_lines import summary_lines
 
 _Data = Mapping[str, Any]
 
@@ -46,6 +47,7 @@ def render(data: _Data) -> str:
         gaps=_gaps(data),
         torch_faults=list(torch_faults(data)),
         variants_heading=VARIANTS_HEADING,
+        watched=list(summary_lines(data["watch"])) if "watch" in data else [],
         letters=OUTCOME_LETTERS,
         fine=FINE_OUTCOMES,
         style=style,

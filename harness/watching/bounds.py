@@ -109,9 +109,10 @@ class Bounds:
     def undo_python_values(self, run_again: Callable[[], object] | None) -> None:
         """Puts back what a first run has changed. A one-time set-up may not bear that, and stays.
 
-        What changes in a second run too is no set-up. Nor may one stay that holds a twin's tensors.
+        What changes in a second run too is no set-up. Nor may one stay that holds a twin's tensors,
+        or that may have drawn numbers which the program's own call would then not draw.
         """
-        changed = {}
+        changed, run_again = {}, None if self.draws else run_again
         for each in self._variables.values():
             now, paths = each.changed()
             if any(
