@@ -2,11 +2,12 @@
 
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+_T = TypeVar("_T")
 _MARKS = ("_dynamo_dynamic_indices", "_dynamo_weak_dynamic_indices", "_dynamo_unbacked_indices")
 
 
@@ -29,6 +30,10 @@ def parts_of(tensor: torch.Tensor) -> dict[str, object]:
     if tensor.layout == torch.jagged:  # Its other parts are caches, which eager fills as it goes.
         jagged: Any = tensor
         return {name: getattr(jagged, name) for name in ("_values", "_offsets", "_lengths")}
+    if is_dtensor(tensor):
+        names: Any = "_local_tensor", "placements", "device_mesh"
+        parts = {name: getattr(tensor, name) for name in names}
+        return parts | {name: repr(parts[name]) for name in names[1:]}
     if is_traceable_wrapper_subclass(tensor):
         names, metadata = tensor.__tensor_flatten__()
         parts = {name: getattr(tensor, name) for name in names}
@@ -79,12 +84,29 @@ def with_parts(
     tensor: torch.Tensor, change: Callable[[torch.Tensor], torch.Tensor]
 ) -> torch.Tensor:
     """A wrapper subclass like this one, in which `change` has replaced each plain tensor."""
-    if not is_wrapper(tensor):
+    if not is_wrapper(tensor := waited(tensor)):
         return change(tensor)
     parts, rebuild = taken_apart(tensor)
     return rebuild(
         {n: with_parts(x, change) if isinstance(x, torch.Tensor) else x for n, x in parts.items()}
     )
+
+
+def is_dtensor(tensor: torch.Tensor) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return isinstance(tensor, getattr(module, "DTensor", ()))
+
+
+def is_replicated(tensor: Any) -> bool:
+    """Whether its values must be equal on several ranks."""
+    return is_dtensor(tensor) and not all(each.is_shard() for each in tensor.placements)
+
+
+def waited(value: _T) -> _T:
+    """A functional collective's result as the tensor that any use of it sees."""
+    is_async = type(value).__name__ == "AsyncCollectiveTensor"
+    result: _T = torch.ops._c10d_functional.wait_tensor(value) if is_async else value
+    return result
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Literal
 from harness._torch import devices
 from harness._torch.moved import unsupported
 from harness.api.options import CaseOptions, check_target, parse_options, require_device
+from harness.api.ranks import judge_on_ranks
 from harness.checks.contracts.of_case import check_contracts
 from harness.checks.judging import run_cell_safely
 from harness.checks.restarting import run_and_restart
@@ -66,6 +67,10 @@ def check(
 
 def judge_cell(cell: Cell, reproducer_folder: Callable[[], Path] | None) -> CellResult:
     """Checks the contracts of the case's ops, runs the cell, and explains what fails."""
+    return judge_on_ranks(cell, reproducer_folder, _judge_here)
+
+
+def _judge_here(cell: Cell, reproducer_folder: Callable[[], Path] | None) -> CellResult:
     if cell.spec.device != "cpu" and devices.is_poisoned():
         reason = "An earlier CUDA fault has left this process unable to use the GPU."
         return CellResult(skipped=reason, unchecked=[Unchecked("not_run", reason)])

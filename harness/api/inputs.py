@@ -36,6 +36,12 @@ def bind_inputs(factory: object, sizes: object, params: Params) -> list[Inputs]:
     return [_with_size(factory, signature, size, params) for size in sizes]
 
 
+def with_rank(factory: object, ranks: int | None, params: Params) -> Params:
+    """Adds `rank`, if the factory names it. Each rank puts in its own."""
+    takes_it = ranks and callable(factory) and "rank" in inspect.signature(factory).parameters
+    return {"rank": 0, **params} if takes_it else params
+
+
 def misfit(bound: Sequence[Inputs], params: Params) -> str:
     """Why the factory cannot be called so, if it cannot."""
     signature = inspect.signature(bound[0].factory)
@@ -63,7 +69,7 @@ def with_fixtures(spec: Spec, sizes: object, is_fixture: Callable[[str], bool]) 
         for name, item in inspect.signature(factory).parameters.items()
         if item.default is item.empty and is_fixture(name)
     }
-    bound = bind_inputs(factory, sizes, {**fixtures, **spec.params})
+    bound = bind_inputs(factory, sizes, {**fixtures, **with_rank(factory, spec.ranks, spec.params)})
     if problem := misfit(bound, spec.params):
         raise DeclarationError(f"{problem} Any other parameter must be the name of a fixture.")
     return replace(spec, inputs=bound)

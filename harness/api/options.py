@@ -9,7 +9,7 @@ from torch.nn.parameter import is_lazy
 
 from harness._torch import devices
 from harness._torch.compiler import settings
-from harness.api.inputs import bind_inputs, misfit
+from harness.api.inputs import bind_inputs, misfit, with_rank
 from harness.api.params import parse_params
 from harness.api.runners import Runners
 from harness.checks.compiles import GraphBreaks
@@ -53,9 +53,11 @@ class Options(TypedDict, total=False):
 
 
 class CaseOptions(Options, total=False):
-    """Those that `audit` has too, with a meaning of its own."""
+    """Those that `audit` lacks, or has with a meaning of its own."""
 
     strict: bool
+    ranks: int | None
+    rank_timeout: float
     unsupported: str | Sequence[str] | None
 
 
@@ -101,6 +103,11 @@ def parse_options(
         raise DeclarationError(
             f"reference= takes a function of the same arguments; got a {type(reference).__name__}."
         )
+    ranks, rank_timeout = options.get("ranks"), options.get("rank_timeout", 30)
+    if ranks is not None and (type(ranks) is not int or ranks < 1):
+        raise DeclarationError(f"ranks= takes a number of processes, such as 2; got {ranks!r}.")
+    if type(rank_timeout) not in (int, float) or not rank_timeout > 0:
+        raise DeclarationError(f"rank_timeout= takes seconds; got {rank_timeout!r}.")
     modes = runners.select(options.get("modes"))
     marks = [each for bug in bugs for each in runners.marked_by(bug, modes)]
     expected = [(each, runners.expecting(each)) for each in expectations]
@@ -114,7 +121,9 @@ def parse_options(
             params_id=params_id,
             params=params.values,
             marks=params.marks,
-            inputs=bind_inputs(inputs, options.get("sizes"), params.values),
+            inputs=bind_inputs(
+                inputs, options.get("sizes"), with_rank(inputs, ranks, params.values)
+            ),
             modes=modes,
             has_own_modes=options.get("modes") is not None,
             standard=runners.standard,
@@ -134,6 +143,8 @@ def parse_options(
             strict=options.get("strict", False),
             unsupported=unsupported_words(options.get("unsupported") or (), _WORDS),
             reference=reference,
+            ranks=ranks,
+            rank_timeout=rank_timeout,
         )
         for params_id, params in parse_params(options.get("params")).items()
     ]

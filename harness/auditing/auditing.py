@@ -79,7 +79,7 @@ def audit(
     arguments. Only the op's own faults fail the report, unless `strict` is set. See docs/audit.md.
     """
     overloads = _overloads(op)
-    for name in ("expect", "known_bug"):
+    for name in ("expect", "known_bug", "ranks", "rank_timeout"):
         if name in options:
             raise DeclarationError(f"audit writes its own programs, so it takes no {name}=.")
     if not overloads:

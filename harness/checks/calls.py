@@ -18,6 +18,7 @@ from harness.checks.counting import (
 )
 from harness.engine.cell import Cell, Expectation
 from harness.graphs.canonical import NAMESPACE_SUFFIX, display_op_name, stable_op_name
+from harness.graphs.collectives import collective_of, kind_of
 from harness.graphs.parse import OP_WRAPPERS, Node
 from harness.model.errors import DeclarationError, did_you_mean, points_at_user
 from harness.model.findings import Finding
@@ -31,6 +32,7 @@ from harness.runners.runner import Runner
 class Callee:
     name: str  # An op's `namespace.name[.overload]`, or a function's own name.
     by_name: bool = False  # An op's name also stands for its namesakes from other files.
+    collective: str = ""  # Its kind, if it is one.
 
     @property
     def is_op(self) -> bool:
@@ -49,6 +51,8 @@ class Callee:
         return self.is_op and not (find_overloads(self.name) or find_overloads(renamed))
 
     def is_called_by(self, node: Node) -> bool:
+        if self.collective:  # In any of its forms, since torch turns one into another.
+            return collective_of(node.op) == self.collective
         if self.is_op:
             op = stable_op_name(node.op) if self.by_name else node.op
             return f"{op}.".startswith(f"{self.name}.")
@@ -63,16 +67,16 @@ class Callee:
 
 def parse_callee(taker: str, value: object) -> Callee:
     if isinstance(value, str) and re.fullmatch(r"\w+::\w+(\.\w+)?", value):
-        return Callee(value.replace("::", "."), by_name=True)
+        return Callee(name := value.replace("::", "."), True, collective_of(name))
     if isinstance(value, str) and value in OP_WRAPPERS:
         return Callee(value)
     if name := name_of(value) or kernel_name(value):
-        return Callee(name)
+        return Callee(name, collective=collective_of(name))
     home = getattr(getattr(value, "__objclass__", value), "__module__", None)
     name = getattr(value, "__name__", "")
     is_function = callable(value) and not isinstance(value, type) and name.isidentifier()
     if is_function and str(home).partition(".")[0] in ("torch", "_operator"):
-        return Callee(name)
+        return Callee(name, collective=kind_of(name) * str(home).startswith("torch.distributed"))
     raise DeclarationError(
         f'{taker} takes an op, "namespace::name" or a function of torch; got {value!r}.'
     )
@@ -109,7 +113,8 @@ class Calls(Count):
         return is_logged and super().holds_by_default_in(runner)
 
     def states_count_of(self, op: str) -> bool:
-        return op == self.callee.bare_name and self.at not in ("dynamo", "before_pass")
+        is_named = op == self.callee.bare_name or kind_of(op) == (self.callee.collective or None)
+        return is_named and self.at not in ("dynamo", "before_pass")
 
     def judge_parts(self, cell: Cell, parts: Parts) -> Finding | None:
         at = self.at

@@ -3,9 +3,10 @@
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
 
+from harness._torch.distributed import peers
 from harness.checks.effects import EFFECT, effect_differences, generator_differences, with_remedy
 from harness.compare.calls import FLAG, NOT_MADE, Comparison, compare_backward, place_of
-from harness.compare.reruns import Noise, Reruns
+from harness.compare.reruns import Noise, Reruns, on_all_ranks
 from harness.compare.snapshot import Call
 from harness.compare.writes import map_writes
 from harness.engine.cell import Cell
@@ -29,7 +30,7 @@ class Differences:
 def find_differences(cell: Cell, eager: Observation, compiled: Observation) -> Differences:
     """Judges the calls. A crash cuts `compiled` short."""
     first = _compare(cell, eager, compiled, None)
-    if not first.found:
+    if not peers.on_any(first.found):
         return first
     # Only now, so that a cell which agrees does not pay for any rerun.
     listed = []
@@ -49,7 +50,8 @@ def find_differences(cell: Cell, eager: Observation, compiled: Observation) -> D
         lambda mode: cell.play_eager(reference=eager, under=lambda: mode).passes,
         _latest[0][1],
     )
-    second = _compare(cell, eager, compiled, reruns)
+    with on_all_ranks(reruns):
+        second = _compare(cell, eager, compiled, reruns)
     return Differences(second.found, listed + second.unchecked, first.notes + second.notes)
 
 

@@ -6,8 +6,16 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
+from harness._torch.distributed import peers
 from harness._torch.ops.kernels import KernelArg, watching
-from harness._torch.ops.library import BUILTIN_NAMESPACES, Op, find_op, find_overloads, schema_of
+from harness._torch.ops.library import (
+    BUILTIN_NAMESPACES,
+    Op,
+    coordinates,
+    find_op,
+    find_overloads,
+    schema_of,
+)
 from harness._torch.pytree import plain_tensors
 from harness.checks.counting import unmet
 from harness.checks.judging import run_cell
@@ -41,7 +49,7 @@ class NoCopies(Expectation):
         if cell.scenario.cuda_graphs:
             return self._without_cuda_graphs(cell)
         watcher: _Watcher = compiled.observed
-        if not any(watcher.calls):
+        if not peers.on_any(any(watcher.calls)):
             problem = "no custom op was handed a tensor, so there is nothing to check"
             return unmet("nothing_to_check", "no_copies()", problem)
         # An exported program has weights of its own.
@@ -116,7 +124,8 @@ def _custom_ops(compilations: Sequence[Compilation]) -> list[Op]:
         for node in graph.all_nodes()
         if node.op and node.op.partition(".")[0] not in BUILTIN_NAMESPACES
     }
-    return list(dict.fromkeys(op for name in sorted(names) for op in find_overloads(name)))
+    ops = (op for name in sorted(names) for op in find_overloads(name))
+    return list(dict.fromkeys(op for op in ops if not coordinates(op)))
 
 
 def _copied_arguments(

@@ -13,6 +13,7 @@ from harness._torch.pytree import leaves_by_path, tree_flatten, tree_map, tree_u
 from harness.checks.contracts.rules import REFERENCE, Contracts
 from harness.compare.agreement import Agreement, Disagreement, Side
 from harness.compare.memory import equal
+from harness.compare.reruns import on_all_ranks
 from harness.compare.snapshot import AS_PASSED, GRADIENT, Call
 from harness.engine.cell import Cell
 from harness.engine.play import Observation, PlayError
@@ -78,7 +79,8 @@ class _Comparison:
         cell, spec = self.cell, self.cell.spec
         sides = self._side("reference", self._wrap), self._side("case", lambda plain: plain)
         agreement = Agreement(*sides, spec.tolerance, self._is_wanted, spec.autocast)
-        found, listed = list(agreement.disagreements()), agreement.unchecked
+        with on_all_ranks(*(each.reruns for each in sides)):
+            found, listed = list(agreement.disagreements()), agreement.unchecked
         if found and all(_draws(side.calls) for side in sides):
             return Contracts([], [Unchecked(REFERENCE, f"{cell.name} was not compared. {DRAWS}.")])
         if any(each.roots for each in self.eager.calls) and not self._has_gradients(sides[0]):

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
+from harness._torch.distributed import peers
 from harness._torch.isolation import isolated
 from harness._torch.triton.interpreter import interpreting_triton
 from harness.checks.contracts import rules
@@ -34,7 +35,9 @@ class Variants:
 def choose_variants(cell: Cell) -> Variants:
     """One variant of each kind, which changes all the arguments that eager lets change."""
     chosen, by_word = Variants(), dict[str, dict[str, int]]()
-    candidates = [each for each in _candidates(cell) if each.word not in cell.spec.unsupported]
+    of_ranks = list(peers.gather(_candidates(cell)).values())
+    candidates = [x for x in of_ranks[0] if all(x in each for each in of_ranks)]
+    candidates = [each for each in candidates if each.word not in cell.spec.unsupported]
     for variant in candidates:
         refusal = _refusal(cell, variant)
         # Most of torch's ops refuse a partial overlap, and take a whole one.
@@ -76,7 +79,9 @@ def _refusal(cell: Cell, variant: Variant) -> str:
     answer = safest_executor().run(lambda: _try_in_eager(cell, variant), _TIMEOUT)
     if isinstance(answer, Unsent):
         return answer.how.removesuffix(".")
-    return f"in eager, its process {answer.how}" if isinstance(answer, Died) else answer
+    return (
+        f"in eager, its process {answer.how}" if isinstance(answer, Died) else peers.first(answer)
+    )
 
 
 def _try_in_eager(cell: Cell, variant: Variant) -> str:
@@ -91,7 +96,7 @@ def _try_in_eager(cell: Cell, variant: Variant) -> str:
         except PlayError as stop:
             return f"eager raises {first_line(stop.error)}"
         # Random numbers are dealt out in the order of memory.
-        if not variant.keeps_values or cell.scenario.state.draws:
+        if not variant.keeps_values or peers.on_any(cell.scenario.state.draws):
             return ""
         plain = with_calls(cell, [], "")
         for each in find_differences(plain, plain.play_eager(), seen[0]).found:

@@ -18,7 +18,7 @@ from harness.model.report import count
 from harness.model.unchecked import Unchecked
 
 # The codes of findings that others tell apart.
-OUTSIDE_VIEW, FLAG, NOT_MADE = "outside_view", "flag", "not_made"
+OUTSIDE_VIEW, FLAG, NOT_MADE, UNWAITED = "outside_view", "flag", "not_made", "unwaited"
 _NOTHING = "nothing"
 
 
@@ -54,6 +54,8 @@ class Comparison:
                 self._add(path.removesuffix(AS_PASSED), "moved", text)
             elif not path.startswith(tuple(unlike)) and self._differs(path, one, other):
                 unlike += [f"{path}[", f"{path}."]
+        for path in sorted(self.compiled.unwaited - self.eager.unwaited):
+            self._add(path, UNWAITED, "is not waited for: a collective may still be writing to it")
         self._flags()
         self._outside_views()
         self.found += aliasing_differences(self.eager, self.compiled)

@@ -16,7 +16,7 @@ import numpy
 import torch
 from torch.nn.parameter import is_lazy
 
-from harness._torch.tensors import is_plain, parts_of
+from harness._torch.tensors import is_plain, parts_of, waited
 from harness.system.origins import origin_of_module
 
 _PRIMITIVES = (type(None), bool, int, float, complex, str, bytes, enum.Enum)
@@ -96,6 +96,7 @@ def walk(value: object, path: str) -> Iterator[tuple[str, object]]:
     pending: deque[object] = deque()
 
     def visit(value: object, path: str, depth: int) -> Iterator[tuple[str, object]]:
+        value = waited(value)
         yield path, value
         held = None if id(value) in seen else children(value)
         if held is None:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from harness._torch.ops.dispatching import Dispatched, EveryOp, decomposition_of, tensors_in
+from harness._torch.ops.library import coordinates
 from harness._torch.precision import product_step
 from harness.compare.memory import slabs
 from harness.compare.overlap import span
@@ -58,6 +59,8 @@ class Nudging:
 
     def __call__(self, call: Dispatched) -> Any:
         facts = call.facts
+        if facts.is_kernel and coordinates(call.op):
+            return self._collective(call)
         if not facts.is_kernel and facts.name in _CASTS:
             return self._cast(call)
         if facts.is_view or (not facts.is_kernel and _is_exact(call)):
@@ -76,6 +79,22 @@ class Nudging:
         if self._faithful:
             return call.run(call.args, call.kwargs)
         return self._nudged(call, rough, can_repeat and self._decomposes)
+
+    def _collective(self, call: Dispatched) -> Any:
+        """Only a sum rounds. Its result is not there yet, so its terms move."""
+        is_sum = call.op.namespace == "c10d" and "reduce" in call.facts.name and not self._faithful
+        if not is_sum:
+            return call.run(call.args, call.kwargs)
+        move, is_in_place = self._mover(call, of_operands=True), "scatter" not in call.facts.name
+        terms = tensors_in(call.args[not is_in_place])
+        rough = {id(x): x for x in terms if is_inexact(x.dtype) and not _is_whole(x, x.dtype)}
+        if "all" not in call.facts.name and is_in_place:  # The other ranks keep theirs.
+            rough = {}
+        if not is_in_place:
+            return call.run(*call.changed(lambda each: move(each) if id(each) in rough else each))
+        for each in rough.values():
+            _flat(each).copy_(_flat(move(each)))
+        return call.run(call.args, call.kwargs)
 
     def _nudged(self, call: Dispatched, rough: list[Tensor], decomposes: bool) -> Any:
         written = [each for each in call.written if is_inexact(each.dtype)]

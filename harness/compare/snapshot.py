@@ -174,6 +174,7 @@ class Call:
     generators: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     # The ops that were called for their effect, in order, each with its strings and integers.
     effects: Sequence[tuple[str, str]] = ()
+    unwaited: Set[str] = frozenset()  # Where a collective may still have been writing.
     undefined: Undefined = field(default_factory=Undefined)  # Once eager has been probed.
 
     def start(self, path: str) -> View | None:

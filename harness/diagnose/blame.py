@@ -9,6 +9,7 @@ from enum import Enum
 from harness._torch.compiler import passes
 from harness._torch.compiler.pass_hooks import Pass
 from harness._torch.compiler.passes import Replay, bisect_lowerings, replaying, skipping
+from harness._torch.distributed import peers
 from harness.checks.compiles import recompile_reason
 from harness.checks.judging import result_or_death, run_cell
 from harness.checks.verdict import CellResult
@@ -66,9 +67,10 @@ class Locator:
             return self._simplest_wrong_runner(self.failed.logged_stages)
         outcome, whole = self._replay(None)
         if outcome is Rerun.RIGHT:
-            is_shown = whole.graphs and self._again() is Rerun.WRONG
+            is_shown = peers.on_any(whole.graphs) and self._again() is Rerun.WRONG
             return self._with_graphs(_CODEGEN) if is_shown else _FLAKY
-        ladder, after = whole.ladder, whole
+        ladders = sorted(peers.gather(whole.ladder).values(), key=len, reverse=True)
+        ladder, after = list(dict.fromkeys(step for each in ladders for step in each)), whole
         for height in reversed(range(len(ladder))):
             without, before = self._replay(ladder[:height])
             if without is Rerun.RIGHT:
@@ -80,7 +82,7 @@ class Locator:
         if outcome is not Rerun.WRONG:
             return _UNCLEAR
         with replaying([]):
-            reached = {"post_grad"} if after.graphs else set()
+            reached = {"post_grad"} if peers.on_any(after.graphs) else set()
             return self._simplest_wrong_runner(self.failed.logged_stages | reached)
 
     def _step_down(self) -> Suspect:
@@ -214,7 +216,7 @@ class Locator:
     def _is_no_evidence(self, runner: Runner) -> bool:
         """Run as it is, Dynamo's graph draws anew in a checkpoint's recomputation, by design."""
         is_checkpointed = "tag_activation_checkpoint" in self.failed.log
-        draws = self.cell.scenario.state.draws and "gradient" in self._kinds
+        draws = peers.on_any(self.cell.scenario.state.draws) and "gradient" in self._kinds
         return runner.name == DYNAMO_ALONE.name and is_checkpointed and draws
 
     def _with_graphs(self, suspect: Suspect) -> Suspect:

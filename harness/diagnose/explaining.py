@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from harness._torch import devices
+from harness._torch.distributed import peers
 from harness.checks.verdict import CellResult
 from harness.compare.elements import ROUNDING, UNREPEATABLE
 from harness.diagnose.blame import CODEGEN, UNKNOWN, Locator
@@ -66,7 +67,7 @@ def _explain_miscompile(
     culprit, details = suspect.culprit, list(suspect.details)
     known = _look_up(cell, result, culprit or suspect.stage, wrong) if suspect.is_torchs else []
     reproducer = Reproducer("", "")
-    if folder and not (only_if_new and known):
+    if folder and not (only_if_new and peers.on_any(known)):
         if suspect.stage == CODEGEN and cell.runner.can_skip_passes:
             lowering = cell.once(CODEGEN, Locator(cell, result).wrong_lowering)
             if lowering and lowering in result.log:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from harness._torch.distributed import peers
 from harness._torch.isolation import generators_restored, seed
 from harness._torch.ops.interception import Args, Kwargs
 from harness._torch.ops.kernels import Around, Run, around_kernels
@@ -39,7 +40,7 @@ def find_habit(cell: Cell, failed: CellResult, is_right: Callable[[Under], bool]
         (state.keepers, functools.partial(_on_copies, state.keepers), "keeps an argument", COPY),
     ]
     for ops, curb, what, remedy in trials:
-        if not (ops and is_right(functools.partial(around_kernels, list(ops), curb))):
+        if not (peers.on_any(ops) and is_right(functools.partial(around_kernels, list(ops), curb))):
             continue
         names = ", ".join(_names(ops))
         lines = [f"Its kernel {what}. With that ruled out, the mode is right.", f"remedy: {remedy}"]

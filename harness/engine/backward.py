@@ -9,8 +9,9 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 import torch
 
 from harness._torch.devices import waiting_for
+from harness._torch.distributed import peers
 from harness._torch.ops.interception import without_modes
-from harness._torch.tensors import with_parts
+from harness._torch.tensors import is_replicated, with_parts
 from harness.compare.leaves import outermost
 from harness.compare.snapshot import GRADIENT
 from harness.compare.values import is_inexact
@@ -125,7 +126,8 @@ def cotangent_seed(path: str) -> int:
 
 def _cotangent(root: torch.Tensor, path: str) -> torch.Tensor:
     """A seeded cotangent near one. Equal ones would hide a transposed or summed gradient."""
-    generator = torch.Generator().manual_seed(cotangent_seed(path))
+    own = 0 if is_replicated(root) else peers.rank()
+    generator = torch.Generator().manual_seed(cotangent_seed(path) + own)
 
     def draw(part: torch.Tensor) -> torch.Tensor:
         if not is_inexact(part.dtype):  # A subclass's indices, or its quantised data.

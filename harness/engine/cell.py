@@ -95,6 +95,12 @@ class Spec:
     strict: bool  # Whether a torch bug that only a variant shows is a failure.
     unsupported: Set[str]  # The variants to leave out.
     reference: Target | None
+    ranks: int | None
+    rank_timeout: float
+
+    @property
+    def passes_rank(self) -> bool:
+        return bool(self.ranks) and "rank" in self.inputs[0].kwargs and "rank" not in self.params
 
     @property
     def possible_modes(self) -> list[Mode]:

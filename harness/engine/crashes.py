@@ -5,15 +5,17 @@ import traceback
 from dataclasses import replace
 
 from harness._torch.compiler import crashes
+from harness._torch.distributed.collectives import OutOfStepError
 from harness.engine.executors.executor import Died
 from harness.engine.play import PlayError
 from harness.engine.scenario import MOST_CALLS, Scenario
+from harness.engine.together import PeerError
 from harness.model.errors import show_frames
 from harness.model.findings import NO_CXX_COMPILER, Finding
 from harness.runners.confirm import NOTHING_COMPILED
 from harness.system.origins import Origin, frames_of
 
-DIED = "died"  # The code of a finding.
+DIED, OF_PEER, OUT_OF_STEP = "died", "of_peer", "out_of_step"  # The codes of findings.
 _MESSAGE_LINES = 20
 _FRAMES = 6
 # Advice that torch appends to every compiler error.
@@ -43,6 +45,8 @@ _HINTS = [
 
 
 def eager_crash(stop: PlayError, scenario: Scenario) -> Finding:
+    if isinstance(stop.error, PeerError):
+        return Finding("crash", OF_PEER, str(stop.error), at_fault="case")
     if stop.phase == "harness":
         return _own_fault(stop)
     size = scenario.inputs_label(stop.call)
@@ -63,6 +67,14 @@ def eager_crash(stop: PlayError, scenario: Scenario) -> Finding:
 
 
 def compiled_crash(stop: PlayError, scenario: Scenario) -> Finding:
+    if isinstance(stop.error, PeerError):
+        return Finding("crash", OF_PEER, str(stop.error))
+    if isinstance(stop.error, OutOfStepError):
+        headline = "Compiled, the ranks do not issue their collectives in one order"
+        where, said = scenario.label(stop.call), str(stop.error)
+        return Finding(
+            "crash", OUT_OF_STEP, headline + where, [said], observed=said, call=stop.call
+        )
     if stop.phase == "harness":
         return _own_fault(stop)
     if crashes.lacks_compiler(stop.error):

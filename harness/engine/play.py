@@ -4,11 +4,12 @@ import gc
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, cast
 
 import torch
 
 from harness._torch.devices import waiting_for
+from harness._torch.distributed import peers
 from harness._torch.isolation import seed
 from harness._torch.moved import raise_if_moved
 from harness.compare.memory import holds_large_copies
@@ -20,6 +21,7 @@ from harness.engine.scenario import (
     CALL_SEEDS,
     INPUT_SEEDS,
     MODULE_SEED,
+    RANK_SEEDS,
     Given,
     Scenario,
     making_tensors,
@@ -27,6 +29,7 @@ from harness.engine.scenario import (
 from harness.engine.sequences import Feed
 from harness.engine.state import Made
 from harness.engine.target import Target, argument_names, instantiate
+from harness.engine.together import Ending, shared_error
 from harness.model.errors import NotApplicableError
 from harness.reach.captured import captured_variables, owner_of
 from harness.reach.restoring import Undo, save_reused
@@ -82,8 +85,14 @@ def play(
     except Exception as error:
         raise_if_moved(error)
         if isinstance(error, BackwardError) and isinstance(cause := error.__cause__, Exception):
-            raise PlayError(cause, "backward", max(run.made - 1, 0), run.seen) from cause
-        raise PlayError(error, run.phase, run.index, run.seen) from error
+            raise run.stopped(cause, "backward", max(run.made - 1, 0)) from cause
+        raise run.stopped(error, run.phase, run.index) from error
+    except BaseException as error:
+        if not isinstance(error, KeyboardInterrupt):
+            shared_error(error, run.phase, run.index)
+        raise
+    if shared := shared_error(None, run.phase, run.index):
+        raise run.stopped_by_peer(*shared)
     return run.seen
 
 
@@ -103,6 +112,15 @@ class _Run:
     # Of the last call, while a sequence may still use them.
     _result: object = None
     _recorder: CallRecorder | None = None
+
+    def stopped(self, error: Exception, phase: Phase, call: int) -> PlayError:
+        shared = shared_error(error, phase, call)
+        return self.stopped_by_peer(*shared) if shared else PlayError(error, phase, call, self.seen)
+
+    def stopped_by_peer(self, error: Exception, ending: Ending) -> PlayError:
+        # What this rank has made of the other's last call is no evidence.
+        done = replace(self.seen, calls=self.seen.calls[: ending.call])
+        return PlayError(error, cast(Phase, ending.phase), ending.call, done)
 
     def make_calls(self, wrap: Wrap, undo: Undo, contexts: ExitStack) -> None:
         scenario, state = self.scenario, self.scenario.state
@@ -149,7 +167,9 @@ class _Run:
         # A compile leaves the last call's arguments in cycles. A sequence holds on to them anyway.
         if holds_large_copies() and not feed.is_in_sequence:
             gc.collect()
-        with making_tensors(scenario.device, INPUT_SEEDS + self.index, made):
+        with making_tensors(
+            scenario.device, INPUT_SEEDS + self.index + RANK_SEEDS * peers.rank(), made
+        ):
             given = feed.advance(self.index, self._result, self._backward_of_sequence)
         self._result = self._recorder = None
         return None if is_cut else given
@@ -158,7 +178,7 @@ class _Run:
         scenario, index, seen = self.scenario, self.index, self.seen
         summary = replace(seen.inputs, order=arguments.order) if index else arguments.summary()
         self.seen = replace(seen, inputs=replace(summary, calls=index + 1))
-        seed(CALL_SEEDS + index)
+        seed(CALL_SEEDS + index + RANK_SEEDS * peers.rank())
         if self.reference and index >= len(self.reference.calls):
             raise UnrepeatableInputsError(f"The sequence goes on after call {index} this time")
         twin = self.reference.calls[index] if self.reference else None

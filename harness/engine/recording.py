@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from harness._torch.distributed.collectives import is_unwaited, wait_for_all
 from harness._torch.isolation import generator_states
 from harness._torch.tensors import is_plain, storage_bytes
 from harness.compare.leaves import address, as_tensor, children, outermost, summary, walk
@@ -107,6 +108,12 @@ class CallRecorder:
 
     def _record(self, before: Snapshot, values: Mapping[str, object], outputs: set[str]) -> Call:
         of_effects, now = dict(self.effects.values()), generator_states()
+        unwaited = {
+            path
+            for path, each in values.items()
+            if as_tensor(each) is not None and is_unwaited(each)
+        }
+        wait_for_all()
         return Call(
             before,
             Snapshot.of({**values, **of_effects}.items()),
@@ -114,6 +121,7 @@ class CallRecorder:
             hidden={*self._hidden, *of_effects},
             generators={name: (self._generators.get(name, now[name]), now[name]) for name in now},
             effects=self.effects.take_order(),
+            unwaited=unwaited,
         )
 
     def backward(self, call: Call, under: Under, why_not: str) -> Call:

@@ -26,6 +26,7 @@ Given = tuple[tuple[object, ...], dict[str, object]]  # One call's arguments.
 # Apart, so that a `randn` in the function does not repeat one of its inputs.
 MODULE_SEED, INPUT_SEEDS, CALL_SEEDS = 0, 1000, 2000
 MOST_CALLS = CALL_SEEDS - INPUT_SEEDS
+RANK_SEEDS = 10_000  # Added for each rank, except to a module's.
 
 
 @dataclass(frozen=True)

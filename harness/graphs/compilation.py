@@ -149,6 +149,7 @@ class Printout:
     name: str = ""
     argument_order: Sequence[str] = ()
     device: str = "cpu"
+    other_ranks: Mapping[int, "Printout"] = field(default_factory=dict)
 
     def texts(self, show: Callable[[Graph, Signature], str] = canonical) -> dict[str, str]:
         return {
@@ -164,6 +165,23 @@ class Printout:
         }
 
     def _graphs(self) -> dict[str, list[tuple[Graph, Signature]]]:
+        """A stage on which ranks differ has each other form once, named after its ranks."""
+        found = self._own_graphs()
+        others = {rank: each._own_graphs() for rank, each in self.other_ranks.items()}  # noqa: SLF001
+        for stage in STAGES if others else ():
+            alike: dict[str, list[int]] = {}
+            for rank, graphs in {0: found, **others}.items():
+                text = "".join(canonical(*each) for each in graphs.get(stage, ()))
+                alike.setdefault(text, []).append(rank)
+            for ranks in list(alike.values())[1:]:
+                suffix = "_on_rank_" + "_".join(map(str, ranks))
+                found[stage] = found.get(stage, []) + [
+                    (graph, replace(signature, name=signature.name + suffix))
+                    for graph, signature in others[ranks[0]].get(stage, ())
+                ]
+        return found
+
+    def _own_graphs(self) -> dict[str, list[tuple[Graph, Signature]]]:
         found: dict[str, list[tuple[Graph, Signature]]] = {}
         for each in self.compilations:
             is_split = each.logs.get("aot", [])[1:] or each.raw_pieces is not None

@@ -60,10 +60,12 @@ class Finding:
     bounds: Sequence[float] = (0, 0)  # The rtol and atol that the values exceed.
     element: Sequence[int] | None = None  # Where they hold for this one alone.
     writes: Writes | None = None
+    ranks: Sequence[int] = ()  # Those that show it. The details are the first one's.
 
     def __str__(self) -> str:
         remedy = [f"remedy: {self.remedy}"] if self.remedy else []
-        return paragraph(self.headline, [*self.details, *remedy])
+        where = f"On rank{'s' * bool(self.ranks[1:])} {', '.join(map(str, self.ranks))}: "
+        return paragraph(where * bool(self.ranks) + self.headline, [*self.details, *remedy])
 
     @property
     def is_verdict(self) -> bool:

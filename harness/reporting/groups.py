@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from harness.graphs.diff.changes import COPY, FUSION, Edit, GraphChange
+from harness.graphs.diff.changes import COLLECTIVE, COPY, FUSION, Edit, GraphChange
 
 # Worst first, with the word that stands before a group's title.
 SEVERITIES = ("wrong", "expectation", "cost", "change", "fixed")
@@ -69,9 +69,15 @@ def group_changes(members: Iterable[Member]) -> Iterator[Group]:
 def telling_edits(member: Member) -> Sequence[Edit]:
     assert member.change
     edits = member.change.edits
-    fusions, copies = ([each for each in edits if each.cost == cost] for cost in (FUSION, COPY))
+    costs = ([x for x in edits if x.cost == cost] for cost in (FUSION, COLLECTIVE, COPY))
+    fusions, collectives, copies = costs
     # A write-back comes with the clone before it.
-    return fusions or [each for each in copies if each.cause == copies[0].cause] or edits
+    return (
+        fusions
+        or collectives
+        or [each for each in copies if each.cause == copies[0].cause]
+        or edits
+    )
 
 
 def _group(members: list[Member]) -> Group:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from harness._torch.tensors import is_plain, is_wrapper, negated_view, parts_of, taken_apart
+from harness._torch.tensors import is_plain, is_wrapper, negated_view, parts_of, taken_apart, waited
 from harness.compare.memory import revived
 from harness.compare.snapshot import Snapshot
 
@@ -28,7 +28,7 @@ def leaves(values: Mapping[str, object]) -> Iterator[tuple[str, object]]:
         if isinstance(value, list | tuple):
             yield from leaves({f"{path}[{at}]": each for at, each in enumerate(value)})
             continue
-        yield path, value
+        yield path, (value := waited(value))
         if isinstance(value, torch.Tensor) and not is_plain(value):
             yield from leaves({f"{path}.{name}": each for name, each in parts_of(value).items()})
 
@@ -76,7 +76,7 @@ class FrozenArguments:
             return lambda made: kind(each(made) for each in items)
         if isinstance(value, torch.ScriptObject | torch.Generator):
             raise CannotCheckError("unsafe", f"`{path}` is an object with state of its own")
-        if not isinstance(value, torch.Tensor):
+        if not isinstance(value := waited(value), torch.Tensor):
             return lambda _: value
         if (first := self._paths.setdefault(id(value), path)) != path:
             return lambda made: made.tensors[first]
@@ -100,7 +100,7 @@ class FrozenArguments:
         return lambda _: copy.clone()
 
     def _part(self, value: object, path: str) -> _Recipe:
-        if not isinstance(value, torch.Tensor):
+        if not isinstance(value := waited(value), torch.Tensor):
             return lambda _: value
         if is_plain(value) and not self.snapshot.view(path):  # A cache, which is not compared.
             return lambda _: value

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from harness._torch.distributed import peers
 from harness._torch.isolation import generator_states
 from harness._torch.ops.dispatching import Dispatched, EveryOp, tensors_in
 from harness._torch.ops.interception import without_modes
@@ -227,15 +228,10 @@ def words_of(args: Iterable[object], kwargs: Mapping[str, object]) -> str:
 
 def _refuse_effects(call: Dispatched) -> None:
     name = display_op_name(call.op.name())
-    if coordinates(call.op) and _has_other_ranks():
+    if coordinates(call.op) and peers.world_size() != 1:
         raise CannotCheckError("unsafe", f"it calls {name}, which other ranks would not repeat")
     if call.facts.name == "_print" or (call.facts.is_kernel and has_registered_effect(call.op)):
         raise CannotCheckError("unsafe", f"it calls {name}, which has an ordered effect")
-
-
-def _has_other_ranks() -> bool:
-    group = torch.distributed
-    return not (group.is_available() and group.is_initialized()) or group.get_world_size() > 1
 
 
 def _is_output(function: Any) -> bool:

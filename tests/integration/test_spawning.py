@@ -13,7 +13,7 @@ from planting import ONE, SHARED, check, vector
 
 from harness import audit, known_bug, op
 from harness._torch import devices
-from harness.engine.executors import safest_executor
+from harness.engine.executors import isolating_executor
 from harness.engine.executors.executor import Died, Unsent
 
 AOT = f"aot_eager-{ONE}"
@@ -23,10 +23,10 @@ AOT = f"aot_eager-{ONE}"
 def executor():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(devices, "can_fork", lambda: False)
-        safest_executor.cache_clear()
-        yield safest_executor()
-        safest_executor().close()
-    safest_executor.cache_clear()
+        isolating_executor.cache_clear()
+        yield isolating_executor()
+        isolating_executor().close()
+    isolating_executor.cache_clear()
 
 
 def test_one_process_is_kept_warm_and_gets_this_ones_settings(executor):

@@ -18,7 +18,7 @@ from harness._torch.compiler.caches import aot_cache_hits, watching_lookups
 from harness._torch.compiler.counters import inductor_counters
 from harness._torch.compiler.notes import notes_on, size_sources
 from harness._torch.compiler.pass_hooks import Pass, intercepting_passes
-from harness._torch.compiler.printing import as_logged, graph_text, with_kernel_names
+from harness._torch.compiler.printing import as_logged, graph_text, with_stable_names
 from harness._torch.compiler.replays import intercepting_inductor
 from harness._torch.moved import UnsupportedTorchError
 from harness._torch.patches import Patch
@@ -111,7 +111,7 @@ class Capture:
             raise UnsupportedTorchError(f"the {stage} log is not printed by print_readable")
         notes = notes_on(module)
         notes.sizes = size_sources() if stage == "dynamo" else {}
-        text = with_notes(with_kernel_names(text), notes)
+        text = with_notes(with_stable_names(text), notes)
         if stage == "dynamo":
             self.count()
             # When Dynamo restarts a compile, this replaces the abandoned attempt.

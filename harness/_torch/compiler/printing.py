@@ -7,6 +7,7 @@ import torch
 from torch.fx.graph import CodeGen
 
 from harness._torch.compiler.notes import notes_on
+from harness._torch.distributed.collectives import with_group_names
 from harness._torch.patches import Patch
 from harness.graphs.notes import with_notes
 from harness.graphs.parse import STRING, strip_colour
@@ -20,7 +21,7 @@ _WRITTEN: dict[int, tuple[object, str]] = {}
 
 def graph_text(module: torch.fx.GraphModule) -> str:
     """The graph as it would be logged, with the notes on it."""
-    return with_notes(with_kernel_names(as_logged(module)), notes_on(module))
+    return with_notes(with_stable_names(as_logged(module)), notes_on(module))
 
 
 def as_logged(module: torch.fx.GraphModule) -> str:
@@ -30,7 +31,11 @@ def as_logged(module: torch.fx.GraphModule) -> str:
     return strip_colour(text)
 
 
-def with_kernel_names(text: str) -> str:
+def with_stable_names(text: str) -> str:
+    return with_group_names(_with_kernel_names(text))
+
+
+def _with_kernel_names(text: str) -> str:
     def named(match: re.Match[str]) -> str:
         if match[1] is None:
             return match[0]

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from harness._torch.distributed import peers
 from harness._torch.ops.interception import Args, Kwargs
 from harness._torch.ops.library import Op, Schema, by_name, schema_of
 from harness._torch.pytree import (
@@ -55,7 +56,7 @@ class FrozenCall:
         """Freezes the call as it would be made now, with the grad mode and autocast."""
         tensors: Tensors = {}
         if isinstance(op, Function):
-            if op.autograd_class and _has_other_ranks():
+            if op.autograd_class and peers.world_size() > 1:
                 raise CannotFreezeError("it may wait for other ranks")
             named = {**dict(zip(op.positional, args, strict=True)), **kwargs}
             values = {name: _take_leaves(value, name, tensors) for name, value in named.items()}
@@ -220,11 +221,6 @@ def argument_of(path: str) -> str:
 def would_differentiate(*arguments: object) -> bool:
     tensors = (each for each in tree_leaves(arguments) if isinstance(each, torch.Tensor))
     return torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
-
-
-def _has_other_ranks() -> bool:
-    group = torch.distributed
-    return group.is_available() and group.is_initialized() and group.get_world_size() > 1
 
 
 def _computed(memory: torch.Tensor, leaf: torch.Tensor) -> torch.Tensor:

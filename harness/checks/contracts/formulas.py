@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from harness._torch.autograd import FunctionClass, intercepting_functions
+from harness._torch.distributed import peers
 from harness._torch.isolation import isolated
 from harness._torch.ops.interception import Args, Kwargs, intercepting, without_modes
 from harness._torch.ops.library import Op, is_composite, is_custom
@@ -28,6 +29,10 @@ from harness.model.unchecked import Unchecked
 def doubtful_formulas(cell: Cell) -> list[Unchecked]:
     listed = []
     for call in _differentiated_calls(cell):
+        if peers.current():
+            text = f"The backward formula of {call.name} is not checked on several ranks."
+            listed.append(Unchecked("derivative", text))
+            continue
         # The formula gets layouts that the case never gives it, and may not survive them.
         answer = safest_executor().run(functools.partial(_disagreements, call, cell))
         if isinstance(answer, Died):

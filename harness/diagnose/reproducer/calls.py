@@ -1,5 +1,6 @@
 """The lines of a script that wrap the function and make a scenario's calls."""
 
+import functools
 import inspect
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -7,11 +8,25 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from harness._torch.distributed import peers
 from harness.diagnose.reproducer.definitions import Source
+from harness.diagnose.reproducer.syntax import UnportableError
 from harness.engine.arguments import Arguments
 from harness.engine.cell import Cell
-from harness.engine.scenario import CALL_SEEDS, INPUT_SEEDS, MODULE_SEED, Scenario
+from harness.engine.scenario import CALL_SEEDS, INPUT_SEEDS, MODULE_SEED, RANK_SEEDS, Scenario
 from harness.engine.target import constructor_params, own_name
+
+_START = """\
+import datetime, os, subprocess, sys, tempfile
+if len(sys.argv) == 1:
+    store = os.path.join(tempfile.mkdtemp(), "store")
+    ranks = [subprocess.Popen([sys.executable, __file__, str(r), store]) for r in range({size})]
+    sys.exit(any([rank.wait() for rank in ranks]))
+RANK = int(sys.argv[1]){select}
+os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+torch.distributed.init_process_group(
+    {backend!r}, "file://" + sys.argv[2], datetime.timedelta(seconds=120), {size}, RANK
+)"""
 
 
 @dataclass
@@ -30,8 +45,10 @@ def write_calls(
         step = scenario.steps[arguments.index]
         as_values = inputs_as_values or step.inputs.change is not None
         calls.lines += ["earlier = output"] * (keeps_earlier and arguments.index > 0)
+        if as_values and peers.current():
+            raise UnportableError("a varied call's values differ by rank")
         calls.lines += (
-            _values(arguments, source) if as_values else _made(arguments, scenario, source)
+            _values(arguments, source) if as_values else _made(arguments, cell, scenario, source)
         )
         calls.lines += _call(arguments, scenario)
         calls.arguments = {arguments.order[at]: f"args[{at}]" for at in range(len(arguments.args))}
@@ -68,15 +85,21 @@ def _values(arguments: Arguments, source: Source) -> Iterator[str]:
     yield f"args = [{', '.join(names)}]"
 
 
-def _made(arguments: Arguments, scenario: Scenario, source: Source) -> Iterator[str]:
+def _made(arguments: Arguments, cell: Cell, scenario: Scenario, source: Source) -> Iterator[str]:
     step = scenario.steps[arguments.index]
     inputs, text = step.inputs, "sequence.send(output)"
     if not step.place:
-        text = source.call(source.name(inputs.factory, "make_inputs"), inputs.args, inputs.kwargs)
+        kwargs = {
+            k: x for k, x in inputs.kwargs.items() if k != "rank" or not cell.spec.passes_rank
+        }
+        factory = source.name(inputs.factory, "make_inputs")
+        if cell.spec.passes_rank:
+            factory = f"{source.name(functools.partial, 'partial')}({factory}, rank=RANK)"
+        text = source.call(factory, inputs.args, kwargs)
     if step.place == 0:
         yield f"sequence = {text}"
         text = "next(sequence)"
-    yield f"torch.manual_seed({INPUT_SEEDS + arguments.index})"
+    yield f"torch.manual_seed({INPUT_SEEDS + arguments.index}{_of_rank()})"
     name = "kwargs" if arguments.kwargs else "args"
     yield _on_device(f"{name} = [{text}]" if step.is_bare else f"{name} = {text}", scenario)
 
@@ -87,8 +110,21 @@ def _call(arguments: Arguments, scenario: Scenario) -> Iterator[str]:
     )
     contexts += ["torch.no_grad()"] * bool(scenario.no_backward)
     call = f"output = function({'**kwargs' if arguments.kwargs else '*args'})"
-    yield f"torch.manual_seed({CALL_SEEDS + arguments.index})"
+    yield f"torch.manual_seed({CALL_SEEDS + arguments.index}{_of_rank()})"
     yield f"with {', '.join(contexts)}: {call}" if contexts else call
+
+
+def _of_rank() -> str:
+    return f" + {RANK_SEEDS} * RANK" if peers.current() else ""
+
+
+def starting_ranks(device: str) -> list[str]:
+    """The statements with which a script runs itself once for each rank, if it has several."""
+    if not peers.current():
+        return []
+    select = "" if device == "cpu" else "\ntorch.cuda.set_device(RANK)"
+    backend = "gloo" if device == "cpu" else "nccl"
+    return [_START.format(size=peers.world_size(), backend=backend, select=select)]
 
 
 def _on_device(statement: str, scenario: Scenario) -> str:

@@ -7,10 +7,14 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from harness._torch.distributed import peers
 from harness._torch.triton.interpreter import interpreting_triton
+from harness.compare.calls import UNWAITED
 from harness.diagnose.reproducer.script import COMPILED_HAS_RUN, EAGER_IS_FINE, Script
 from harness.diagnose.reproducer.syntax import UnportableError
 from harness.engine.cell import Cell
+from harness.engine.crashes import OUT_OF_STEP
+from harness.engine.play import PlayError
 from harness.model.errors import display_path
 from harness.model.findings import Finding
 from harness.system.files import write_atomically
@@ -30,6 +34,8 @@ class Reproducer:
 
 
 def reproduce(cell: Cell, finding: Finding, path: Path) -> Reproducer:
+    if peers.current():
+        return _on_ranks(cell, finding, path)
     problem = ""
     for inputs_as_values in (False, True):
         try:
@@ -42,13 +48,34 @@ def reproduce(cell: Cell, finding: Finding, path: Path) -> Reproducer:
             problem = problem or f"No reproducer was written: {error}."
             continue
         eager_is_fine, doubt = _run(path, finding)
-        shown = display_path(path)
-        if not doubt:
-            return Reproducer(str(path), f"reproducer (plain torch, seen to fail): {shown}")
-        problem = f"A script was written to {shown}, but in a clean process {doubt}."
-        if eager_is_fine:
-            break
+        if eager_is_fine or inputs_as_values:
+            return _judged(path, doubt)
+        problem = _judged(path, doubt).remark
     return Reproducer("", problem)
+
+
+def _on_ranks(cell: Cell, finding: Finding, path: Path) -> Reproducer:
+    """All ranks make the runs that writing takes. It needs the factory, since values differ."""
+    if finding.code in (OUT_OF_STEP, UNWAITED):
+        return Reproducer("", "No reproducer was written: in plain torch this is a hang or a race.")
+    answer = None
+    try:
+        text = Script(cell, finding).text()
+        if peers.rank() == finding.ranks[0]:
+            write_atomically(path, text.encode())
+            answer = _judged(path, _run(path, finding)[1])
+    except (UnportableError, OSError, PlayError) as error:
+        answer = Reproducer("", f"No reproducer was written: {error}.")
+    chosen = peers.gather(answer)[finding.ranks[0]]
+    assert chosen
+    return chosen
+
+
+def _judged(path: Path, doubt: str) -> Reproducer:
+    shown = display_path(path)
+    if doubt:
+        return Reproducer("", f"A script was written to {shown}, but in a clean process {doubt}.")
+    return Reproducer(str(path), f"reproducer (plain torch, seen to fail): {shown}")
 
 
 def _run(path: Path, finding: Finding) -> tuple[bool, str]:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from harness._torch.distributed import peers
 from harness._torch.isolation import isolated
 from harness._torch.ops.definitions import Definition, watch_call
 from harness._torch.ops.interception import Args, Kwargs, intercepting
@@ -20,7 +21,7 @@ from harness.compare.calls import FLAG, OUTSIDE_VIEW
 from harness.compare.elements import BIAS
 from harness.compare.snapshot import GRADIENT, Call, Snapshot
 from harness.compare.values import has_arithmetic
-from harness.diagnose.reproducer.calls import Calls, write_calls
+from harness.diagnose.reproducer.calls import Calls, starting_ranks, write_calls
 from harness.diagnose.reproducer.definitions import Source
 from harness.diagnose.reproducer.syntax import UnportableError
 from harness.engine.backward import cotangent_seed
@@ -38,6 +39,7 @@ _OWN_NAMES = (
     *("run", "wrap", "function", "module", "args", "kwargs", "output", "earlier", "found"),
     *("expected", "actual", "same", "compiled", "memory", "start", "STARTS", "one", "other"),
     *("roots", "cotangents", "cotangent", "sequence", "exported", "gradients"),
+    *("RANK", "ranks", "store"),
 )
 # Less folders, logs and the number of compile workers, which change no result.
 _OF_TORCH = re.compile(
@@ -60,6 +62,7 @@ def cotangent(root, seed):
     dtype = torch.cfloat if root.is_complex() else torch.float32
     noise = torch.rand(root.shape, generator=generator, dtype=dtype, device='cpu')
     return torch.empty_like(root).copy_(noise + 0.5)"""
+_OF_ANY_TENSOR = "def cotangent(root, seed):\n    return root.detach().sin() + 2"  # A DTensor too.
 
 
 @dataclass
@@ -102,6 +105,7 @@ class Script:
             f"# Under torch.compile this does not do what it does in eager ({self.finding.kind}).\n"
             f"# Seen on torch {torch.__version__}. It exits with an error while that is so.\n"
             + "\n".join([*_environment(), *dict.fromkeys(source.imports)]),
+            *starting_ranks(self._scenario.device),
             *source.body,
             "\n".join(assignments),
             f"{decorator}def run(wrap):\n" + "\n".join(f"    {line}" for line in run),
@@ -144,7 +148,7 @@ class Script:
                 yield f"{leaf}.register_hook(lambda grad: gradients.append(grad.clone()))"
             yield from ["try:", "    sequence.send(output)", "except StopIteration:", "    pass"]
             return
-        source.body.append(_COTANGENT)
+        source.body.append(_OF_ANY_TENSOR if peers.current() else _COTANGENT)
         if (subject := self.finding.subject) in eager.backward.outputs:
             leaf = self._path(source, subject.removesuffix(GRADIENT))
             yield f"{leaf}.grad = torch.zeros_like({leaf})"

@@ -7,6 +7,7 @@ import torch
 
 from harness._torch import devices
 from harness._torch.compiler.settings import configured
+from harness._torch.distributed import peers
 from harness._torch.isolation import isolated
 from harness.engine.executors import spawned
 from harness.engine.executors.executor import Executor
@@ -14,8 +15,13 @@ from harness.engine.executors.forking import ForkExecutor
 from harness.engine.executors.spawning import SpawnExecutor
 
 
-@functools.cache
 def safest_executor() -> Executor:
+    """A rank's collectives work only in its own process."""
+    return Executor() if peers.current() else isolating_executor()
+
+
+@functools.cache
+def isolating_executor() -> Executor:
     if devices.can_fork():
         return ForkExecutor()
     return Executor(isolates=True) if spawned.is_serving() else SpawnExecutor()

@@ -13,7 +13,7 @@ import sys
 import types
 from collections.abc import Callable, Iterator, Set
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -51,6 +51,10 @@ class Surroundings:
         modules = {name: (file, id(sys.modules[name])) for name, file in _importable()}
         place = list(sys.path), os.getcwd(), environment, devices.current_gpu()  # noqa: PTH109
         return cls(*place, modules, loaded_libraries(), dict(library.CHOSEN_NAMESPACES))
+
+    def for_ranks(self, variables: dict[str, str]) -> Surroundings:
+        """Each rank keeps its own GPU."""
+        return replace(self, environment=self.environment | variables, gpu=None)
 
     def extends(self, earlier: Surroundings) -> bool:
         """Whether a process that has entered those can enter these. Nothing can be unimported."""

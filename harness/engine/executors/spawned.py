@@ -45,6 +45,8 @@ def serve() -> None:
             with not_collecting():
                 message.enter()
             answer: object = own_op_names()
+        elif callable(message):  # It needs none of the parent's modules.
+            answer = message()
         else:
             assert isinstance(message, bytes)
             answer = _answer(message)

@@ -9,7 +9,7 @@ from typing import Any
 
 from harness.graphs.notes import Place
 
-COPY, FUSION = "copy", "fusion"
+COPY, FUSION, COLLECTIVE = "copy", "fusion", "collective"
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Edit:
 
     cause: str  # Equal in all graphs that make the same edit.
     exact: str = ""  # With this graph's numbers, where it has any.
-    cost: str = ""  # COPY or FUSION.
+    cost: str = ""  # COPY, FUSION or COLLECTIVE.
     has_values: bool = False  # Whether other numbers in `exact` may mean another edit.
     op: str = ""  # That makes the copy, or that was fused.
     size: str = ""  # Of a copy.

@@ -1,4 +1,4 @@
-"""The edits that cost time or memory: new copies and lost fusions."""
+"""The edits that cost time or memory: new copies, new collectives and lost fusions."""
 
 import math
 import re
@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from harness.graphs.diff.changes import COPY, FUSION, Edit
+from harness.graphs.collectives import collective_of
+from harness.graphs.diff.changes import COLLECTIVE, COPY, FUSION, Edit
 from harness.graphs.diff.statements import Statement
 from harness.graphs.types import tensor_parts
 
@@ -110,6 +111,7 @@ def lost_fusions(patches: Sequence[Patch], traced: Collection[str] | None) -> It
     apart = Counter(op for gone, come in counted if not gone for op in come.elements())
     for (removed, _, at), (gone, come) in zip(patches, counted, strict=True):
         fused = {each.op for each in removed if each.is_custom or _FUSED.fullmatch(each.builtin)}
+        fused = {op for op in fused if "c10d" not in op.partition(".")[0]}
         is_in_place = any(each.is_custom and not each.type for each in removed)
         parts = [*come.elements(), *(apart.elements() if fused and is_in_place else ())]
         for op in sorted(fused & set(gone - come)):
@@ -118,3 +120,12 @@ def lost_fusions(patches: Sequence[Patch], traced: Collection[str] | None) -> It
             )
             if was_put_in or len(parts) > gone.total():
                 yield Edit(f"lost fusion: `{op}`", cost=FUSION, op=op, at=at)
+
+
+def new_collectives(
+    old: Sequence[Statement], new: Sequence[Statement], added: Collection[int]
+) -> Iterator[Edit]:
+    before, now = (Counter(collective_of(each.op) for each in side) for side in (old, new))
+    for kind in sorted(filter(None, now - before)):
+        at = tuple(index for index in sorted(added) if collective_of(new[index].op) == kind)
+        yield Edit(f"new collective: `{kind}`", cost=COLLECTIVE, op=kind, at=at)

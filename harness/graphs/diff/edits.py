@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from harness.graphs.diff.alterations import form_edits, subject, type_changes, type_edit
 from harness.graphs.diff.changes import FUSION, Edit, GraphChange
-from harness.graphs.diff.costs import Patch, copy_edits, lost_fusions, new_copies
+from harness.graphs.diff.costs import Patch, copy_edits, lost_fusions, new_collectives, new_copies
 from harness.graphs.diff.pairing import Pairing, in_common
 from harness.graphs.diff.places import with_places
 from harness.graphs.diff.statements import DEF, GETITEM, INPUT, Statement, read_statements
@@ -98,7 +98,9 @@ class GraphDiff:
         for index, edits in self.altered.items():
             found += [replace(edit, at=(self.pairing.forward[index],)) for edit in edits]
         traced = {each.op for each in read_statements(source)} if source and patches else None
-        found[:0] = [*lost_fusions(patches, traced), *copy_edits(copies)]
+        unpaired = [at for side, at in self._unpaired() if side == _NEW]
+        collectives = new_collectives(old, new, unpaired)
+        found[:0] = [*lost_fusions(patches, traced), *collectives, *copy_edits(copies)]
         if self._is_reordered:
             found.append(Edit("statements are in another order"))
         merged: dict[Edit, list[int]] = {}

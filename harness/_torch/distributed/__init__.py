@@ -1,0 +1,1 @@
+"""Several ranks: how they keep in step, and their collectives."""

@@ -1,0 +1,208 @@
+"""The other ranks of a cell. All run the same code, and agree wherever their data could part them.
+
+They meet through the group's store, never through a collective, so a meeting works whatever state
+the case has left the group in. With no other ranks, each function here returns at once.
+"""
+
+from __future__ import annotations
+
+import pickle
+import sys
+import threading
+import time
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from harness.model.errors import Location
+from harness.system.origins import origin_of_file
+
+_T = TypeVar("_T")
+
+PATIENCE = 600  # Seconds, for a rank that compiles or has not begun.
+_BEAT = 0.5  # Seconds.
+# Functions that may take minutes: compiling, importing, and running a reproducer.
+_SLOW = {"_compile", "compile_fx", "compile_fx_inner", "_find_and_load", "_communicate", "_export"}
+
+
+class RanksLostError(BaseException):
+    """A rank has not come. It ends the cell, and no `except` of a case stops it."""
+
+
+@dataclass(frozen=True)
+class Position:
+    """What a rank says of itself twice a second."""
+
+    place: str = "has not begun"
+    is_busy: bool = True
+    still_for: float = 0  # Seconds.
+
+
+def positions(store: Any, ranks: Sequence[int]) -> dict[int, Position]:
+    keys = {rank: f"harness/position/{rank}" for rank in ranks}
+    return {
+        rank: pickle.loads(store.get(key)) if store.check([key]) else Position()
+        for rank, key in keys.items()
+    }
+
+
+def where_each_stands(found: dict[int, Position]) -> list[str]:
+    return [f"rank {rank} {each.place}" for rank, each in found.items()]
+
+
+class Peers:
+    def __init__(self, ranks: Sequence[int], timeout: float, names_groups: bool) -> None:
+        self.ranks, self.rank = list(ranks), torch.distributed.get_rank()
+        self.timeout, self.names_groups = timeout, names_groups
+        self.doing = ""  # The collective that it last issued, or why it waits.
+        self._store: Any = torch.distributed.distributed_c10d._get_default_store()
+        _cells[tuple(ranks)] += 1
+        self._prefix = f"harness/{self.ranks}/{_cells[tuple(ranks)]}"
+        self._meeting = 0
+        self._turns = Counter[tuple[int, ...]]()  # Since the last meeting, by group.
+        self._posted: list[tuple[int, str]] = []
+
+    def meet(self, value: _T, topic: str) -> list[_T]:
+        self._post("all", (topic, value))
+        keys = [self._key("all", rank) for rank in self.ranks]
+        self._wait(
+            lambda: [r for r, key in zip(self.ranks, keys, strict=True) if not self._has(key)]
+        )
+        topics, values = zip(*(pickle.loads(self._store.get(key)) for key in keys), strict=True)
+        if len(set(topics)) > 1:
+            raise RanksLostError(f"The ranks took different ways through the harness: {topics}")
+        while self._posted[0][0] < self._meeting:  # Whoever has come to this one has read those.
+            self._store.delete_key(self._posted.pop(0)[1])
+        self._meeting += 1
+        self._turns.clear()
+        return list(values)
+
+    def take_turn(self, members: Sequence[int], collective: str) -> dict[int, str]:
+        """What each member issues next in this group; empty if it has gone on to a meeting."""
+        self._turns[tuple(members)] += 1
+        name, said = f"{members}/{self._turns[tuple(members)]}", dict[int, str]()
+        self._post(name, collective)
+
+        def missing() -> list[int]:
+            for rank in (each for each in members if each not in said):
+                has_left = self._has(self._key("all", rank))  # Asked first, since it comes later.
+                if self._has(key := self._key(name, rank)):
+                    said[rank] = pickle.loads(self._store.get(key))
+                elif has_left:
+                    said[rank] = ""
+            return [each for each in members if each not in said]
+
+        self.doing = f"is at {collective}"
+        self._wait(missing)
+        self.doing = f"has issued {collective}"
+        return said
+
+    def _key(self, name: str, rank: int) -> str:
+        return f"{self._prefix}/{self._meeting}/{name}/{rank}"
+
+    def _has(self, key: str) -> bool:
+        return bool(self._store.check([key]))
+
+    def _post(self, name: str, value: object) -> None:
+        self._posted.append((self._meeting, key := self._key(name, self.rank)))
+        self._store.set(key, pickle.dumps(value))
+
+    def _wait(self, missing: Callable[[], list[int]]) -> None:
+        start = quiet_since = looked = time.monotonic()
+        while late := missing():
+            now = time.monotonic()
+            time.sleep(min(0.0002 + (now - start) / 20, 0.02))
+            if now - looked < _BEAT:
+                continue
+            looked, found = now, positions(self._store, self.ranks)
+            if any(found[each].is_busy for each in self.ranks if each != self.rank):
+                quiet_since = now
+            if now - quiet_since > self.timeout or now - start > max(PATIENCE, self.timeout):
+                who = f"rank{'s' * bool(late[1:])} {', '.join(map(str, late))}"
+                headline = f"Rank {self.rank} waited {now - start:.0f} seconds for {who}"
+                raise RanksLostError(headline, *where_each_stands(found))
+
+    def report_position(self, thread: int, stop: threading.Event) -> None:
+        last, since = None, time.monotonic()
+        while True:
+            frames = list(traceback.walk_stack(sys._current_frames().get(thread)))
+            mark = self._meeting, self._turns.total(), [(id(x), x.f_lasti) for x, _ in frames]
+            last, since = mark, since if mark == last else time.monotonic()
+            is_busy = any(frame.f_code.co_name in _SLOW for frame, _ in frames)
+            position = Position(self._place(frames), is_busy, time.monotonic() - since)
+            del frames
+            with suppress(RuntimeError):  # The store has gone with the run.
+                self._store.set(f"harness/position/{self.rank}", pickle.dumps(position))
+            if stop.wait(_BEAT):
+                return
+
+    def _place(self, frames: Sequence[tuple[Any, int]]) -> str:
+        if any(frame.f_code is Peers.meet.__code__ for frame, _ in frames):
+            return "has finished its calls, and waits for the others"
+        own = (
+            f"in {frame.f_code.co_name}, at {Location(frame.f_code.co_filename, line)}"
+            for frame, line in frames
+            if origin_of_file(frame.f_code.co_filename).is_under_test
+            and not frame.f_code.co_filename.startswith("<")
+        )
+        return f"{self.doing or 'has issued no collective'}, {next(own, 'outside the case')}"
+
+
+_cells = Counter[tuple[int, ...]]()
+_current: list[Peers] = []
+
+
+@contextmanager
+def joined(ranks: Sequence[int], timeout: float, names_groups: bool) -> Iterator[None]:
+    peers, stop = Peers(ranks, timeout, names_groups), threading.Event()
+    beating = threading.Thread(target=peers.report_position, args=(threading.get_ident(), stop))
+    beating.daemon = True
+    _current.append(peers)
+    beating.start()
+    try:
+        yield
+    finally:
+        _current.pop()
+        stop.set()
+        beating.join()
+
+
+def current() -> Peers | None:
+    return _current[-1] if _current else None
+
+
+def rank() -> int:
+    return _current[-1].rank if _current else 0
+
+
+def gather(value: _T) -> dict[int, _T]:
+    """Each rank's value. All must ask from the same line."""
+    return _gather(value, sys._getframe(1))
+
+
+def on_any(value: object) -> bool:
+    return any(_gather(bool(value), sys._getframe(1)).values())
+
+
+def first(value: _T) -> _T:
+    """The value of the first rank that has one."""
+    values = _gather(value, sys._getframe(1)).values()
+    return next((each for each in values if each), value)
+
+
+def _gather(value: _T, asker: Any) -> dict[int, _T]:
+    if not _current:
+        return {0: value}
+    peers, topic = _current[-1], f"{asker.f_code.co_name}:{asker.f_lineno}"
+    return dict(zip(peers.ranks, peers.meet(value, topic), strict=True))
+
+
+def world_size() -> int:
+    """Of the default group; 0 if there is none."""
+    group = torch.distributed
+    return group.get_world_size() if group.is_available() and group.is_initialized() else 0
