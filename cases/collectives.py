@@ -1,7 +1,5 @@
 """Tensor parallelism on two ranks: collectives beside a mutating op, two passes, and DTensor."""
 
-import os
-
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as collectives
@@ -13,7 +11,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from harness import calls, case, no_copies, op
 
-RANKS = int(os.environ.get("CASES_RANKS", "2"))
+RANKS = 2
 functional = torch.ops._c10d_functional
 
 

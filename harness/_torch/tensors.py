@@ -1,5 +1,6 @@
 """Tensors as bytes."""
 
+import importlib
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -95,6 +96,13 @@ def with_parts(
 def is_dtensor(tensor: torch.Tensor) -> bool:
     module = sys.modules.get("torch.distributed.tensor")
     return isinstance(tensor, getattr(module, "DTensor", ()))
+
+
+def forget_meshes() -> None:
+    """DTensor's caches hand out an equal mesh of an earlier run, on which AOTAutograd crashes."""
+    if "torch.distributed.tensor" in sys.modules:
+        debug = importlib.import_module("torch.distributed.tensor.debug")
+        getattr(debug, "_clear_sharding_prop_cache", lambda: None)()
 
 
 def is_replicated(tensor: Any) -> bool:

@@ -13,7 +13,7 @@ import torch
 from harness._torch.devices import as_default, waiting_for
 from harness._torch.isolation import seed
 from harness._torch.ops.dispatching import EveryOp
-from harness._torch.tensors import storage_bytes
+from harness._torch.tensors import forget_meshes, storage_bytes
 from harness.compare.memory import slabs
 from harness.compare.snapshot import whole_elements
 from harness.compare.values import has_arithmetic
@@ -96,6 +96,7 @@ class Scenario:
 def making_tensors(device: str, random_seed: int, made: Made | None = None) -> Iterator[None]:
     """The context of a factory or a constructor, in which each run makes the same tensors."""
     seed(random_seed)
+    forget_meshes()
     with waiting_for(device), as_default(device), EveryOp(made, fill_with_pattern):
         yield
 

@@ -165,7 +165,7 @@ def test_each_rank_has_its_own_data_and_the_same_parameters():
             return [gather(each.flatten(), 0, dist.group.WORLD) for each in (x, self.weight, rank)]
 
     def expected(self, x, rank):
-        xs, weights, ranks = self.forward(x, rank)
+        xs, weights, _ = self.forward(x, rank)
         assert not xs[:4].equal(xs[4:]) and weights[:4].allclose(weights[4:])
         return [xs, weights, torch.tensor([0, 1])]
 

@@ -80,6 +80,7 @@ class Peers:
             self._store.delete_key(self._posted.pop(0)[1])
         self._meeting += 1
         self._turns.clear()
+        self.doing = ""
         return list(values)
 
     def take_turn(self, members: Sequence[int], collective: str) -> dict[int, str]:

@@ -1,5 +1,6 @@
 """Pickles ops: by name where the other process has them, and else with their Python functions."""
 
+import inspect
 import pickle
 import types
 from collections.abc import Callable, Set
@@ -46,6 +47,8 @@ class OpSender:
     def reduce(self, value: object) -> tuple[Any, ...] | None:
         if isinstance(value, types.CodeType):
             self._words.update(value.co_names)
+            for inner in filter(inspect.iscode, value.co_consts):
+                self.reduce(inner)
         elif isinstance(value, CustomOpDef):
             return _first, ([value._opoverload],)
         elif isinstance(value, OpOverloadPacket):

@@ -20,7 +20,7 @@ from harness._torch.pytree import (
     tree_map,
     tree_unflatten,
 )
-from harness._torch.tensors import is_plain, negated_view, version
+from harness._torch.tensors import is_plain, negated_view, version, waited
 from harness.checks.contracts.functions import Function
 from harness.compare.memory import copy_into, equal
 from harness.compare.snapshot import Snapshot, View, whole_elements
@@ -256,7 +256,7 @@ def _take_tensors(value: object, path: str, tensors: Tensors) -> object:
         raise CannotFreezeError(f"`{path}` is symbolic")
     if not isinstance(value, torch.Tensor):
         return value
-    if is_plain(value):
+    if is_plain(value := waited(value)):
         tensors[path] = value
         return TensorRef(path)
     if type(value) is torch.Tensor and (value.is_quantized or value.layout != torch.strided):

@@ -8,6 +8,7 @@ import importlib
 import importlib.util
 import io
 import linecache
+import marshal
 import os
 import sys
 import types
@@ -157,6 +158,8 @@ def _reduce_function(value: object, scopes: dict[int, dict[str, object]]) -> tup
     cloudpickle would give it copies. Then it would not see the state that the module's kernels
     change, and Dynamo, which finds a helper's globals by importing its module, would not either.
     """
+    if isinstance(value, types.CodeType):  # cloudpickle would drop its file's name.
+        return marshal.loads, (marshal.dumps(value),)
     if isinstance(value, types.CellType):
         with suppress(ValueError):  # It is empty.
             return _make_cell, (), [value.cell_contents], None, None, _fill_cell
