@@ -23,13 +23,14 @@ _REGISTRY = "__harness_cases__"
 # With the name of the value that each takes, if any.
 _FLAGS = {
     "device {cpu,cuda}": "the device that cases and fuzzing run on (default: cpu)",
-    "modes A,B": "the modes of this run, such as standard,production (default: each case's own)",
+    "modes A,B": "the modes of this run, such as quick or standard,production (default: each case's own)",
     "strict": "let the torch bugs that only a varied call of `stock` shows fail its cell",
     "logs DIR": "save each cell's raw graph_code, aot_graphs and post_grad_graphs logs under DIR",
     "report FILE": "write the run as one .html page, as .json or as .md; may be repeated",
     "shard K/N": "run the Kth of N parts of the tests; no two parts update the same golden",
     "repro DIR": "write the reproducers of failures under DIR (default: in pytest's cache folder)",
     "no-blame": "report failures at once, without their stage or a reproducer",
+    "no-sharing": "give each cell its own eager run and its own compile",
     "unchecked {list,fail}": "list what a cell did not check (default), or fail the cell for it",
     "audit NAME": "audit a namespace's ops, or a package's Functions, from the tests' calls",
     "audit-strict": "let the uses that torch miscompiles for any op fail an audit too",
@@ -98,6 +99,14 @@ def pytest_xdist_auto_num_workers(config: pytest.Config) -> Generator[None, int,
     from harness.plugin.device import room_for_workers
 
     return max(min(workers, sum(room_for_workers(config))), 1)
+
+
+@pytest.hookimpl(wrapper=True, optionalhook=True)
+def pytest_xdist_make_scheduler(config: pytest.Config, log: Any) -> Generator[None, Any, Any]:
+    from torch_op_harness_plugin.scheduling import LoadByCase
+
+    chosen = yield
+    return LoadByCase(config, log) if type(chosen) in LoadByCase.__bases__ else chosen
 
 
 def pytest_configure(config: pytest.Config) -> None:

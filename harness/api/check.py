@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -20,6 +21,7 @@ from harness.diagnose.explaining import explain
 from harness.diagnose.variants import add_variants
 from harness.engine.cell import Cell
 from harness.engine.target import Target, own_name
+from harness.graphs.compilation import Printout
 from harness.model.errors import DeclarationError, points_at_user
 from harness.model.findings import EAGER_KINDS, Failure, Finding, add_failures, failures_by_kind
 from harness.model.report import REPLAYED, Report
@@ -48,8 +50,12 @@ def check(
     folder = temporary_folder()
     for spec in specs:
         label = spec.params_id and f"params {spec.params_id}"
-        for cell in spec.cells(fn, own_name(fn)).values():
-            result, key = judge_cell(cell, folder), cell.label
+        cells = spec.cells(fn, own_name(fn))
+        results = {
+            mode: _without_evidence(judge_cell(cell, folder)) for mode, cell in cells.items()
+        }
+        for mode in spec.modes:
+            result, key = results[mode], cells[mode].label
             add_failures(report.failures, result.failures, label)
             add_failures(report.known, result.known, label)
             add_failures(report.torch_faults, result.torch_faults, label)
@@ -63,6 +69,10 @@ def check(
                 report.notes[key] = result.notes
     report.failures.sort(key=lambda failure: failure.kind not in EAGER_KINDS)
     return report
+
+
+def _without_evidence(result: CellResult) -> CellResult:
+    return replace(result, compilations=[], printout=Printout())
 
 
 def judge_cell(cell: Cell, reproducer_folder: Callable[[], Path] | None) -> CellResult:

@@ -58,6 +58,7 @@ class CaseOptions(Options, total=False):
     strict: bool
     ranks: int | None
     rank_timeout: float
+    sharing: bool
     unsupported: str | Sequence[str] | None
 
 
@@ -79,7 +80,7 @@ def parse_options(
     bugs = _list_of(
         KnownBug, options.get("known_bug"), "known_bug", 'known_bug("URL", kinds="mutation")'
     )
-    for name in ("blame", "cuda_graphs", "strict"):
+    for name in ("blame", "cuda_graphs", "strict", "sharing"):
         if not isinstance(options.get(name, True), bool):
             raise DeclarationError(f"{name}= takes True or False; got {options[name]!r}.")
     if (device := options.get("device")) not in (None, *DEVICES):
@@ -145,6 +146,7 @@ def parse_options(
             reference=reference,
             ranks=ranks,
             rank_timeout=rank_timeout,
+            sharing=options.get("sharing", True),
         )
         for params_id, params in parse_params(options.get("params")).items()
     ]

@@ -1,6 +1,6 @@
 """Compares all of a cell's calls with eager's."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from harness._torch.distributed import peers
@@ -15,9 +15,6 @@ from harness.engine.reference import shows_garbage, undefined_parts, with_undefi
 from harness.model.errors import first_line
 from harness.model.findings import Finding
 from harness.model.unchecked import Unchecked
-
-# The noise of the latest case alone is kept, since it is as large as that case's results.
-_latest: list[tuple[object, dict[Hashable, Noise]]] = []
 
 
 @dataclass
@@ -43,12 +40,10 @@ def find_differences(cell: Cell, eager: Observation, compiled: Observation) -> D
                 f"Could not look for uninitialised memory, so none is excused: {first_line(stop)}"
             )
             first.notes.append(text)
-    if not _latest or _latest[0][0] is not cell.shared:
-        _latest[:] = [(cell.shared, {})]
     reruns = Reruns(
         eager.passes,
         lambda mode: cell.play_eager(reference=eager, under=lambda: mode).passes,
-        _latest[0][1],
+        cell.shared.latest().setdefault(Noise, {}),
     )
     with on_all_ranks(reruns):
         second = _compare(cell, eager, compiled, reruns)

@@ -2,7 +2,7 @@
 
 import functools
 import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,6 +16,7 @@ from harness.checks.contracts import rules
 from harness.checks.differences import find_differences
 from harness.checks.effects import EFFECT, unwatched
 from harness.checks.ranks import merged_result, of_all_ranks
+from harness.checks.sharing import run_or_serve, shared_reference
 from harness.checks.verdict import CellResult
 from harness.engine.arguments import Arguments
 from harness.engine.cell import Cell, Compiled, Expectation
@@ -38,12 +39,12 @@ from harness.system.heap import collecting_only_new_objects, with_room_for_frame
 
 def run_cell_safely(cell: Cell, breaches: Sequence[Finding]) -> CellResult:
     """Runs the cell in another process, or not at all, if it is known to endanger this one."""
-    run = functools.partial(with_room_for_frames, lambda: run_cell(cell, breaches))
+    run = functools.partial(with_room_for_frames, lambda: run_cell(cell, breaches, shares=True))
     codes, executor = {each.code for each in breaches}, safest_executor()
     # A miscompile that is known to write wrongly may write past a buffer.
     is_marked = any({"output", "mutation"} & set(bug.kinds) for bug in cell.known_bugs)
     if not (codes & rules.CORRUPTING or (is_marked and cell.runner.generates_code)):
-        return run()
+        return run_or_serve(cell, run)
     # Where even eager writes out of bounds, there is no reference to compare with.
     if codes & rules.OUT_OF_BOUNDS:
         why = "The mode was not run, since the op could corrupt memory."
@@ -76,10 +77,15 @@ def result_or_death(
     return CellResult().judged(cell.mode, found, cell.known_bugs)
 
 
-def run_cell(cell: Cell, breaches: Sequence[Finding] = ()) -> CellResult:
-    """Runs the cell in this process. `breaches` of its ops' contracts count as its own findings."""
-    run = _CellRun(cell)
+def run_cell(cell: Cell, breaches: Sequence[Finding] = (), shares: bool = False) -> CellResult:
+    """Runs the cell in this process. `breaches` of its ops' contracts count as its own findings.
+
+    Only a cell's own run `shares` eager's with others. A rerun may change what eager does.
+    """
     with collecting_only_new_objects(), interpreting_triton(cell.spec.device) as triton, isolated():
+        # What Triton's interpreter notes in a run is part of that cell's verdict.
+        shared = functools.partial(shared_reference, may_keep=lambda: not triton.launches)
+        run = _CellRun(cell, shared if shares else run_reference)
         found, reason = [], ""
         try:
             found = run.findings()
@@ -123,6 +129,7 @@ def _not_as_written(cell: Cell) -> Iterator[str]:
 @dataclass
 class _CellRun:
     cell: Cell
+    reference: Callable[[Cell], Observation | Finding]
     result: CellResult = field(default_factory=CellResult)
     # What the compiled run leaves:
     seen: Observation = field(default_factory=Observation)
@@ -131,7 +138,7 @@ class _CellRun:
 
     def findings(self) -> list[Finding]:
         cut_short = survey(self.cell)
-        eager = run_reference(self.cell)
+        eager = self.reference(self.cell)
         if isinstance(eager, Finding):
             return [eager]
         self._list_gaps(eager, cut_short)

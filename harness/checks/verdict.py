@@ -27,6 +27,7 @@ class CellResult:
     log: str = ""
     triton: str = ""  # INTERPRETED or REPLAYED, where Triton ran on the CPU.
     skipped: str = ""  # Why the mode could not be judged.
+    served_by: str = ""  # The mode whose compile it has.
     graph_breaks: dict[str, str] = field(default_factory=dict)  # The reason, by file and line.
     # For blame:
     compilations: list[Compilation] = field(default_factory=list)

@@ -67,6 +67,15 @@ class Shared(dict[Hashable, Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         return Shared, ()
 
+    def latest(self) -> dict[Hashable, Any]:
+        """A place for what is as large as the case's results. Only one case has it at a time."""
+        if not _latest or _latest[0][0] is not self:
+            _latest[:] = [(self, {})]
+        return _latest[0][1]
+
+
+_latest: list[tuple[Shared, dict[Hashable, Any]]] = []
+
 
 @dataclass(frozen=True)
 class Spec:
@@ -97,6 +106,7 @@ class Spec:
     reference: Target | None
     ranks: int | None
     rank_timeout: float
+    sharing: bool
 
     @property
     def passes_rank(self) -> bool:
@@ -133,8 +143,12 @@ class Spec:
         return [mode for mode in self.modes if self.runners[mode.runner].may_use_inductor]
 
     def cells(self, target: Target, name: str) -> dict[Mode, Cell]:
-        shared = Shared()
-        return {m: Cell(target, name, self, m, self.runners[m.runner], shared) for m in self.modes}
+        """Each v2 comes just before its v1, which its compile may serve."""
+        shared, pairs = Shared(), [mode._replace(functionalization="") for mode in self.modes]
+        modes = sorted(
+            self.modes, key=lambda x: (pairs.index(x._replace(functionalization="")), not x.v2)
+        )
+        return {m: Cell(target, name, self, m, self.runners[m.runner], shared) for m in modes}
 
     def idle_expectations(self) -> list[str]:
         return [

@@ -13,7 +13,14 @@ EAGER = "eager"
 STANDARD = ("aot_eager", "inductor")
 PRODUCTION = ("stock", "restart", "export", "aoti")
 OWN = "own"  # The runner of a case's `compile=`.
-SETS = ("standard", "production")
+SETS = ("standard", "production", "quick")
+# torch's default mode, and three with which it shows the most of the catalogue's bugs.
+QUICK = (
+    "inductor-static-v2-default",
+    "inductor-static-v1-default",
+    "inductor-dynamic-v1-inference",
+    "aot_eager-static-v2-inference",
+)
 DEVICES = ("cpu", "cuda")
 AXES = {
     "shapes": ("static", "dynamic"),
@@ -121,7 +128,7 @@ def named_by(texts: Iterable[str], default: Sequence[Mode], others: Sequence[Mod
     everything = list(dict.fromkeys([*others, *default]))
     runners = {mode.runner for mode in everything}
     production = [each for each in everything if each.runner in PRODUCTION and each not in default]
-    sets = dict(zip(SETS, [default, production], strict=True))
+    sets = dict(zip(SETS, [default, production, list(filter(_is_quick, default))], strict=True))
     for name in runners:  # A backend may be called what a set is.
         sets.pop(name, None)
 
@@ -131,6 +138,12 @@ def named_by(texts: Iterable[str], default: Sequence[Mode], others: Sequence[Mod
 
     alternatives = [text.split("-") for text in texts]
     return [mode for mode in everything if any(is_named(mode, words) for words in alternatives)]
+
+
+def _is_quick(mode: Mode) -> bool:
+    """Another runner has the same words, of the axes that it has."""
+    words = mode if mode.runner in STANDARD else mode[1:]
+    return any(Mode.parse(name).has(filter(None, words)) for name in QUICK)
 
 
 def cover(modes: Collection[Mode], expand: Callable[[Words], set[Mode]]) -> list[Words]:

@@ -71,6 +71,7 @@ def _for_run(spec: Spec, modes: list[Mode], config: pytest.Config) -> Spec:
         spec,
         modes=list(dict.fromkeys([*spec.modes, *modes])),
         blame=spec.blame and not config.getoption("--harness-no-blame"),
+        sharing=spec.sharing and not config.getoption("--harness-no-sharing"),
         device=config.getoption("--harness-device"),
         unchecked=spec.unchecked or config.getoption("--harness-unchecked"),
         strict=spec.strict or config.getoption("--harness-strict"),

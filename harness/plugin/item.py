@@ -52,7 +52,7 @@ class CellTest:
         record.changes, record.update = golden.changes, golden.update
         record.old_golden = str(self.slot) * golden.is_in_format_1
         record.ran_on, record.torch = devices.name_of(spec.device), str(torch_version())
-        record.triton = result.triton
+        record.triton, record.served_by = result.triton, result.served_by
         record.log = result.log if item.config.getoption("--harness-logs") else ""
         item.user_properties.append(("device", record.ran_on))
         if result.triton:

@@ -55,6 +55,7 @@ class CellRecord:
     log: str = ""
     ran_on: str = ""  # The device's own name. Empty until the cell has been judged.
     triton: str = ""
+    served_by: str = ""  # The mode whose compile it has.
     torch: str = ""
     rerun: str = ""
     changes: list[GraphChange] = field(default_factory=list)  # In an update, those accepted.

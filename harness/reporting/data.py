@@ -53,6 +53,7 @@ def report_data(
                 "mode": cell.record.mode,
                 "outcome": cell.outcome,
                 "reason": cell.text,
+                "served_by": cell.record.served_by,
                 "rerun": cell.record.rerun,
                 "failures": list(map(_failure, cell.record.failures)),
                 "torch_faults": list(map(_failure, cell.record.torch_faults)),

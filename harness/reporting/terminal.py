@@ -121,6 +121,8 @@ def what_ran(cells: Mapping[str, CellReport]) -> list[str]:
         for version in sorted({record.torch for record in records})
         if Version(version).release[:2] > NEWEST_TESTED_TORCH
     ]
+    if served := sum(bool(record.served_by) for record in records):
+        lines.append(f"In {served}, v2's compile served v1, since nothing in it depended on that.")
     ways = collections.Counter(record.triton for record in records)
     if ways[INTERPRETED]:
         lines.append(f"In {ways[INTERPRETED]}, Triton kernels ran under Triton's interpreter.")
