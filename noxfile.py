@@ -101,7 +101,7 @@ def fuzz(session: nox.Session) -> None:
 
 @nox.session
 def bench(session: nox.Session) -> None:
-    """Time the harness against a loop by hand. Also `-- savings`, `scale` and `size`."""
+    """Time the harness against a loop by hand. `-- --help` lists the other parts."""
     session.install(TORCH, "-e", ".")
     session.run("python", "bench/run.py", *session.posargs)
 

@@ -1,8 +1,13 @@
-"""The baseline: each program in 16 modes, checked as torch's own tests do it, in one process."""
+"""The baseline: each program in 16 modes, checked as torch's own tests do it, in one process.
+
+With the name of a model, it runs that in the place of the small programs.
+"""
 
 import itertools
+import sys
 
 import torch
+from models import MODELS
 from programs import PROGRAMS
 from torch._functorch import config as functorch_config
 from torch._inductor import config as inductor_config
@@ -14,7 +19,8 @@ LOG_OF = {
 }
 functorch_config.enable_autograd_cache = inductor_config.fx_graph_cache = False
 
-cells = itertools.product(PROGRAMS, LOG_OF, (False, True), (False, True), (False, True))
+programs = [(MODELS[name][0](), MODELS[name][1]) for name in sys.argv[1:]] or PROGRAMS
+cells = itertools.product(programs, LOG_OF, (False, True), (False, True), (False, True))
 for (function, inputs), backend, dynamic, v2, inference in cells:
     torch.compiler.reset()
     inductor_config.enable_auto_functionalized_v2 = v2

@@ -47,6 +47,30 @@ def speed(folder, rounds):
         print(f"{state} {name:12} {statistics.median(times):5.1f} s   ratio {spread(ratios)}")
 
 
+def models(folder, rounds):
+    for name in ("transformer", "decoder"):
+        harness = [*PYTEST, "-n", "2", "test_models.py", "-k", name]
+        commands = {
+            "16 modes": harness,
+            "quick": [*harness, "--harness-modes=quick"],
+            "no sharing": [*harness, "--harness-no-sharing"],
+        }
+        run(folder, [*harness, "--update-goldens"])
+        ratios = {title: [] for title in commands}
+        for _ in range(rounds):
+            base = run(folder, ["by_hand.py", name])[0]
+            for title, command in commands.items():
+                ratios[title].append(run(folder, command)[0] / base)
+        print(f"{name}, warm: by hand {base:.0f} s")
+        for title, each in ratios.items():
+            print(f"  pytest -n 2, {title:10} ratio {spread(each)}", flush=True)
+
+
+def costs(folder, rounds):
+    run(folder, ["costs.py"])
+    print(run(folder, ["costs.py"])[1], end="")
+
+
 def savings(folder, rounds):
     """Runs each pair at once and counts CPU time, since a shared machine's speed drifts."""
     command = [*PYTEST, "-n", "2", "-p", "without"]
@@ -116,10 +140,10 @@ def spread(ratios):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (speed, savings, scale, size, watch)}
+    parts = {part.__name__: part for part in (speed, models, costs, savings, scale, size, watch)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", choices=list(parts), default="speed")
-    parser.add_argument("--rounds", type=int, default=3, help="of `speed` and `savings`")
+    parser.add_argument("--rounds", type=int, default=3, help="of the parts that repeat")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         copy = shutil.copytree(Path(__file__).parent, Path(scratch, "bench"))

@@ -23,7 +23,7 @@ _REGISTRY = "__harness_cases__"
 # With the name of the value that each takes, if any.
 _FLAGS = {
     "device {cpu,cuda}": "the device that cases and fuzzing run on (default: cpu)",
-    "modes A,B": "the modes of this run, such as quick or standard,production (default: each case's own)",
+    "modes A,B": "the modes of this run, such as quick or standard,production (default: a case's)",
     "strict": "let the torch bugs that only a varied call of `stock` shows fail its cell",
     "logs DIR": "save each cell's raw graph_code, aot_graphs and post_grad_graphs logs under DIR",
     "report FILE": "write the run as one .html page, as .json or as .md; may be repeated",

@@ -1,6 +1,5 @@
 """What one cell of a case leaves for the next: its eager run, and a compile that serves v1 too."""
 
-import copy
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 
@@ -45,9 +44,14 @@ def run_or_serve(cell: Cell, run: Callable[[], CellResult]) -> CellResult:
         result = run()
     if not (peers.on_any(readers) or result.failures or result.skipped):
         note = f"The compile of {cell.mode} served here: nothing in it depended on v1 or v2."
-        lists = {name: copy.copy(x) for name, x in vars(result).items() if isinstance(x, list)}
-        kept[SERVED, twin.mode] = replace(result, **lists | {"notes": [*result.notes, note]})
-        kept[SERVED, twin.mode].served_by = str(cell.mode)
+        kept[SERVED, twin.mode] = replace(
+            result,
+            failures=[],
+            torch_faults=[],
+            notes=[*result.notes, note],
+            unchecked=list(result.unchecked),
+            served_by=str(cell.mode),
+        )
     return result
 
 

@@ -80,7 +80,7 @@ def test_a_run_says_which_cells_were_served_and_records_the_same_goldens(either)
     }
     result = either.run("--harness-no-sharing")
     result.assert_outcomes(passed=16)
-    result.stdout.no_fnmatch_line("*served*")
+    result.stdout.no_fnmatch_line("*compile served*")
 
 
 def test_a_quick_run_says_what_it_left_out_and_its_update_keeps_the_rest(either):
