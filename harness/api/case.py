@@ -47,7 +47,7 @@ def case(
     """Declares a function, an `nn.Module` or a module class as a case: one test per mode.
 
     `inputs` makes the arguments anew for each run. `golden` is True for a file under `goldens/`,
-    an `expecttest.Expect` to keep the graphs inline, or False. See docs/cases.md for the rest.
+    an `expecttest.Expect` to keep the graphs inline, or False. See docs/reference.md for more.
     """
     specs = parse_options(inputs, options, extra=("inputs", "name", "golden"), is_for_pytest=True)
     if not _is_importing():  # Then pytest will not collect it, and give it fixtures.

@@ -29,7 +29,7 @@ _WORDS = (FLOATS, OVERLAP, rules.DERIVATIVE, rules.COTANGENT)
 
 
 class Options(TypedDict, total=False):
-    """The keyword options of `case` and `check`. docs/cases.md explains them."""
+    """The keyword options of `case` and `check`. docs/reference.md explains them."""
 
     params: Mapping[str, Sequence[object]] | Sequence[Mapping[str, object]] | None
     sizes: Sequence[object] | None

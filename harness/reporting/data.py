@@ -1,4 +1,4 @@
-"""A run as the plain data that docs/upgrading.md describes."""
+"""A run as the plain data that docs/reference.md describes."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict

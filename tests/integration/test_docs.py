@@ -1,7 +1,13 @@
 """The examples in the README and the docs run."""
 
 import re
+import shlex
+import subprocess
+import sys
 from pathlib import Path
+
+import torch_op_harness_plugin
+from harness.api.options import CaseOptions
 
 ROOT = Path(__file__).parents[2]
 
@@ -63,3 +69,48 @@ def test_the_examples_of_fuzzing(project):
         "test_fuzz_examples.py", "\n".join(blocks("docs/fuzzing.md", "python")), prelude=""
     )
     project.run().assert_outcomes(passed=2)
+
+
+def test_the_example_of_a_watch(project):
+    project.write("serve.py", blocks("docs/watch.md", "python")[0], prelude="")
+    command = [sys.executable, "-m", "harness", "watch", "serve.py"]
+    done = subprocess.run(command, cwd=project.root, capture_output=True, text=True)
+    page = (ROOT / "docs/watch.md").read_text(encoding="utf-8")
+    assert done.returncode == 1 and re.search(r"(?m)^\[output\].*\n.*\n.*", page)[0] in done.stderr
+
+
+def test_the_example_of_ranks(project):
+    project.write("cases/parallel.py", blocks("docs/ranks.md", "python")[0], prelude="")
+    project.run("--update-goldens", "-k", "default").assert_outcomes(passed=1)
+
+
+def pytest_commands(page):
+    lines = blocks(page, "sh")[0].splitlines()
+    commands = [shlex.split(line, comments=True) for line in lines if line.startswith("pytest")]
+    return [[word for word in each[1:] if word not in ("-n", "auto")] for each in commands]
+
+
+def test_the_commands_for_ci_and_for_an_upgrade(project):
+    source = "double = case(inputs=vector, modes=[ONE, 'export-static'])(lambda x: x * 2)"
+    project.write("cases/plain.py", source)
+    assert [project.run(*each).ret for each in pytest_commands("docs/ci.md")] == [0, 0]
+    assert "the run passed" in (project.root / "harness.md").read_text()
+    project.edit("cases/plain.py", "x * 2", "x.clone() * 2")
+    assert [project.run(*each).ret for each in pytest_commands("docs/upgrading.md")] == [1, 0]
+    assert "new copy" in (project.root / "report.html").read_text()
+
+
+def test_the_reference_has_every_option_and_flag():
+    page = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
+    flags = [f"--harness-{usage.split()[0]}" for usage in torch_op_harness_plugin._FLAGS]
+    assert [x for x in (*CaseOptions.__annotations__, *flags) if f"`{x}" not in page] == []
+
+
+def test_every_link_leads_to_a_page_and_a_heading():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8")):
+            target = page.parent / file if file else page
+            assert target.exists(), (page, file)
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text("utf-8")) if anchor else [""]
+            anchors = [re.sub(r"[^\w -]", "", x).replace(" ", "-").lower() for x in headings]
+            assert anchor in anchors, (page, file, anchor)
