@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from harness._torch.ambience import out_of_sight
+from harness.system.origins import Origin, origin_of_module
 
 Tensors = dict[str, torch.Tensor]
 _Edge = tuple[Any, int]  # A node, and which of its incoming gradients.
@@ -22,6 +23,13 @@ class Flows:
     gradients: dict[str, torch.Tensor | None]  # By input, of those that the pass asked for.
     doubt: str = ""  # Why they cannot be compared, if they cannot.
     left_out: Sequence[str] = ()  # Inputs whose gradient went straight to their base.
+    creates_graph: bool = False
+
+
+def has_own_saved_tensor_hooks() -> bool:
+    """Whether hooks are active that are not torch's, and so may not give back what they get."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return bool(hooks) and origin_of_module(getattr(hooks[0], "__module__", "")) is not Origin.TORCH
 
 
 def can_be_watched() -> bool:
@@ -54,8 +62,13 @@ class FlowWatcher:
         watcher._start = torch._C._autograd._get_sequence_nr()
         return watcher
 
-    def attach(self, results: Mapping[str, torch.Tensor], done: Callable[[Flows], None]) -> None:
-        """Has `done` called at the end of the first backward pass that goes through the call."""
+    def attach(
+        self,
+        results: Mapping[str, torch.Tensor],
+        done: Callable[[Flows], None],
+        again: Callable[[], None],
+    ) -> None:
+        """Has `done` called at the end of the first backward pass, and `again` in later ones."""
         made = range(self._start, torch._C._autograd._get_sequence_nr())
         # A later write to a view sends its gradient past it, to its base.
         bases = {_BASE + p: each._base for p, each in results.items() if each._base is not None}
@@ -64,7 +77,7 @@ class FlowWatcher:
             if each.grad_fn is not None and each.grad_fn._sequence_nr() in made:
                 roots.setdefault((each.grad_fn, each.output_nr), path)
         # The hooks must not hold the call's nodes: the collector cannot see that cycle.
-        seen = _Pass(done, dict.fromkeys([*self._leaves.values(), *self._edges.values()]))
+        seen = _Pass(done, again, dict.fromkeys([*self._leaves.values(), *self._edges.values()]))
         pending, visited = [node for node, _ in roots], set()
         while pending:
             if (node := pending.pop()) in visited:
@@ -91,6 +104,7 @@ class FlowWatcher:
 @dataclass
 class _Pass:
     done: Callable[[Flows], None] | None
+    again: Callable[[], None]
     inputs: dict[str, Any]  # The node behind each, or None if no gradient can reach it.
     incoming: Tensors = field(default_factory=dict)
     inner: Tensors = field(default_factory=dict)  # What reaches a root from inside the call.
@@ -102,7 +116,7 @@ class _Pass:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def add(self, ends: Mapping[int, tuple[Tensors, str]], grads: Any, *_: object) -> None:
         if self.done is None:
-            return
+            return self.again()
         if self.wanted is None:
             self.wanted = [path for path, node in self.inputs.items() if _is_wanted(node)]
             torch.autograd.Variable._execution_engine.queue_callback(self._finish)
@@ -120,6 +134,7 @@ class _Pass:
         assert done and self.wanted is not None
         wanted = [path for path in self.wanted if path not in self.left_out]
         flows = Flows({}, {x: self.outgoing.get(x) for x in wanted}, self.doubt, self.left_out)
+        flows.creates_graph = torch.is_grad_enabled()
         with out_of_sight():
             for path, total in self.incoming.items():
                 outer = total - self.inner[path] if path in self.inner else total

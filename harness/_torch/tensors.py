@@ -110,6 +110,12 @@ def is_replicated(tensor: Any) -> bool:
     return is_dtensor(tensor) and not all(each.is_shard() for each in tensor.placements)
 
 
+def as_tangent(tensor: Any) -> torch.Tensor:
+    """The gradient that comes back for a partial sum is replicated, as AOTAutograd assumes."""
+    tangent: torch.Tensor = tensor.__coerce_tangent_metadata__() if is_dtensor(tensor) else tensor
+    return tangent
+
+
 def waited(value: _T) -> _T:
     """A functional collective's result as the tensor that any use of it sees."""
     is_async = type(value).__name__ == "AsyncCollectiveTensor"

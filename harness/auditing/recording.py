@@ -188,7 +188,7 @@ def _is_registered(op: Op) -> bool:
 
 
 def _ini_line(name: str, words: Sequence[str]) -> str:
-    return f"`{name} {' '.join(words)}` in harness_audit_unsupported"
+    return f"`{name} {' '.join(words)}` in harness_audit_unsupported, in pytest's ini file"
 
 
 def declared_unsupported(calls: Sequence[FrozenCall], lines: Sequence[str]) -> Unsupported:

@@ -11,7 +11,7 @@ import torch
 from harness._torch.devices import waiting_for
 from harness._torch.distributed import peers
 from harness._torch.ops.interception import without_modes
-from harness._torch.tensors import is_replicated, with_parts
+from harness._torch.tensors import as_tangent, is_replicated, with_parts
 from harness.compare.leaves import outermost
 from harness.compare.snapshot import GRADIENT
 from harness.compare.values import is_inexact
@@ -136,7 +136,7 @@ def _cotangent(root: torch.Tensor, path: str) -> torch.Tensor:
         noise = torch.rand(part.shape, generator=generator, dtype=dtype, device="cpu")
         return torch.empty_like(part).copy_(noise + 0.5)
 
-    return with_parts(root, draw)
+    return as_tangent(with_parts(root, draw))
 
 
 def dense_gradient(leaf: torch.Tensor, grad: torch.Tensor | None) -> torch.Tensor:

@@ -86,7 +86,9 @@ def compiled_crash(stop: PlayError, scenario: Scenario) -> Finding:
     first, *rest = _lines(error)
     rest += [hint for sign, hint in _HINTS if re.search(sign, str(error))]
     code, headline = "graph_break", f"torch.compile cannot trace the case as one graph{where}"
-    if not crashes.is_graph_break(error):
+    if crashes.is_graph_break(error):
+        rest.append('If the graph is meant to break there, give the case graph_breaks="any".')
+    else:
         code, headline = "raised", f"The compiled function raised{where}, though eager runs"
         if stop.phase == "factory" and stop.call:
             headline = f"The inputs raised after call {stop.call}, only when that was compiled"

@@ -32,7 +32,7 @@ CAUSES = {
     "twin": "calls that eager could not repeat",
     "random": "values that depend on random numbers",
     "guards": "dropped guards",
-    "process": "a process or a compile that could not be watched",
+    "process": "processes that could not be watched, and compiles that raised",
 }
 
 

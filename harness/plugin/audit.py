@@ -97,6 +97,15 @@ class AuditSession:
         elif self._results.failed and not (exitstatus or self._config.option.collectonly):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
+    @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_sessionfinish")
+    def pytest_last_line(self, exitstatus: int) -> Generator[None]:
+        """pytest's own counts only the tests."""
+        yield
+        config, terminal = self._config, self._config.pluginmanager.get_plugin("terminalreporter")
+        is_judged = not (hasattr(config, "workerinput") or config.option.collectonly)
+        if terminal and is_judged and self._results.failed and not exitstatus:
+            terminal.line("The tests passed, but the audit fails the run.", red=True)
+
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self._config.option.collectonly:
             return

@@ -74,7 +74,14 @@ class WatchSession:
             config.stash[WATCHED] = self._run
             if self._run.failed and not exitstatus:
                 session.exitstatus = pytest.ExitCode.TESTS_FAILED
-        return (yield)
+        yield
+        # pytest's own last line counts only the tests.
+        if (
+            session.exitstatus
+            and not exitstatus
+            and (terminal := config.pluginmanager.get_plugin("terminalreporter"))
+        ):
+            terminal.line("The tests passed, but the watch fails the run.", red=True)
 
     def _judge_goldens(self) -> None:
         """A test that has failed, or was skipped, has not compiled all."""

@@ -10,7 +10,7 @@ from typing import Any
 from harness.model.findings import Failure
 from harness.model.report import AuditReport, count
 
-_COLUMNS = ("op", "audited", "checked", "variants", "skipped", "op's faults", "torch's", "")
+_COLUMNS = ("op", "audited", "contract only", "variants", "skipped", "op's faults", "torch's", "")
 
 
 @dataclass

@@ -57,10 +57,14 @@ def each_failure_once(
             telling = failures[:1] if failures[0].kind in EAGER_KINDS else failures
             key = cell.record.case, tuple(failure.identity for failure in telling)
         groups.setdefault(key, []).append(report)
-    return [
-        group[0] if isinstance(key, int) else _stand_in(group, cells)
-        for key, group in groups.items()
-    ]
+    shown = [x[0] if isinstance(key, int) else _stand_in(x, cells) for key, x in groups.items()]
+
+    # Cells run in the order that shares most, and are read in the order of the grid.
+    cases = [cells[x.nodeid].record.case if x.nodeid in cells else x.nodeid for x in shown]
+    first = {case: at for at, case in reversed(list(enumerate(cases)))}
+    ranks = [cells[x.nodeid].mode.rank if x.nodeid in cells else ("", []) for x in shown]
+    order = sorted(range(len(shown)), key=lambda at: (first[cases[at]], ranks[at]))
+    return [shown[at] for at in order]
 
 
 def _stand_in(group: list[Any], cells: Mapping[str, CellReport]) -> Any:
@@ -122,7 +126,9 @@ def what_ran(cells: Mapping[str, CellReport]) -> list[str]:
         if Version(version).release[:2] > NEWEST_TESTED_TORCH
     ]
     if served := sum(bool(record.served_by) for record in records):
-        lines.append(f"In {served}, v2's compile served v1, since nothing in it depended on that.")
+        lines.append(
+            f"In {served}, v1 reused the compile of v2, which met no op that tells them apart."
+        )
     ways = collections.Counter(record.triton for record in records)
     if ways[INTERPRETED]:
         lines.append(f"In {ways[INTERPRETED]}, Triton kernels ran under Triton's interpreter.")

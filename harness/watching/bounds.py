@@ -1,7 +1,10 @@
 """Keeps an eager twin from leaving a trace: finds the state that it reaches, and its effects."""
 
+import functools
 import io
 import os
+import queue
+import random
 import socket
 import sys
 import types
@@ -9,7 +12,9 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
+from unittest.mock import NonCallableMock  # noqa: TID251
 
+import numpy
 import torch
 
 from harness._torch.distributed import peers
@@ -31,6 +36,8 @@ from harness.system.origins import Origin, origin_of_file
 from harness.watching.arguments import CannotCheckError
 
 _WRITES = ("write", "writelines", "send", "sendall", "sendto")
+# Using one of these changes it for good.
+_USED_UP = Iterator, queue.Queue, queue.SimpleQueue, NonCallableMock
 
 
 class Bounds:
@@ -50,7 +57,7 @@ class Bounds:
         self._is_all_random = False
         self._found: weakref.WeakKeyDictionary[Storage, tuple[Sighting, torch.Tensor]]
         self._found = weakref.WeakKeyDictionary()
-        self._generators: dict[torch.Generator, torch.Tensor] = {}
+        self._generators: dict[object, Callable[[], object]] = {}  # What rewinds each.
         self._variables: dict[Hashable, WatchedVariable] = {}
         self._entered: set[types.CodeType] = set()
         self._depth = self._imports = 0
@@ -90,7 +97,9 @@ class Bounds:
         with Undo() as undo:
             for each in self._variables.values():
                 undo.push(WatchedVariable.of(each.variable).undo)
-            undo.save_tensors([*self.tensors().values(), *self._generators])
+            undo.save_tensors(list(self.tensors().values()))
+            for rewind in filter(None, map(_rewinder, self._generators)):
+                undo.callback(rewind)
             self._rewind(self._found)
             known = set(map(id, self._found)), set(self._variables)
             try:
@@ -99,8 +108,8 @@ class Bounds:
                 self._rewind([each for each in self._found if id(each) not in known[0]])
 
     def _rewind(self, storages: Iterable[Storage]) -> None:
-        for generator, start in self._generators.items():
-            generator.set_state(start)
+        for rewind in self._generators.values():
+            rewind()
         for sighting, start in [self._found[each] for each in storages]:
             if (tensor := sighting.tensor()) is not None:
                 memory = storage_bytes(tensor)[: len(start)]
@@ -166,12 +175,9 @@ class Bounds:
             finally:
                 self._depth -= 1
 
-        may_draw, own_generators = call.facts.is_random or call.facts.is_kernel, []
-        if may_draw:
-            given = tree_leaves([call.args, call.kwargs])
-            own_generators = [each for each in given if isinstance(each, torch.Generator)]
-            for each in own_generators:
-                self._generators.setdefault(each, each.get_state())
+        may_draw = call.facts.is_random or call.facts.is_kernel
+        for each in tree_leaves([call.args, call.kwargs]) if may_draw else ():
+            self._keep_if_generator(each)
         before = may_draw and generator_states()
         result = self._habits.see(call, run)
         has_drawn = may_draw and generator_states() != before
@@ -216,10 +222,27 @@ class Bounds:
             if variable.key not in self._variables and not isinstance(variable.get(), NO_STATE):
                 watched = self._variables[variable.key] = WatchedVariable.of(variable)
                 for value in watched.contents.values():
-                    if isinstance(value, torch.Generator):
-                        self._generators.setdefault(value, value.get_state())
-                    elif (tensor := as_tensor(value)) is not None and tensor.numel():
+                    if isinstance(value, _USED_UP):
+                        what = f"`{variable.name}`, whose {type(value).__name__} cannot be restored"
+                        raise CannotCheckError("unsafe", f"a kernel uses {what}")
+                    self._keep_if_generator(value)
+                    if (tensor := as_tensor(value)) is not None and tensor.numel():
                         self._touch(tensor)
+
+    def _keep_if_generator(self, value: object) -> None:
+        if rewind := _rewinder(value):
+            self._generators.setdefault(value, rewind)
+
+
+def _rewinder(value: Any) -> Callable[[], object] | None:
+    """For a random generator, a function that puts it back as it is now."""
+    if isinstance(value, torch.Generator | numpy.random.RandomState):
+        generator: Any = value
+        return functools.partial(generator.set_state, generator.get_state())
+    if isinstance(value, numpy.random.Generator):
+        return functools.partial(setattr, value.bit_generator, "state", value.bit_generator.state)
+    is_pythons = isinstance(value, random.Random) and not isinstance(value, random.SystemRandom)
+    return functools.partial(value.setstate, value.getstate()) if is_pythons else None
 
 
 def words_of(args: Iterable[object], kwargs: Mapping[str, object]) -> str:

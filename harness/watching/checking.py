@@ -20,7 +20,7 @@ from harness._torch.ops.interception import Args, Kwargs, unobserved
 from harness._torch.ops.kernels import Run, around_kernels, can_be_watched
 from harness._torch.ops.library import Op, by_name, is_custom, schema_of
 from harness._torch.pytree import plain_tensors
-from harness.compare.leaves import address
+from harness.compare.leaves import address, as_tensor
 from harness.compare.snapshot import Call
 from harness.graphs.canonical import display_op_name
 from harness.model.errors import Location, first_line
@@ -36,12 +36,15 @@ if TYPE_CHECKING:
     from harness.watching.graph import WatchedGraph
 
 _LIKE_EAGER = ("eager", "aot_eager")  # Backends that draw eager's random numbers.
+_SECOND_PASS = "Only the first backward pass through a call is checked."
+_OWN_HOOKS = "Gradients differ, but the program's hooks on saved tensors may have changed them."
 
 
 class CheckedCall:
     def __init__(self, graph: WatchedGraph, index: int, caller: str) -> None:
         self._graph, self._index, self._caller = graph, index, caller
         self._ambience = Ambience.here()
+        self._has_own_hooks = flows.has_own_saved_tensor_hooks()
         self._twin: Twin | None = None
         self.nbytes = 0  # Of what it has copied.
         self._kernels: list[tuple[Op, str]] = []  # The compiled code's.
@@ -67,13 +70,17 @@ class CheckedCall:
             with self._working():
                 self._report(twin, [_raised(error)] if eager and is_fault else [])
             raise
+        is_grad_on = torch.is_grad_enabled()
         with self._working():
             found = list(self._lost_effects(twin, is_whole=bool(eager)))
             if eager:
                 actual, values = twin.record(given, addresses, result)
+                actual = replace(actual, recycled=self._recycled(twin, actual, values))
+                found += [_other_grad_mode(is_grad_on)] * (is_grad_on != twin.leaves_grad_on)
                 if not self._judge(twin, eager, actual, found) and watcher:
                     results = {p: x for p, x in values.items() if isinstance(x, torch.Tensor)}
-                    watcher.attach(results, self._check_backward)
+                    later = functools.partial(self._graph.leave_out, "gradient", _SECOND_PASS)
+                    watcher.attach(results, self._check_backward, later)
                     self._graph.watcher.waiting.add(self)
             else:
                 self._report(twin, found)
@@ -178,6 +185,21 @@ class CheckedCall:
             self._graph.check_with_eagers_draws(twin, self._index, self._caller)
         return is_other or self._graph.is_wrong
 
+    def _recycled(self, twin: Twin, call: Call, values: Mapping[str, object]) -> set[str]:
+        """The results in memory that an earlier call returned. CUDA graphs do that by design."""
+        state = {path: each for path, each in values.items() if path not in call.outputs}
+        others = set(map(address, [*state.values(), *twin.bounds.tensors().values()]))
+        others |= set(map(address, self._graph.traced.constants))
+        results = {path: as_tensor(values[path]) for path in call.outputs}
+        storages = {
+            path: each.untyped_storage()
+            for path, each in results.items()
+            if each is not None and each.is_cpu and each.numel() and address(each) not in others
+        }
+        found = {path for path, each in storages.items() if each in self._graph.returned}
+        self._graph.returned.update(storages.values())
+        return found
+
     def _draws_alike(self, twin: Twin, eager: Call, compiled: Call) -> bool:
         if generator_states() != twin.generators:
             return False
@@ -199,6 +221,8 @@ class CheckedCall:
         assert twin
         with self._working():
             self._graph.watcher.waiting.discard(self)
+            if seen.creates_graph:
+                self._graph.leave_out("gradient", "Gradients of gradients are not checked.")
             for path in seen.left_out:
                 text = f"The gradient of `{path}` was not compared: it went to that view's base."
                 self._graph.leave_out("gradient", text)
@@ -210,6 +234,9 @@ class CheckedCall:
                 compiled = gradients_call(seen.gradients, twin.arguments.twins()[1])
                 rerun = functools.partial(twin.again, run)
                 judged = judge(eager, compiled, rerun, twin.bounds.state)
+                if judged.found and self._has_own_hooks:
+                    self._graph.leave_out("gradient", _OWN_HOOKS)
+                    return
                 self._graph.record.backward_passes += 1
                 self._graph.add_unchecked(judged.unchecked)
                 self._report(twin, [replace(each, kind="gradient") for each in judged.found])
@@ -244,3 +271,8 @@ def _raised(error: Exception) -> Finding:
     said = first_line(error)
     headline = f"The compiled graph raised, though eager runs it: {said}"
     return Finding("crash", "raised", headline, subject=type(error).__name__, observed=said)
+
+
+def _other_grad_mode(is_on: bool) -> Finding:
+    headline = f"The compiled graph leaves grad mode {'on' if is_on else 'off'}, and eager does not"
+    return Finding("metadata", "grad_mode", headline)

@@ -7,10 +7,13 @@ import re
 import time
 import traceback
 import types
+import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
+
+import torch
 
 from harness._torch.ambience import is_tracing, layout_key
 from harness._torch.compiler.frames import TracedGraph
@@ -47,6 +50,7 @@ class WatchedGraph:
         self.watcher, self.traced, self.record = watcher, traced, record
         self.names = _names(traced.sources)
         self.is_wrong = False  # Then later calls would only say so again.
+        self.returned: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # When checked.
         self._compiled = compiled
         self._layouts: set[int] = set()
         self._checked_layouts = 0

@@ -56,7 +56,8 @@ def judge(
     result.unchecked += second.unchecked
     for each in second.found:
         if each.code == UNREPEATABLE:
-            text = f"`{each.subject}` has other values in each run of eager."
+            text = f"`{each.subject}` has other values in each run of eager. If a kernel has state"
+            text += " that cannot be restored, the checks have changed it."
             result.unchecked.append(Unchecked("state", text))
         elif each.subject in state.scratch:
             text = f"`{each.subject}` differs. It is taken for scratch memory, which kernels fill."

@@ -39,6 +39,7 @@ class Twin:
         self.bounds = Bounds(graph.runs_users_code, spend, see_kernel)
         self.random: set[str] = set()  # The paths of the values that draws decide.
         self.generators: Mapping[str, int] = {}  # As the forward pass leaves them.
+        self.leaves_grad_on = ambience.grad
         self._addresses: set[int] = set()
         self._rewind_generators = saved_generators()
 
@@ -86,6 +87,7 @@ class Twin:
         self._addresses = set(addresses.values())
         with self.ambience.entered(), self._under(mode, named):
             result = self.graph.module(*named.values())
+            self.leaves_grad_on = torch.is_grad_enabled()
         call, values = self.record(given, addresses, result)
         if mode is None:
             self.bounds.conclude(values)

@@ -92,6 +92,7 @@ def test_a_fake_kernel_that_fails_only_on_symbolic_sizes_is_the_ops_fault():
     assert report.failures[0].blame.stage == "op"
 
 
+@pytest.mark.slow
 def test_what_goes_wrong_for_any_op_fails_only_a_strict_audit():
     options = {"backend": loses_writes, "modes": "static-v2-default"}
     report = audited(bump, **options)

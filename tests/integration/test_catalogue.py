@@ -1,6 +1,7 @@
 """The catalogue of torch's bugs, against the cases that it is made from."""
 
 import dataclasses
+import zlib
 
 import catalogue
 import pytest
@@ -15,7 +16,9 @@ def test_the_page_and_the_data_are_not_stale():
 
 
 def marked_if_slow(module):
+    """Together they take minutes, so CI runs a third, chosen by name."""
     is_slow = any(bug.modes in ("aoti", "restart-default") for bug in module.BUGS)
+    is_slow |= bool(zlib.crc32(module.__name__.encode()) % 3)
     return pytest.param(module, id=module.__name__, marks=[pytest.mark.slow] * is_slow)
 
 

@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import torch_op_harness_plugin
 from harness.api.options import CaseOptions
 
@@ -64,6 +66,7 @@ def test_the_page_for_pass_authors(project):
     assert re.search(r"(?m)^\[expectation\].*\n.*", page)[0] in result.stdout.str()
 
 
+@pytest.mark.slow
 def test_the_examples_of_fuzzing(project):
     project.write(
         "test_fuzz_examples.py", "\n".join(blocks("docs/fuzzing.md", "python")), prelude=""

@@ -170,6 +170,7 @@ def test_shards_update_different_files_and_together_all(outdated):
 
 
 @pytest.mark.parametrize("is_sent", [False, True], ids=["own checkout", "rsync"])
+@pytest.mark.slow
 def test_an_update_through_a_socket_gateway_in_another_folder(outdated, tmp_path, is_sent):
     outdated.write("test_more.py", "f = case(inputs=vector, modes=ONE)(lambda x: -x)")
     start = everything(outdated.root)

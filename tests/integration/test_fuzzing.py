@@ -184,6 +184,7 @@ def test_a_mode_that_does_not_take_effect_stops_the_run(project):
 
 
 @pytest.mark.parametrize("variable", ["TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE"])
+@pytest.mark.slow
 def test_a_run_in_which_nothing_is_compiled_is_no_pass(project, monkeypatch, variable):
     monkeypatch.setenv(variable, "1")
     project.write("cases/any.py", "from harness import fuzz\nfour = fuzz(programs=4)")

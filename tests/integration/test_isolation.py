@@ -95,6 +95,7 @@ def test_warm_caches_hide_no_graph():
     assert "post_grad" in reports[1].graphs[INDUCTOR]
 
 
+@pytest.mark.slow
 def test_caches_forced_on_by_the_environment_hide_no_graph(project, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_FX_GRAPH_CACHE", "1")
     monkeypatch.setenv("TORCHINDUCTOR_AUTOGRAD_CACHE", "1")

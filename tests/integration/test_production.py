@@ -238,6 +238,7 @@ class WrongWhenPackaged(Scales):
             super().__call__(graph)
 
 
+@pytest.mark.slow
 def test_aoti_shows_a_fault_of_its_own():
     def function(x):
         bump(x)

@@ -13,7 +13,7 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as collectives
 from planting import ONE, check, only_failure
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from harness import DeclarationError, calls, op
 from harness.engine.executors.ranks import rank_executor
@@ -225,6 +225,14 @@ def test_dtensors_are_compared_by_values_placement_and_gradient():
     assert "x.grad" in only_failure(on_two(twice, sharded, backend=halving_gradients), "gradient")
 
 
+def test_a_partial_sum_has_eagers_gradient():
+    def partial():
+        mesh = init_device_mesh("cpu", (2,))
+        return DTensor.from_local(torch.randn(2, 4), mesh, [Partial()]).requires_grad_()
+
+    assert (report := on_two(twice, partial)).ok, report
+
+
 def test_graphs_stand_once_where_ranks_agree_and_name_no_group_of_the_process():
     def in_new_group(x, group):
         return collectives.all_reduce(x, "sum", group) + 1
@@ -238,6 +246,7 @@ def test_graphs_stand_once_where_ranks_agree_and_name_no_group_of_the_process():
     assert on_two(by_rank).graphs[EAGER_ONE]["aot"].count("def by_rank_on_rank_1(") == 1
 
 
+@pytest.mark.slow
 def test_a_new_collective_is_a_cost(project):
     source = """
         import torch.distributed._functional_collectives as collectives

@@ -73,14 +73,14 @@ def test_a_run_says_which_cells_were_served_and_records_the_same_goldens(either)
     """
     either.write("cases/plain.py", source)
     result = either.run("--update-goldens", "--harness-report=r.json")
-    result.stdout.fnmatch_lines(["16 cells ran on cpu. In 8, v2's compile served v1*"])
+    result.stdout.fnmatch_lines(["16 cells ran on cpu. In 8, v1 reused the compile of v2*"])
     cells = json.loads((either.root / "r.json").read_text())["cells"]
     assert {x["served_by"] for x in cells if x["mode"] == "aot_eager-static-v1-default"} == {
         "aot_eager-static-v2-default"
     }
     result = either.run("--harness-no-sharing")
     result.assert_outcomes(passed=16)
-    result.stdout.no_fnmatch_line("*compile served*")
+    result.stdout.no_fnmatch_line("*reused the compile*")
 
 
 def test_a_quick_run_says_what_it_left_out_and_its_update_keeps_the_rest(either):

@@ -108,6 +108,7 @@ never = case(**ONE_MODE)(lambda x: x + 1)
 """
 
 
+@pytest.mark.slow
 def test_what_a_gpu_run_says_of_mistakes(project, monkeypatch):
     monkeypatch.setenv("PYTEST_ADDOPTS", "-p no:randomly -p no:pytest-golden")
     project.write("cases/mistakes.py", MISTAKES)

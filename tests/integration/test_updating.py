@@ -45,6 +45,7 @@ def test_missing_then_recorded_then_unchanged(either):
     [[["-n", "2"]], [["-p", "randomly", "-p", "no:cacheprovider"]], [["-k", "v2"], ["-k", "v1"]]],
     ids=["xdist", "random order", "in parts"],
 )
+@pytest.mark.slow
 def test_any_way_of_running_writes_the_same_bytes(recorded, runs):
     expected = recorded.goldens()
     for name in expected:

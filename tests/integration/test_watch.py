@@ -1,10 +1,13 @@
 """A watch finds what is planted in a program's own calls, and leaves the program as it was."""
 
 import contextlib
+import itertools
+import random
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 from planting import bump, loses_writes, planted
@@ -406,3 +409,63 @@ def test_a_finding_has_its_stage_and_a_reproducer_with_the_real_values(watch):
     assert failure.blame.stage == "backend", failure.message
     done = subprocess.run([sys.executable, failure.blame.reproducer], capture_output=True)
     assert done.returncode and b"AssertionError" in done.stderr
+
+
+def test_a_result_in_the_memory_of_an_earlier_one_is_found(watch):
+    buffer = torch.empty(2)
+    for backend, found in (
+        ("aot_eager", []),
+        (planted(lambda _, outputs: [buffer.copy_(outputs[0])]), ["aliasing"]),
+    ):
+        with watch() as run:
+            compiled = torch.compile(torch.sin, backend=backend)
+            compiled(compiled(torch.ones(2)).clone()), compiled(torch.ones(2))
+        assert kinds(run) == found
+
+
+def test_a_grad_mode_that_is_left_changed_is_found(watch):
+    with watch() as run, torch.enable_grad():
+        torch.compile(torch.sin, backend=planted(lambda *_: torch.set_grad_enabled(False)))(CACHE)
+    assert "leaves grad mode off" in text(run)
+
+
+@pytest.mark.parametrize("options", [{"retain_graph": True}, {"create_graph": True}])
+def test_a_later_backward_pass_is_listed(watch, options):
+    x = torch.ones(2, requires_grad=True)
+    with watch() as run:
+        total = torch.compile(torch.sin, backend="eager")(x).sum()
+        for _ in range(1 + ("retain_graph" in options)):
+            torch.autograd.grad(total, x, **options)
+    assert not run.failed and gaps(run) == ["gradient"]
+
+
+def test_hooks_that_round_saved_tensors_are_no_fault_of_the_compiler(watch):
+    with watch() as run:
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: x.bfloat16(), lambda x: x.float()):
+            total = torch.compile(torch.sin, backend="eager")(torch.randn(9, requires_grad=True))
+        total.sum().backward()
+    assert not run.failed and gaps(run) == ["gradient"]
+
+
+SOURCE = {}
+
+
+@op("(Tensor x) -> Tensor", fake=lambda x: torch.empty_like(x))
+def draw(x):
+    source = SOURCE["source"]
+    return x + (source.random() if hasattr(source, "random") else next(source))
+
+
+@pytest.mark.parametrize(
+    ("make", "listed"),
+    [(random.Random, []), (numpy.random.default_rng, []), (itertools.count, ["unsafe"])],
+)
+def test_a_kernels_own_source_of_numbers_gives_what_it_gives_unwatched(watch, make, listed):
+    def program():
+        SOURCE["source"] = make(1)
+        compiled = torch.compile(lambda x: draw(x), backend="eager")
+        return [compiled(torch.zeros(())).item() for _ in range(2)]
+
+    with watch() as run:
+        watched = program()
+    assert watched == program() and not failures(run) and gaps(run) == listed

@@ -149,7 +149,9 @@ def test_under_pytest_a_finding_fails_the_run_and_names_its_test(either):
     result = either.run("--harness-watch", "--harness-report=r.json")
     result.assert_outcomes(passed=2)
     assert result.ret == report(either)["exit_status"] == 1
-    result.stdout.fnmatch_lines(["*In double*", "seen in test_it.py::test_wrong", "1 finding."])
+    result.stdout.fnmatch_lines(
+        ["*In double*", "seen in test_it.py::test_wrong", "1 finding.", "*the watch fails the run."]
+    )
     assert either.run("--harness-watch", "-k", "sound").ret == 0
 
 

@@ -56,6 +56,10 @@ class TracedGraph:
     runs_users_code: bool  # A kernel, or a function that is allowed in the graph.
     is_from_cache: bool = False
 
+    @property
+    def constants(self) -> list[torch.Tensor]:
+        return [*self.module.parameters(), *self.module.buffers()]
+
     def setting(self, name: str) -> object:
         """One of Inductor's, as it was for this compile."""
         config = CONFIGS["inductor"]

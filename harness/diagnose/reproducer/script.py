@@ -143,14 +143,14 @@ class Script:
         if self._is_sequences_backward:
             yield "gradients = []"
             if self.finding.subject in eager.backward.outputs:
-                leaf = self._path(source, self.finding.subject.removesuffix(GRADIENT))
+                leaf = self._path(source, self.finding.subject.rpartition(GRADIENT)[0])
                 yield f"gradients.append(torch.zeros_like({leaf}))"
                 yield f"{leaf}.register_hook(lambda grad: gradients.append(grad.clone()))"
             yield from ["try:", "    sequence.send(output)", "except StopIteration:", "    pass"]
             return
         source.body.append(_OF_ANY_TENSOR if peers.current() else _COTANGENT)
         if (subject := self.finding.subject) in eager.backward.outputs:
-            leaf = self._path(source, subject.removesuffix(GRADIENT))
+            leaf = self._path(source, subject.rpartition(GRADIENT)[0])
             yield f"{leaf}.grad = torch.zeros_like({leaf})"
         pairs = (f"({self._path(source, each)}, {cotangent_seed(each)})" for each in eager.roots)
         yield f"roots = [(root, seed) for root, seed in [{', '.join(pairs)}] if root.requires_grad]"

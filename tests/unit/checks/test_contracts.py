@@ -205,7 +205,7 @@ def test_the_contract_is_checked_once_for_all_modes():
         assert check(calling(counted), inputs=vector, modes=modes).ok
         return len(runs)
 
-    per_mode = 4  # Two calls in eager, and two compiled.
+    per_mode = 2  # The compiled calls. Eager's are shared too.
     assert count("aot_eager-v2-default") == count(ONE) + per_mode
 
 
