@@ -150,7 +150,7 @@ def test_a_lost_rank_fails_its_cell_and_the_next_has_new_processes(fault, said):
     before = processes()
     message = only_failure(on_two(backend=stopping, rank_timeout=2), "crash")
     assert said in message and "rank 0 " in message and "rank 1 " in message
-    assert "exited" in said or f"in <lambda>, at tests/integration/{Path(__file__).name}" in message
+    assert "exited" in said or "issued no collective, in <lambda>, at " in message
     assert not any(Path(f"/proc/{each}").exists() for each in before)
     assert_the_next_passes()
 

@@ -3,9 +3,9 @@
 import contextlib
 import itertools
 import random
+import re
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy
 import pytest
@@ -85,7 +85,7 @@ def test_each_kind_of_fault_is_found(watch, kind):
     with watch() as run:
         torch.compile(writes_a_row, backend=FAULTS[kind])(*rows())
     assert kinds(run) == [kind] and run.failed
-    assert f"In writes_a_row (tests/integration/{Path(__file__).name}:" in text(run)
+    assert re.search(r"In writes_a_row \(.*test_watch.py:\d+\), call 1", text(run))
 
 
 @pytest.mark.parametrize("grad_mode", [torch.enable_grad, torch.inference_mode])
