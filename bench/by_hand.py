@@ -17,6 +17,7 @@ LOG_OF = {
     "aot_eager": ("torch._functorch._aot_autograd.graph_capture", "aot_graphs"),
     "inductor": ("torch._inductor.compile_fx", "post_grad_graphs"),
 }
+JOINT_LOG = "torch._functorch._aot_autograd.graph_compile", "aot_graphs"
 functorch_config.enable_autograd_cache = inductor_config.fx_graph_cache = False
 
 programs = [(MODELS[name][0](), MODELS[name][1]) for name in sys.argv[1:]] or PROGRAMS
@@ -24,7 +25,11 @@ cells = itertools.product(programs, LOG_OF, (False, True), (False, True), (False
 for (function, inputs), backend, dynamic, v2, inference in cells:
     torch.compiler.reset()
     inductor_config.enable_auto_functionalized_v2 = v2
-    log, capturing = logs_to_string(*LOG_OF[backend])
+    is_training = (
+        isinstance(function, torch.nn.Module) and next(function.parameters()).requires_grad
+    )
+    is_joint = backend == "aot_eager" and is_training and not inference
+    log, capturing = logs_to_string(*JOINT_LOG if is_joint else LOG_OF[backend])
     compiled = torch.compile(function, backend=backend, dynamic=dynamic, fullgraph=True)
     outcomes = []
     with torch.inference_mode(inference), capturing():

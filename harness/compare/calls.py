@@ -306,7 +306,7 @@ def _unlike_writes(*sides: tuple[torch.Tensor, torch.Tensor]) -> str:
     """
     eager_writes = compiled_writes = False
     for slab in slabs(sides[0][0][..., 0]):
-        one, other = ((end[slab] != start[slab]).any(-1) for start, end in sides)
+        one, other = (_changed(start[slab], end[slab]) for start, end in sides)
         if (one & other).any():
             return ""
         eager_writes |= bool(one.any())
@@ -316,6 +316,12 @@ def _unlike_writes(*sides: tuple[torch.Tensor, torch.Tensor]) -> str:
     if not compiled_writes:
         return "the compiled code does not write to it"
     return "the compiled code writes to other elements than eager"
+
+
+def _changed(start: torch.Tensor, end: torch.Tensor) -> torch.Tensor:
+    """Which elements' bytes differ. They are compared as words, which is several times as fast."""
+    word = {2: torch.int16, 4: torch.int32, 8: torch.int64}.get(start.shape[-1], torch.uint8)
+    return (start.view(word) != end.view(word)).any(-1)
 
 
 def _describe(leaf: View | Plain) -> str:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from harness.compare.memory import equal, slabs
-from harness.compare.values import differing, is_inexact, widened
+from harness.compare.values import differing, few_unequal, is_inexact, widened
 
 FIRST_RERUNS = 4
 _ELEMENTS_FOR_BIAS = 16
@@ -58,11 +58,13 @@ class Drift:
     ) -> Drift:
         sums = torch.zeros(8, dtype=torch.float64)
         for slab in slabs(eager):
-            values = widened(eager[slab])
-            gaps = widened(other[slab]) - values
-            update = values if before is None else values - widened(before[slab])
+            # A call mostly writes a small part of a cache.
+            at = (before is not None and few_unequal(eager[slab], before[slab])) or ...
+            values = widened(eager[slab][at])
+            gaps = widened(other[slab][at]) - values
+            update = values if before is None else values - widened(before[slab][at])
             counted = gaps.isfinite() & (True if before is None else update != 0)
-            counted &= True if skipped is None else ~skipped[slab]
+            counted &= True if skipped is None else ~skipped[slab][at]
             values, gaps, update = (
                 values[counted],
                 gaps[counted],
@@ -122,7 +124,8 @@ class Spread:
                 self.ranges[corner] = torch.fmin(low, moved), torch.fmax(high, moved)
             else:
                 gaps = (moved - values).abs()
-                wavers = ~gaps.isfinite() & differing(values, moved, 0, 0)
+                wavers = ~(gaps < math.inf)
+                wavers &= differing(values, moved, 0, 0) if wavers.any() else False
                 reach, wavered = self.ranges.get(corner, (gaps.new_zeros(()), wavers))
                 self.ranges[corner] = torch.maximum(reach, gaps.nan_to_num(0, 0)), wavered | wavers
 

@@ -19,7 +19,7 @@ from harness._torch.ops.library import coordinates
 from harness._torch.precision import product_step
 from harness.compare.memory import slabs
 from harness.compare.overlap import span
-from harness.compare.values import is_inexact, step_of
+from harness.compare.values import few_unequal, is_inexact, step_of
 
 # Ops that move, select or compare numbers. One that is missing here only adds noise.
 _EXACT = re.compile(
@@ -257,7 +257,10 @@ def _by_slab(values: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
     target = torch.empty_like(source)
     one, other = (torch.view_as_real(x) if x.is_complex() else x for x in (source, target))
     for slab in slabs(one):
-        other[slab] = change(one[slab])
+        if at := few_unequal(one[slab], 0):  # Zeros stay, and a cache is mostly zeros.
+            other[slab].copy_(one[slab])[at] = change(one[slab][at])
+        else:
+            other[slab] = change(one[slab])
     return target.as_strided(values.shape, values.stride())
 
 
@@ -277,7 +280,7 @@ def _is_whole(values: Tensor, dtype: torch.dtype) -> bool:
     limit = 1 / _eps(dtype)
     # Most tensors fail on their first few elements.
     for part in (values[(slice(4),) * values.dim()], *(values[each] for each in slabs(values))):
-        sizes = part.to(torch.float64).abs().nan_to_num(0, 0)
+        sizes = part[few_unequal(part, 0) or ...].to(torch.float64).abs().nan_to_num(0, 0)
         if (sizes != sizes.floor().clamp(max=limit)).any():
             return False
     return True

@@ -9,6 +9,7 @@ from torch import Tensor
 from harness.compare.memory import slabs
 
 _SHOWN = 4
+_LARGE = 1 << 16  # Elements.
 
 
 def widened(values: Tensor) -> Tensor:
@@ -20,10 +21,19 @@ def widened(values: Tensor) -> Tensor:
 
 def differing(eager: Tensor, compiled: Tensor, rtol: float, atol: float) -> Tensor:
     """A mask of the elements that differ. NaN equals only NaN, and an infinity only itself."""
-    mask = torch.empty(eager.shape, dtype=torch.bool, device=eager.device)
+    mask = torch.zeros(eager.shape, dtype=torch.bool, device=eager.device)
     for slab in slabs(eager):
-        mask[slab] = _differing(eager[slab], compiled[slab], rtol, atol)
+        at = few_unequal(eager[slab], compiled[slab]) or ...
+        mask[slab][at] = _differing(eager[slab][at], compiled[slab][at], rtol, atol)
     return mask
+
+
+def few_unequal(one: Tensor, other: Tensor | int) -> tuple[Tensor, ...]:
+    """The indices at which a large tensor differs, if they are so few that taking them pays."""
+    if one.numel() < _LARGE or one.element_size() < 2:
+        return ()
+    mask = one != other
+    return mask.nonzero(as_tuple=True) if 8 * mask.count_nonzero() < one.numel() else ()
 
 
 def _differing(eager: Tensor, compiled: Tensor, rtol: float, atol: float) -> Tensor:
