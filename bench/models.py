@@ -27,6 +27,12 @@ class Transformer(nn.Sequential):
         super().__init__(*(Block(64, 4) for _ in range(3)))
 
 
+class FrozenTransformer(Transformer):
+    def __init__(self):
+        super().__init__()
+        self.requires_grad_(False)
+
+
 def transformer_inputs():
     return (torch.randn(2, 12, 64),)
 
@@ -74,4 +80,8 @@ def decoder_inputs(width=64, layers=3, length=32):
     return torch.tensor([[1], [2]]), torch.tensor([0]), caches
 
 
-MODELS = {"transformer": (Transformer, transformer_inputs), "decoder": (Decoder, decoder_inputs)}
+MODELS = {
+    "frozen": (FrozenTransformer, transformer_inputs),
+    "trained": (Transformer, transformer_inputs),
+    "decoder": (Decoder, decoder_inputs),
+}

@@ -48,12 +48,11 @@ def speed(folder, rounds):
 
 
 def models(folder, rounds):
-    for name in ("transformer", "decoder"):
+    for name in ("frozen", "trained", "decoder"):
         harness = [*PYTEST, "-n", "2", "test_models.py", "-k", name]
         commands = {
             "16 modes": harness,
             "quick": [*harness, "--harness-modes=quick"],
-            "no sharing": [*harness, "--harness-no-sharing"],
         }
         run(folder, [*harness, "--update-goldens"])
         ratios = {title: [] for title in commands}

@@ -1,4 +1,4 @@
-"""The two models as cases, with every check on."""
+"""The models as cases, with every check on."""
 
 from models import MODELS
 

@@ -38,4 +38,7 @@ class LoadByCase(LoadScheduling):  # type: ignore[misc]
     def _speed(self, index: int) -> tuple[bool, ...]:
         """The longest compiles go first, so that no worker is left alone with one at the end."""
         cell = _CELL.fullmatch(self.collection[index])
-        return (cell[2] == "aot_eager", cell[4] == "inference", cell[3] == "static") if cell else ()
+        if not cell:
+            return ()
+        is_v1 = f"-v1-{cell[4]}" in cell[0]
+        return cell[2] == "aot_eager", cell[4] == "inference", cell[3] == "static", is_v1
