@@ -13,7 +13,6 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from harness._torch.isolation import dispatch_state_restored
 
-_TRACERS = list(torch._C._TorchDispatchModeKey.__members__.values())
 _DEVICES = ("cpu", "cuda")
 
 
@@ -73,10 +72,6 @@ def out_of_sight() -> Iterator[None]:
         warnings.simplefilter("ignore")
         stack.enter_context(_PLAIN.entered())
         yield
-
-
-def is_tracing() -> bool:
-    return any(torch._C._get_dispatch_mode(each) is not None for each in _TRACERS)
 
 
 def why_not_repeatable() -> str:

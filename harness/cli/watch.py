@@ -8,7 +8,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -23,6 +22,7 @@ from harness.reporting.data import report_data
 from harness.reporting.files import why_unwritable, write_report
 from harness.reporting.watch_lines import sections
 from harness.reporting.watched import WatchedRun, variables_for_children
+from harness.system.files import unused_folder
 from harness.system.journal import read_journals
 
 _PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
@@ -55,9 +55,7 @@ def watch(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> int
     for problem in filter(None, map(why_unwritable, reports)):
         parser.error(f"--report {problem}")
     run = WatchedRun(arguments.unchecked == "fail", shlex.join(["harness", *sys.argv[1:]]))
-    reproducers = (
-        arguments.repro or f"{tempfile.gettempdir()}/torch-op-harness-{uuid.uuid4().hex[:8]}"
-    )
+    reproducers = arguments.repro or unused_folder()
     with tempfile.TemporaryDirectory(prefix="harness-watch-", ignore_cleanup_errors=True) as folder:
         options = WatchOptions(
             folder,

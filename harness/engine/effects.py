@@ -48,8 +48,7 @@ class EffectLog:
         state, name = self._state, display_op_name(op.name())
         self._counts[op] += 1
         if op in state.effects:
-            words = [each for each in (*args, *kwargs.values()) if isinstance(each, str | int)]
-            self._order.append((name, ", ".join(map(repr, words))))
+            self._order.append((name, words_of(args, kwargs)))
         for argument, value in by_name(op, args, kwargs).items():
             is_kept = argument in state.keepers.get(op, ())
             is_given = op in state.effects and argument not in schema_of(op).mutated
@@ -70,3 +69,7 @@ class EffectLog:
                     self._kept[path] = weakref.ref(leaf.untyped_storage()), layout, hold
                     state.users[path] = op
         return run(args, kwargs)
+
+
+def words_of(args: Args, kwargs: Kwargs) -> str:
+    return ", ".join(repr(x) for x in (*args, *kwargs.values()) if isinstance(x, str | int))

@@ -3,7 +3,6 @@
 import argparse
 import shutil
 import tempfile
-import uuid
 from collections.abc import Generator
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
@@ -19,6 +18,7 @@ from harness.plugin.stash import RECORD, WATCHED
 from harness.plugin.update_goldens import is_update
 from harness.reporting.watch_lines import sections
 from harness.reporting.watched import WatchedRun, variables_for_children
+from harness.system.files import unused_folder
 from harness.system.journal import read_journals
 from harness.watching.start import Watch
 
@@ -110,10 +110,11 @@ def _options(config: pytest.Config, folder: str) -> WatchOptions:
                 chosen[name] = text if name == "memory" else number_or_all(text)
             except argparse.ArgumentTypeError as error:
                 raise pytest.UsageError(f"--harness-watch-{name}: {error}.") from None
-    spare = f"{tempfile.gettempdir()}/torch-op-harness-{uuid.uuid4().hex[:8]}"
     return WatchOptions(
         folder,
-        str(config.invocation_params.dir / (config.getoption("--harness-repro") or spare)),
+        str(
+            config.invocation_params.dir / (config.getoption("--harness-repro") or unused_folder())
+        ),
         blame=not config.getoption("--harness-no-blame"),
         goldens=config.getoption("--harness-watch-goldens"),
         **chosen,

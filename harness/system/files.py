@@ -22,6 +22,11 @@ def claim(folder: Path, key: str) -> bool:
     return True
 
 
+def unused_folder() -> str:
+    """A temporary path that other processes make only if they need it."""
+    return f"{tempfile.gettempdir()}/torch-op-harness-{uuid.uuid4().hex[:8]}"
+
+
 def write_atomically(path: Path, data: bytes, draft_name: str = "") -> None:
     """Writes a file that, whatever happens, holds all of its old bytes or all of the new."""
     path = path.resolve()

@@ -26,6 +26,7 @@ from harness._torch.pytree import tree_leaves
 from harness._torch.tensors import fill_with_zeros, storage_bytes
 from harness.compare.leaves import as_tensor
 from harness.compare.memory import copy_into, equal, kept
+from harness.engine.effects import words_of
 from harness.engine.following import NO_STATE, WatchedVariable, profiling, users_line
 from harness.engine.kernel_habits import KernelHabits, Storage
 from harness.engine.state import Sighting, State
@@ -101,11 +102,11 @@ class Bounds:
             for rewind in filter(None, map(_rewinder, self._generators)):
                 undo.callback(rewind)
             self._rewind(self._found)
-            known = set(map(id, self._found)), set(self._variables)
+            known = set(map(id, self._found))
             try:
                 yield
             finally:  # What this run has found is as it was found.
-                self._rewind([each for each in self._found if id(each) not in known[0]])
+                self._rewind([each for each in self._found if id(each) not in known])
 
     def _rewind(self, storages: Iterable[Storage]) -> None:
         for rewind in self._generators.values():
@@ -243,10 +244,6 @@ def _rewinder(value: Any) -> Callable[[], object] | None:
         return functools.partial(setattr, value.bit_generator, "state", value.bit_generator.state)
     is_pythons = isinstance(value, random.Random) and not isinstance(value, random.SystemRandom)
     return functools.partial(value.setstate, value.getstate()) if is_pythons else None
-
-
-def words_of(args: Iterable[object], kwargs: Mapping[str, object]) -> str:
-    return ", ".join(repr(x) for x in (*args, *kwargs.values()) if isinstance(x, str | int))
 
 
 def _refuse_effects(call: Dispatched) -> None:

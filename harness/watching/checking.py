@@ -22,13 +22,13 @@ from harness._torch.ops.library import Op, by_name, is_custom, schema_of
 from harness._torch.pytree import plain_tensors
 from harness.compare.leaves import address, as_tensor
 from harness.compare.snapshot import Call
+from harness.engine.effects import words_of
 from harness.graphs.canonical import display_op_name
 from harness.model.errors import Location, first_line
 from harness.model.findings import Finding
 from harness.model.limits import MIB
 from harness.model.watch import COPIES_PER_CHECK
 from harness.watching.arguments import CannotCheckError, leaves, plain_tensors_in
-from harness.watching.bounds import words_of
 from harness.watching.judging import differs_in, judge, lost_effects
 from harness.watching.twin import Twin, gradients_call
 

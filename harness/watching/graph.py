@@ -15,8 +15,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from harness._torch.ambience import is_tracing, layout_key
+from harness._torch.ambience import layout_key
 from harness._torch.compiler.frames import TracedGraph
+from harness._torch.ops.dispatching import is_tracing
 from harness.graphs.inputs import source_path
 from harness.model.errors import Location, first_line
 from harness.model.findings import Blame, Failure, Finding, failures_by_kind, paragraph

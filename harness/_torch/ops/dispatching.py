@@ -103,7 +103,7 @@ class EveryOp(TorchDispatchMode):
         self, func: Any, types: Any, args: Any = (), kwargs: Kwargs | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if any(torch._C._get_dispatch_mode(each) is not None for each in _TRACERS):
+        if is_tracing():
             return func(*args, **kwargs)
         if not isinstance(func, OpOverload):
             return self._higher_order(func, args, kwargs)
@@ -148,6 +148,10 @@ def _is_only_composite(op: Op) -> bool:
     is_dispatched = op.namespace != "prim" and is_composite(op)
     own = (keys.CPU, keys.CUDA, keys.CompositeExplicitAutograd)
     return is_dispatched and has(keys.CompositeImplicitAutograd) and not any(map(has, own))
+
+
+def is_tracing() -> bool:
+    return any(torch._C._get_dispatch_mode(each) is not None for each in _TRACERS)
 
 
 def is_in_backward() -> bool:
