@@ -9,8 +9,8 @@ import torch.distributed._functional_collectives as collectives
 from models import Decoder, decoder_inputs
 
 import harness.api.check
+import harness.checks.cell_run
 import harness.checks.contracts.of_case
-import harness.checks.judging
 from harness import check
 
 DEFAULT = "inductor-static-v2-default"
@@ -55,7 +55,7 @@ timing("contracts, with the next three", harness.api.check, "check_contracts")
 timing("the search for state", contracts, "survey")
 timing("uninitialised memory", contracts, "shows_garbage")
 timing("reference=", contracts, "check_reference")
-timing("comparing, with the noise", harness.checks.judging, "find_differences")
+timing("comparing, with the noise", harness.checks.cell_run, "find_differences")
 unit = seconds(modes=DEFAULT, reference=lambda self, *args: self(*args))
 print(f"{unit:5.2f} seconds for one cell of {DEFAULT} with every check, of which:")
 for title, each in list(spent.items()):

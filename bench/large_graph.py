@@ -2,7 +2,7 @@
 
 import time
 
-from harness.graphs.canonical import Signature, canonical
+from harness.graphs.canonical import GraphSignature, canonical
 from harness.graphs.diff.edits import changes_between, compared
 from harness.graphs.diff.rows import side_by_side
 from harness.graphs.parse import parse_graph
@@ -33,7 +33,7 @@ def seconds(nodes):
     compared.cache_clear()
     start = time.process_time()
     with collecting_only_new_objects():  # As in a cell.
-        before, after = (canonical(parse_graph(each), Signature("f")) for each in logs)
+        before, after = (canonical(parse_graph(each), GraphSignature("f")) for each in logs)
         (change,) = changes_between({"aot": before}, {"aot": after})
         assert len(change.edits) == 1 and side_by_side(before, after)
     return time.process_time() - start

@@ -13,13 +13,13 @@ if TYPE_CHECKING:
     from harness.api.known_bug import known_bug as known_bug
     from harness.api.op import op as op
     from harness.auditing.auditing import audit as audit
-    from harness.checks.calls import calls as calls
-    from harness.checks.calls import pieces as pieces
-    from harness.checks.compiles import compiles as compiles
-    from harness.checks.no_copies import no_copies as no_copies
-    from harness.checks.passes import counter as counter
-    from harness.checks.passes import matches as matches
-    from harness.fuzzing.target import fuzz as fuzz
+    from harness.checks.expectations.compiles import compiles as compiles
+    from harness.checks.expectations.graph_calls import calls as calls
+    from harness.checks.expectations.graph_calls import pieces as pieces
+    from harness.checks.expectations.no_copies import no_copies as no_copies
+    from harness.checks.expectations.pass_counts import counter as counter
+    from harness.checks.expectations.pass_counts import matches as matches
+    from harness.fuzzing.fuzz_target import fuzz as fuzz
     from harness.model.errors import DeclarationError as DeclarationError
     from harness.model.findings import Blame as Blame
     from harness.model.findings import Failure as Failure
@@ -30,15 +30,15 @@ if TYPE_CHECKING:
 # Names load on first use, so that importing this package does not import torch.
 _HOMES = {
     **{name: f"api.{name}" for name in ("case", "check", "known_bug", "op")},
-    **{name: f"checks.{name}" for name in ("compiles", "no_copies")},
-    **dict.fromkeys(["calls", "pieces"], "checks.calls"),
-    **dict.fromkeys(["counter", "matches"], "checks.passes"),
+    **{name: f"checks.expectations.{name}" for name in ("compiles", "no_copies")},
+    **dict.fromkeys(["calls", "pieces"], "checks.expectations.graph_calls"),
+    **dict.fromkeys(["counter", "matches"], "checks.expectations.pass_counts"),
     **dict.fromkeys(["Blame", "Failure"], "model.findings"),
     **dict.fromkeys(["AuditReport", "Report"], "model.report"),
     "DeclarationError": "model.errors",
     "Unchecked": "model.unchecked",
     "audit": "auditing.auditing",
-    "fuzz": "fuzzing.target",
+    "fuzz": "fuzzing.fuzz_target",
 }
 
 if not TYPE_CHECKING:  # A visible __getattr__ would hide users' typos from their type checker.

@@ -21,15 +21,15 @@ def matrix():
 def audited(target, inputs=matrix, modes=ONE, only=VARIANTS, eager_only=False, **options):
     """An audit in one mode, with `only` these variants. Both save seconds."""
     from harness.auditing.auditing import Auditor
-    from harness.auditing.screening import Screening
+    from harness.auditing.eager_audit import EagerAudit
 
-    trials, compiles = Screening._trials, Auditor._compile
+    trials, compiles = EagerAudit._trials, Auditor._compile
 
-    def chosen(screening):
-        return [each for each in trials(screening) if each.word in only]
+    def chosen(eager):
+        return [each for each in trials(eager) if each.word in only]
 
     with (
-        mock.patch.object(Screening, "_trials", chosen),
+        mock.patch.object(EagerAudit, "_trials", chosen),
         mock.patch.object(Auditor, "_compile", lambda *args: eager_only or compiles(*args)),
     ):
         return audit(target, inputs=inputs, modes=modes, blame=False, **options)

@@ -116,7 +116,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
         config.pluginmanager.register(DeviceSession(config), "torch-op-harness-device")
     if config.getoption("--harness-modes") is not None or config.getini("harness_modes"):
-        from harness.plugin.modes import ModeSelection
+        from harness.plugin.mode_selection import ModeSelection
 
         config.pluginmanager.register(ModeSelection(config), "torch-op-harness-modes")
     if (shard := config.getoption("--harness-shard")) is not None:
@@ -128,7 +128,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
         config.pluginmanager.register(AuditSession(config), "torch-op-harness-audit")
     if config.getoption("--harness-watch") or config.getoption("--harness-watch-goldens"):
-        from harness.plugin.watch import WatchSession
+        from harness.plugin.watch_session import WatchSession
 
         config.pluginmanager.register(WatchSession(config), "torch-op-harness-watch")
     if config.getoption("--harness-fuzz") is not None:
@@ -154,7 +154,7 @@ class _Gate:
 
     def pytest_sessionstart(self) -> None:
         if self._config.getoption("--harness-report") and not hasattr(self._config, "workerinput"):
-            from harness.plugin.report import check_report_paths
+            from harness.plugin.report_paths import check_report_paths
 
             check_report_paths(self._config)
             self._start()

@@ -17,7 +17,7 @@ from harness._torch.patches import Patch
 
 FunctionClass = type[Function]
 # Gets the class, its arguments, a function that makes the call and its node. Returns the result.
-Around = Callable[[FunctionClass, tuple[Any, ...], Callable[[], Any], Node], Any]
+AroundForward = Callable[[FunctionClass, tuple[Any, ...], Callable[[], Any], Node], Any]
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def has_own_vmap(function: FunctionClass) -> bool:
 
 @contextmanager
 def intercepting_functions(
-    wanted: Callable[[FunctionClass], bool], around: Around
+    wanted: Callable[[FunctionClass], bool], around: AroundForward
 ) -> Iterator[None]:
     """Calls `around` in the place of each `forward`, in the grad mode of its caller.
 

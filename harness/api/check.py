@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Literal
 from harness._torch import devices
 from harness._torch.moved import unsupported
 from harness.api.options import CaseOptions, check_target, parse_options, require_device
-from harness.api.ranks import judge_on_ranks
+from harness.api.rank_launch import judge_on_ranks
+from harness.checks.cell_run import run_cell_safely
 from harness.checks.contracts.of_case import check_contracts
-from harness.checks.judging import run_cell_safely
 from harness.checks.restarting import run_and_restart
 from harness.checks.verdict import CellResult
 from harness.diagnose.explaining import explain
-from harness.diagnose.variants import add_variants
+from harness.diagnose.variant_faults import add_variants
 from harness.engine.cell import Cell
 from harness.engine.target import Target, own_name
 from harness.graphs.compilation import Printout

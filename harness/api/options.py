@@ -12,18 +12,18 @@ from harness._torch.compiler import settings
 from harness.api.inputs import bind_inputs, misfit, with_rank
 from harness.api.params import parse_params
 from harness.api.runners import Runners
-from harness.checks.compiles import GraphBreaks
 from harness.checks.contracts import rules
-from harness.checks.counting import Times, parse_count
+from harness.checks.expectations.compiles import GraphBreaks
+from harness.checks.expectations.counting import Times, parse_count
 from harness.compare.tolerance import Tolerance
 from harness.engine.cell import Expectation, Spec
-from harness.engine.layouts import unsupported_words
 from harness.engine.target import constructor_params
 from harness.engine.variants import FLOATS, OVERLAP
 from harness.model.errors import DeclarationError, did_you_mean
 from harness.model.known_bugs import KnownBug
 from harness.model.modes import DEVICES, Selector
 from harness.model.unchecked import POLICIES
+from harness.variants.layouts import unsupported_words
 
 _WORDS = (FLOATS, OVERLAP, rules.DERIVATIVE, rules.COTANGENT)
 

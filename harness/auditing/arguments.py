@@ -8,7 +8,7 @@ import torch
 from harness._torch.ops.library import Argument
 from harness.auditing.guess import Guess
 from harness.auditing.layouts import movable
-from harness.checks.contracts.calls import FrozenCall, TensorRef, argument_of
+from harness.capture.frozen_call import FrozenCall, TensorRef, argument_of
 
 DTYPES, AUTOCAST, OPTIONAL = "dtypes", "autocast", "optional"
 

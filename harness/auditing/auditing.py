@@ -24,18 +24,17 @@ from harness._torch.ops.library import (
 from harness._torch.triton.interpreter import interpreting_triton
 from harness.api.check import temporary_folder
 from harness.api.options import Options, parse_options, require_device
-from harness.auditing.compiling import UseRun
-from harness.auditing.screening import Screening
+from harness.auditing.compiling import ProgramRun
+from harness.auditing.eager_audit import EagerAudit
+from harness.auditing.programs import PLAIN, WITH_BACKWARD, AuditProgram, programs_for
 from harness.auditing.unsupported import Unsupported
-from harness.auditing.uses import PLAIN, WITH_BACKWARD, Use, uses_of
+from harness.capture.frozen_call import CannotFreezeError, FrozenCall
+from harness.capture.function_op import FunctionOp
 from harness.checks.contracts import rules
-from harness.checks.contracts.calls import CannotFreezeError, FrozenCall
-from harness.checks.contracts.forward import side_of
-from harness.checks.contracts.functions import Function
 from harness.compare.tolerance import Tolerance
 from harness.engine.cell import Spec
-from harness.engine.executors import safest_executor, start_compiler
 from harness.engine.scenario import INPUT_SEEDS, Inputs, making_tensors
+from harness.execute import safest_executor, start_compiler
 from harness.model.errors import (
     DeclarationError,
     did_you_mean,
@@ -48,6 +47,7 @@ from harness.model.modes import EAGER, Mode, select
 from harness.model.report import AuditReport
 from harness.model.unchecked import Unchecked, add_unchecked
 from harness.runners.torch_compile import AOT_EAGER, INDUCTOR
+from harness.subjects.op_call import side_of
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -133,7 +133,7 @@ def _freeze(target: Any, overloads: list[Op], factory: Inputs, spec: Spec) -> Fr
     op = (
         _fitting(overloads, args, kwargs)
         if overloads
-        else Function.of(target, len(args), [*kwargs])
+        else FunctionOp.of(target, len(args), [*kwargs])
     )
     try:
         call = FrozenCall.of(op, args, kwargs)
@@ -162,15 +162,15 @@ class Auditor:
     # How the user declares these words unsupported.
     declaration: Callable[[Sequence[str]], str] = lambda words: f"unsupported={list(words)}"
     report: AuditReport = field(default_factory=AuditReport)
-    _screenings: list[Screening] = field(default_factory=list)
+    _in_eager: list[EagerAudit] = field(default_factory=list)
     _folder: Callable[[], Path] = field(default_factory=temporary_folder)
 
-    def screen(self, call: FrozenCall, spec: Spec, label: str = "") -> Screening | None:
+    def screen(self, call: FrozenCall, spec: Spec, label: str = "") -> EagerAudit | None:
         """Checks the call as it was given, in eager. None if that does not run."""
         safest_executor().warm_up(start_compiler, False)
-        screening = Screening(call, self.unsupported, spec.tolerance, spec.reference)
-        problem = screening.plain()
-        if screening.needs_gpu:
+        eager = EagerAudit(call, self.unsupported, spec.tolerance, spec.reference)
+        problem = eager.plain()
+        if eager.needs_gpu:
             self.report.not_run[label_prefix(label) + "the call as given"] = problem
             text = f"A call of {call.name} was not audited: {problem}."
             add_unchecked(self.report.unchecked, [Unchecked("not_run", text)], EAGER)
@@ -180,51 +180,51 @@ class Auditor:
             found = Finding("crash", "invalid", headline, [str(call)], "", "case", observed=problem)
             add_failures(self.report.failures, [Failure.of([found])], label)
             return None
-        self._screenings.append(screening)
-        return screening
+        self._in_eager.append(eager)
+        return eager
 
     def audit(self, call: FrozenCall, spec: Spec, label: str = "") -> None:
-        if not (screening := self.screen(call, spec, label)):
+        if not (eager := self.screen(call, spec, label)):
             return
-        is_sound = not screening.breaches
+        is_sound = not eager.breaches
         # A kernel that writes out of bounds in the given call would do so in every variant.
-        is_wild = any(each.code in rules.OUT_OF_BOUNDS for each in screening.breaches)
-        if not (is_wild or screening.unsent):
-            screening.beyond_the_contract()
-            screening.variants()
+        is_wild = any(each.code in rules.OUT_OF_BOUNDS for each in eager.breaches)
+        if not (is_wild or eager.unsent):
+            eager.beyond_the_contract()
+            eager.variants()
         prefix, report = label_prefix(label), self.report
-        report.variants += [prefix + title for title in screening.ran]
-        report.skipped |= {prefix + title: why for title, why in screening.skipped.items()}
-        add_unchecked(report.unchecked, screening.others.unchecked, EAGER)
-        if screening.unsent:
-            text = f"Only the given call of {call.name} was checked, in eager. {screening.unsent}"
-            report.skipped[prefix + "the variants and the compiled programs"] = screening.unsent
+        report.variants += [prefix + title for title in eager.ran]
+        report.skipped |= {prefix + title: why for title, why in eager.skipped.items()}
+        add_unchecked(report.unchecked, eager.others.unchecked, EAGER)
+        if eager.unsent:
+            text = f"Only the given call of {call.name} was checked, in eager. {eager.unsent}"
+            report.skipped[prefix + "the variants and the compiled programs"] = eager.unsent
             add_unchecked(report.unchecked, [Unchecked("not_run", text)], EAGER)
         elif is_sound:
             with interpreting_triton(spec.device), warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # Each of dozens of compiles would repeat them.
-                self._compile(screening, spec, label)
+                self._compile(eager, spec, label)
         else:
             report.skipped[prefix + "the compiled programs"] = "the op breaks its contract"
 
-    def _compile(self, screening: Screening, spec: Spec, label: str) -> None:
-        call, report, prefix = screening.call, self.report, label_prefix(label)
-        if not screening.is_repeatable:
+    def _compile(self, eager: EagerAudit, spec: Spec, label: str) -> None:
+        call, report, prefix = eager.call, self.report, label_prefix(label)
+        if not eager.is_repeatable:
             report.skipped[prefix + "comparing values"] = "the op gives other values each time"
             text = f"{call.name} gives other values each time, so none were compared."
             add_unchecked(report.unchecked, [Unchecked("state", text)], EAGER)
         spec = replace(
             spec, tolerance=_by_dtype(spec.tolerance, call), autocast=call.autocast_dtype
         )
-        is_long = screening.traced_ops > _MOST_TRACED_OPS and not self.uses_every_mode
+        is_long = eager.traced_ops > _MOST_TRACED_OPS and not self.uses_every_mode
         if is_long:
             text = (
-                f"{call.name} runs {screening.traced_ops:,} ops, so only its plain call and its "
+                f"{call.name} runs {eager.traced_ops:,} ops, so only its plain call and its "
                 f"backward pass were compiled, in {len(_TRAINING)} modes. `audit` with modes= "
                 "compiles every program."
             )
             add_unchecked(report.unchecked, [Unchecked("not_run", text)], EAGER)
-        for use in uses_of(screening):
+        for use in programs_for(eager):
             if is_long and use.title not in (PLAIN, WITH_BACKWARD):
                 report.skipped[prefix + use.title] = "the function is long"
                 continue
@@ -236,7 +236,7 @@ class Auditor:
                 safest_executor().warm_up(start_compiler, True)
             own = replace(spec, inputs=use.inputs, modes=modes, params={}, params_id="")
             reproducers = self._folder if self.strict else None
-            verdicts = UseRun(use, call, own, screening.is_repeatable, reproducers).run()
+            verdicts = ProgramRun(use, call, own, eager.is_repeatable, reproducers).run()
             if verdicts.refusal:
                 report.skipped[prefix + use.title] = verdicts.refusal
             elif modes:
@@ -248,7 +248,7 @@ class Auditor:
             add_failures(report.failures, verdicts.ops_faults, label)
             add_failures(report.torch_faults, verdicts.torchs_faults, label)
 
-    def _modes(self, use: Use, spec: Spec) -> list[Mode]:
+    def _modes(self, use: AuditProgram, spec: Spec) -> list[Mode]:
         modes = spec.modes
         if not self.uses_every_mode and use.title != PLAIN:
             covering = [mode for mode in _COVERING if mode.v2 or use.calls[0].mutated]
@@ -266,9 +266,7 @@ class Auditor:
         self.report.failures.append(Failure.of([found]))
 
     def finish(self, unchecked: str | None) -> AuditReport:
-        found = (
-            each for screening in self._screenings for each in screening.faults(self.declaration)
-        )
+        found = (each for eager in self._in_eager for each in eager.faults(self.declaration))
         self.report.failures[:0] = [Failure.of([each]) for each in rules.distinct(found)]
         if self.strict:
             self.report.failures += self.report.torch_faults

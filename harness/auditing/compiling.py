@@ -5,20 +5,20 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from harness._torch.isolation import isolated
+from harness.auditing.programs import PLAIN, WITH_BACKWARD, AuditProgram
 from harness.auditing.stand_in import stand_in_for
-from harness.auditing.uses import PLAIN, WITH_BACKWARD, Use
-from harness.checks.contracts.calls import FrozenCall
-from harness.checks.contracts.functions import Function
+from harness.capture.frozen_call import FrozenCall
+from harness.capture.function_op import FunctionOp
+from harness.checks.cell_run import result_or_death, run_cell
 from harness.checks.contracts.of_case import check_memory
 from harness.checks.contracts.rules import Contracts
-from harness.checks.judging import result_or_death, run_cell
 from harness.checks.restarting import run_and_restart
 from harness.checks.verdict import CellResult
 from harness.diagnose.explaining import explain
-from harness.diagnose.habits import OP
+from harness.diagnose.kernel_blame import OP
 from harness.engine.cell import Cell, Shared, Spec
-from harness.engine.executors import safest_executor
-from harness.engine.executors.executor import Died
+from harness.execute import safest_executor
+from harness.execute.executor import Died
 from harness.model.findings import WRONG_KINDS, Blame, Failure, paragraph
 from harness.model.unchecked import Unchecked, add_unchecked
 from harness.runners.confirm import NO_GRAPH
@@ -34,8 +34,8 @@ class Verdicts:
 
 
 @dataclass
-class UseRun:
-    use: Use
+class ProgramRun:
+    use: AuditProgram
     call: FrozenCall  # As the user gave it.
     spec: Spec
     compares_values: bool
@@ -71,7 +71,7 @@ class UseRun:
 
     @property
     def _is_function(self) -> bool:
-        return isinstance(self.call.op, Function)
+        return isinstance(self.call.op, FunctionOp)
 
     def _check_memory(self, cell: Cell) -> Contracts:
         with isolated():

@@ -3,25 +3,25 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from harness.auditing import trials
+from harness.auditing import eager_trials
 from harness.auditing.arguments import DTYPES, other_dtypes
 from harness.auditing.unsupported import BACKWARD, DECLARED, Unsupported
-from harness.checks.contracts import backward, rules
-from harness.checks.contracts.calls import FrozenCall
+from harness.capture.backward import is_forward_only
+from harness.capture.frozen_call import FrozenCall
+from harness.checks.contracts import formula_rules, rules
 from harness.checks.contracts.derivative import check_derivative
 from harness.checks.contracts.examining import RefusedError, examine
-from harness.checks.contracts.forward import FormulaError, Forward, random_cotangents
 from harness.checks.contracts.rules import Contracts, breach
 from harness.compare.tolerance import Tolerance
 from harness.compare.values import is_inexact
-from harness.engine.backward import is_forward_only
-from harness.engine.executors.executor import Died, Unsent
+from harness.execute.executor import Died, Unsent
 from harness.model.errors import first_line
 from harness.model.unchecked import Unchecked
+from harness.subjects.op_call import FormulaError, Forward, random_cotangents
 
 
 @dataclass
-class GradientScreening:
+class GradientAudit:
     call: FrozenCall  # Afterwards its `grads` are those that the other checks can ask for.
     unsupported: Unsupported
     tolerance: Tolerance
@@ -33,13 +33,13 @@ class GradientScreening:
 
     def run(self) -> None:
         given, self.call = self.call, replace(self.call, grads=())
-        if not backward.may_have_formula(given.op):
+        if not formula_rules.may_have_formula(given.op):
             return
         if self.unsupported.covers(BACKWARD, []):
             self.skipped["the backward pass"] = DECLARED
             return
         wanted = [path for path in given.views if not self.unsupported.covers(BACKWARD, [path])]
-        answer = trials.run_apart(given, lambda: _differentiate(given, wanted))
+        answer = eager_trials.run_apart(given, lambda: _differentiate(given, wanted))
         if not isinstance(answer, tuple):
             self._take("the backward pass", answer)
             return
@@ -50,19 +50,21 @@ class GradientScreening:
 
     def _check(self, call: FrozenCall, guessed: list[str]) -> None:
         any_layout = not self.unsupported.covers(rules.COTANGENT, [])
-        self._step("the backward pass", call, lambda: Contracts([*backward.formula_breaches(call)]))
+        self._step(
+            "the backward pass", call, lambda: Contracts([*formula_rules.formula_breaches(call)])
+        )
         if self.is_repeatable:
             self._derivative(call, guessed)
             if not any_layout:
                 self.skipped["other incoming gradients"] = DECLARED
             else:
-                others = backward.cotangent_breaches
+                others = formula_rules.cotangent_breaches
                 self._step(
                     "other incoming gradients",
                     call,
                     lambda: Contracts([*others(call, self.tolerance)]),
                 )
-        inner = backward.inner_breaches
+        inner = formula_rules.inner_breaches
         self._step("the ops of the backward pass", call, lambda: Contracts(inner(call, any_layout)))
         # A formula that is wrong in any layout would only say so again in each variant.
         if not {each.code for each in self.found.breaches} & {rules.DEATH, rules.STRAY_WRITE}:
@@ -77,7 +79,7 @@ class GradientScreening:
             self.skipped[f"{title} of what is declared"] = DECLARED
         if not paths:
             return
-        own = trials.run_apart(
+        own = eager_trials.run_apart(
             call, lambda: _guarded(lambda: check_derivative(call, paths, guessed))
         )
         if (
@@ -103,20 +105,22 @@ class GradientScreening:
                 def task(twin: FrozenCall = twin) -> Contracts | None:
                     return None if examine(twin) else check_derivative(twin, paths, guessed)
 
-                if isinstance(answer := trials.run_apart(twin, lambda: _guarded(task)), Contracts):
+                if isinstance(
+                    answer := eager_trials.run_apart(twin, lambda: _guarded(task)), Contracts
+                ):
                     return answer
         return None
 
     def _step(self, title: str, call: FrozenCall, task: Callable[[], Contracts]) -> None:
-        self._take(title, trials.run_apart(call, lambda: _guarded(task)))
+        self._take(title, eager_trials.run_apart(call, lambda: _guarded(task)))
 
-    def _take(self, title: str, answer: Contracts | trials.Refusal | Died | None) -> None:
-        if isinstance(answer, trials.Refusal | Unsent):
+    def _take(self, title: str, answer: Contracts | eager_trials.Refusal | Died | None) -> None:
+        if isinstance(answer, eager_trials.Refusal | Unsent):
             why = self.skipped[title] = answer.how if isinstance(answer, Unsent) else answer.reason
             text = f"For {self.call.name}, {title} was not checked: {why}"
             self.found.unchecked.append(Unchecked("gradient", text))
         elif isinstance(answer, Died):
-            self.found.breaches.append(trials.death(self.call, answer, f" in {title}"))
+            self.found.breaches.append(eager_trials.death(self.call, answer, f" in {title}"))
         elif answer:
             self.ran.append(title)
             kept = [x for x in answer.breaches if not self.unsupported.covers(x.code, [x.subject])]
@@ -152,7 +156,7 @@ def _differentiate(given: FrozenCall, wanted: list[str]) -> tuple[tuple[str, ...
                 [], [Unchecked("gradient", f"{text} call did not ask for, it raises {said}")]
             )
             if isinstance(error, FormulaError):
-                fault = backward.raised(call, error, rules.BACKWARD_RAISES)
+                fault = formula_rules.raised(call, error, rules.BACKWARD_RAISES)
                 is_fault = asked or not _is_declined(error.__cause__ or error)
             else:
                 headline = f"raises if an argument requires grad: {said}"
@@ -162,4 +166,4 @@ def _differentiate(given: FrozenCall, wanted: list[str]) -> tuple[tuple[str, ...
 
 
 def _is_declined(error: BaseException) -> bool:
-    return backward.is_on_purpose(error) or is_forward_only(error)
+    return formula_rules.is_on_purpose(error) or is_forward_only(error)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from harness.checks.contracts.calls import FrozenCall
+from harness.capture.frozen_call import FrozenCall
 
 
 @dataclass(frozen=True)

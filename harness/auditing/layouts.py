@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 import torch
 
-from harness.checks.contracts.calls import FrozenCall, Tensors
+from harness.capture.frozen_call import FrozenCall, Tensors
 from harness.compare.overlap import overlap
-from harness.engine.layouts import LAYOUTS, aligned, dense_strides, laid_out, new_buffer, order_of
+from harness.variants.layouts import LAYOUTS, aligned, dense_strides, laid_out, new_buffer, order_of
 
 PIECES, CHANNELS_LAST = "pieces", "channels_last"
 LAYOUT_WORDS = (*LAYOUTS, CHANNELS_LAST)

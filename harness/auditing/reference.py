@@ -5,14 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 from harness._torch.ops.dispatching import EveryOp
+from harness.capture.frozen_call import FrozenCall, Tensors
 from harness.checks import reference as of_case
-from harness.checks.contracts.calls import FrozenCall, Tensors
-from harness.checks.contracts.forward import Forward, random_cotangents
 from harness.checks.contracts.rules import REFERENCE, Contracts
 from harness.compare.agreement import Agreement, Side
 from harness.compare.snapshot import Call
 from harness.compare.tolerance import Tolerance
 from harness.model.unchecked import Unchecked
+from harness.subjects.op_call import Forward, random_cotangents
 
 
 class ReferenceRefusesError(Exception):

@@ -8,8 +8,8 @@ import torch
 from harness._torch.pytree import tree_leaves
 from harness.auditing.guess import Guess
 from harness.auditing.layouts import movable
-from harness.checks.contracts.calls import FrozenCall, Tensors
-from harness.engine.layouts import dense_strides, order_of
+from harness.capture.frozen_call import FrozenCall, Tensors
+from harness.variants.layouts import dense_strides, order_of
 
 SIZES, INNER_SIZES, EMPTY, RANKS = "sizes", "inner_sizes", "empty", "ranks"
 

@@ -14,8 +14,8 @@ from harness._torch.ops import library
 from harness._torch.ops.library import Op, by_name
 from harness._torch.pytree import plain_tensors, tree_map
 from harness._torch.tensors import storage_bytes
-from harness.checks.contracts.calls import FrozenCall
-from harness.checks.contracts.effects import KernelRun
+from harness.capture.frozen_call import FrozenCall
+from harness.checks.contracts.kernel_run import KernelRun
 from harness.compare.values import has_arithmetic
 
 _NAMESPACE = "harness_stand_in"

@@ -9,12 +9,12 @@ import torch
 from harness._torch.ops.dispatching import EveryOp
 from harness._torch.tensors import is_plain, storage_bytes
 from harness.auditing.guess import Guess
+from harness.capture.frozen_call import FrozenCall, Tensors
 from harness.checks.contracts import rules
-from harness.checks.contracts.calls import FrozenCall, Tensors
-from harness.checks.contracts.forward import Forward, argument_path
 from harness.checks.contracts.rules import breach
 from harness.compare.values import differing, has_arithmetic, widened
 from harness.model.findings import Finding
+from harness.subjects.op_call import Forward, argument_path
 
 _REMEDY = (
     "Round the number of blocks up and mask the last, or refuse the sizes that the kernel cannot "

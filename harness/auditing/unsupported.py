@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from harness.auditing.arguments import AUTOCAST, DTYPES, OPTIONAL
 from harness.auditing.layouts import CHANNELS_LAST, PIECES
 from harness.auditing.shapes import EMPTY, INNER_SIZES, RANKS, SIZES
+from harness.capture.frozen_call import argument_of
 from harness.checks.contracts import rules
-from harness.checks.contracts.calls import argument_of
-from harness.engine.layouts import unsupported_words
 from harness.model.errors import DeclarationError, did_you_mean
+from harness.variants.layouts import unsupported_words
 
 BACKWARD = "backward"
 DECLARED = "declared unsupported"

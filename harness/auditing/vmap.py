@@ -11,17 +11,17 @@ from harness._torch.ops.dispatching import EveryOp
 from harness._torch.ops.running import has_vmap_rule
 from harness._torch.pytree import leaves_by_path
 from harness.auditing.guess import listed
+from harness.capture.frozen_call import FrozenCall, Tensors
+from harness.capture.function_op import FunctionOp
 from harness.checks.contracts import rules
-from harness.checks.contracts.backward import is_on_purpose
-from harness.checks.contracts.calls import FrozenCall, Tensors
-from harness.checks.contracts.forward import argument_path
-from harness.checks.contracts.functions import Function
+from harness.checks.contracts.formula_rules import is_on_purpose
 from harness.checks.contracts.rules import Contracts, breach
 from harness.compare.agreement import Agreement, Side
 from harness.compare.snapshot import Call, Snapshot
 from harness.compare.tolerance import Tolerance
 from harness.model.errors import first_line
 from harness.model.unchecked import Unchecked
+from harness.subjects.op_call import argument_path
 
 _MOST_ALONE = 4
 _REMEDY = "Move each argument's batch dimension, which may be None, and return the results' own."
@@ -30,7 +30,7 @@ _Dims = dict[str, int]  # Of the arguments that are batched.
 
 
 def has_rule(call: FrozenCall) -> bool:
-    if isinstance(call.op, Function):
+    if isinstance(call.op, FunctionOp):
         return bool(call.op.autograd_class and has_own_vmap(call.op.autograd_class))
     return has_vmap_rule(call.op)
 

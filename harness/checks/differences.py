@@ -4,17 +4,22 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from harness._torch.distributed import peers
-from harness.checks.effects import EFFECT, effect_differences, generator_differences, with_remedy
-from harness.compare.calls import FLAG, NOT_MADE, Comparison, compare_backward, place_of
+from harness.checks.side_effects import (
+    EFFECT,
+    effect_differences,
+    generator_differences,
+    with_remedy,
+)
+from harness.compare.comparison import FLAG, NOT_MADE, Comparison, compare_backward, place_of
 from harness.compare.reruns import Noise, Reruns, on_all_ranks
 from harness.compare.snapshot import Call
 from harness.compare.writes import map_writes
 from harness.engine.cell import Cell
 from harness.engine.play import Observation, PlayError
-from harness.engine.reference import shows_garbage, undefined_parts, with_undefined
 from harness.model.errors import first_line
 from harness.model.findings import Finding
 from harness.model.unchecked import Unchecked
+from harness.subjects.eager_cell import shows_garbage, undefined_parts, with_undefined
 
 
 @dataclass

@@ -10,6 +10,7 @@ import torch
 
 from harness._torch.ops.dispatching import EveryOp
 from harness._torch.pytree import leaves_by_path, tree_flatten, tree_map, tree_unflatten
+from harness.capture.captured import owner_of
 from harness.checks.contracts.rules import REFERENCE, Contracts
 from harness.compare.agreement import Agreement, Disagreement, Side
 from harness.compare.memory import equal
@@ -21,7 +22,6 @@ from harness.engine.target import Target
 from harness.model.errors import first_line, show_frames
 from harness.model.findings import Finding
 from harness.model.unchecked import Unchecked
-from harness.reach.captured import owner_of
 from harness.system.origins import Origin, frames_of
 
 DRAWS = "Both it and the reference draw random numbers, in ways that need not match"

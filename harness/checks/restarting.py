@@ -8,11 +8,11 @@ from dataclasses import replace
 
 from harness._torch.distributed import peers
 from harness.checks.cache_keys import blind_spots
-from harness.checks.judging import result_or_death, run_cell, run_cell_safely
+from harness.checks.cell_run import result_or_death, run_cell, run_cell_safely
 from harness.checks.verdict import CellResult
 from harness.engine.cell import Cell
-from harness.engine.executors.executor import Unsent
-from harness.engine.executors.spawning import SpawnExecutor
+from harness.execute.executor import Unsent
+from harness.execute.spawning import SpawnExecutor
 from harness.graphs.compilation import FX_CACHE, Compilation, Lookup
 from harness.model.findings import Finding
 from harness.model.report import REPLAYED

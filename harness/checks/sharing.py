@@ -9,8 +9,8 @@ from harness.checks.verdict import CellResult
 from harness.compare.memory import holds_large_copies
 from harness.engine.cell import Cell
 from harness.engine.play import Observation
-from harness.engine.reference import run_reference
 from harness.model.findings import Finding
+from harness.subjects.eager_cell import run_reference
 
 SERVED = "served"  # The key of a cell's result in `latest`.
 

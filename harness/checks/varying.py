@@ -7,20 +7,20 @@ from dataclasses import dataclass, field, replace
 from harness._torch.distributed import peers
 from harness._torch.isolation import isolated
 from harness._torch.triton.interpreter import interpreting_triton
+from harness.checks.cell_run import result_or_death, run_cell
 from harness.checks.contracts import rules
 from harness.checks.contracts.of_case import check_contracts
 from harness.checks.differences import find_differences
-from harness.checks.judging import result_or_death, run_cell
 from harness.checks.verdict import CellResult
-from harness.compare.calls import OUTSIDE_VIEW
+from harness.compare.comparison import OUTSIDE_VIEW
 from harness.compare.memory import equal
 from harness.engine.arguments import Arguments
 from harness.engine.cell import Cell, Shared
-from harness.engine.executors import safest_executor, start_compiler
-from harness.engine.executors.executor import Died, Unsent
 from harness.engine.play import Observation, PlayError
 from harness.engine.survey import survey
 from harness.engine.variants import OVERLAP, Change, Variant, overlaps, single_variants, unchanged
+from harness.execute import safest_executor, start_compiler
+from harness.execute.executor import Died, Unsent
 from harness.model.errors import first_line
 
 _TIMEOUT = 120  # Seconds, for eager. With other values, a loop may never end.

@@ -8,9 +8,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from harness.cli import watch
+from harness.cli import watch_command
 from harness.cli.diff import TROUBLE, diff
-from harness.cli.goldens import edit_goldens
+from harness.cli.golden_commands import edit_goldens
 from harness.goldens.migration import migrate
 from harness.goldens.table import Version
 from harness.system.heap import not_collecting
@@ -25,7 +25,7 @@ def _version(text: str) -> Version:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="harness", description="Tools of torch-op-harness.")
     commands = parser.add_subparsers(dest="command", required=True)
-    watch.add_arguments(
+    watch_command.add_arguments(
         commands.add_parser(
             "watch",
             help="check a program's own torch.compile calls",
@@ -75,7 +75,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         if arguments.command == "watch":
-            return watch.watch(arguments, parser)
+            return watch_command.watch(arguments, parser)
         if arguments.command == "diff":
             with not_collecting():
                 return diff(arguments.old, arguments.new, arguments.verbose)

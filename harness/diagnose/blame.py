@@ -10,17 +10,17 @@ from harness._torch.compiler import passes
 from harness._torch.compiler.pass_hooks import Pass
 from harness._torch.compiler.passes import Replay, bisect_lowerings, replaying, skipping
 from harness._torch.distributed import peers
-from harness.checks.compiles import recompile_reason
-from harness.checks.judging import result_or_death, run_cell
+from harness.capture.backward import Under
+from harness.checks.cell_run import result_or_death, run_cell
+from harness.checks.expectations.compiles import recompile_reason
 from harness.checks.verdict import CellResult
 from harness.compare.elements import ROUNDING
 from harness.diagnose.excerpts import Excerpts
-from harness.diagnose.habits import find_habit
-from harness.engine.backward import Under
+from harness.diagnose.kernel_blame import blame_kernel
 from harness.engine.cell import Cell
 from harness.engine.crashes import DIED
-from harness.engine.executors import safest_executor
-from harness.engine.executors.executor import Died, Executor
+from harness.execute import safest_executor
+from harness.execute.executor import Died, Executor
 from harness.model.findings import Finding
 from harness.runners.runner import Runner, Suspect
 from harness.runners.torch_compile import AOT_EAGER, DYNAMO_ALONE
@@ -57,7 +57,7 @@ class Locator:
     failed: CellResult
 
     def locate(self) -> Suspect:
-        if habit := find_habit(
+        if habit := blame_kernel(
             self.cell, self.failed, lambda under: self._again(under) is Rerun.RIGHT
         ):
             return habit

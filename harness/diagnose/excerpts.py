@@ -6,11 +6,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from harness.graphs.canonical import Signature, numbered, statements_under_own_names
+from harness.graphs.canonical import GraphSignature, numbered, statements_under_own_names
 from harness.graphs.compilation import Compilation
 from harness.graphs.diff.statements import DEF, RETURN, read_statements
-from harness.graphs.inputs import name_inputs
 from harness.graphs.parse import Graph, UnreadableGraphError, parse_graph
+from harness.graphs.placeholders import name_inputs
 from harness.model.stages import BACKWARD_STAGES
 
 _SHOWN = 14
@@ -44,7 +44,7 @@ class Excerpts:
             if not graphs:
                 return []
             is_forward, traced = stage not in BACKWARD_STAGES, self.compilations[-1].traced(stage)
-            signature = Signature("graph", "cpu", self.argument_order, traced, is_forward)
+            signature = GraphSignature("graph", "cpu", self.argument_order, traced, is_forward)
             # Format 2 uses a name again, which would mislead where lines are left out.
             text = numbered(graphs[-1], signature).text
         except UnreadableGraphError:

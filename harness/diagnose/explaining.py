@@ -11,7 +11,7 @@ from harness.checks.verdict import CellResult
 from harness.compare.elements import ROUNDING, UNREPEATABLE
 from harness.diagnose.blame import CODEGEN, UNKNOWN, Locator
 from harness.diagnose.catalogue import Entry, look_up
-from harness.diagnose.habits import OP
+from harness.diagnose.kernel_blame import OP
 from harness.diagnose.reproducer.confirming import Reproducer, reproduce
 from harness.diagnose.tracing import Trace
 from harness.engine.cell import Cell

@@ -25,7 +25,7 @@ _Pair = tuple[torch.Tensor, torch.Tensor]
 
 
 @dataclass(frozen=True)
-class Step:
+class TracedOp:
     name: str  # Of a built-in op; empty for a custom one.
     written: _Tensors
     read: _Tensors
@@ -45,7 +45,7 @@ class Trace:
     """One eager call. It holds every tensor, so that no address is used twice."""
 
     inputs: _Tensors = field(default_factory=list)
-    steps: list[Step] = field(default_factory=list)
+    steps: list[TracedOp] = field(default_factory=list)
     outputs: _Tensors = field(default_factory=list)
     first_inputs: _Tensors = field(default_factory=list)  # Of the case's first call.
     constants: _Tensors = field(default_factory=list)  # No argument, parameter or buffer.
@@ -88,7 +88,7 @@ class Trace:
         name = "" if is_custom(op) else op.name().partition("::")[2].partition(".")[0]
         results = _tensors(result)
         is_idle = bool(name) and not written and _is_copy(read, results)
-        self.steps.append(Step(name, written, read, results, op, named, is_idle))
+        self.steps.append(TracedOp(name, written, read, results, op, named, is_idle))
 
     def is_input(self, tensor: torch.Tensor) -> bool:
         return any(each.is_set_to(tensor) for each in self.inputs)
@@ -106,7 +106,7 @@ class Trace:
     def is_overwritten_input(self, tensor: torch.Tensor, start: int = 0) -> bool:
         return bool(self.holders(tensor)) and self.is_written(tensor, start)
 
-    def starting(self, prefix: str) -> list[Step]:
+    def starting(self, prefix: str) -> list[TracedOp]:
         return [step for step in self.steps if step.name.startswith(prefix)]
 
     def copies_into(self) -> list[tuple[int, torch.Tensor, torch.Tensor]]:
@@ -117,7 +117,7 @@ class Trace:
     def op_writes(self) -> _Tensors:
         return [tensor for step in self.calls for tensor in step.written]
 
-    def named(self, *endings: str) -> Iterator[tuple[int, Step]]:
+    def named(self, *endings: str) -> Iterator[tuple[int, TracedOp]]:
         return (
             (index, step)
             for index, step in enumerate(self.steps)
@@ -144,14 +144,14 @@ class Trace:
                 reached |= set(map(address, step.results))
         return address(tensor) in reached
 
-    def dtype_views(self) -> list[Step]:
+    def dtype_views(self) -> list[TracedOp]:
         return [s for s in self.steps if s.is_view and s.read[0].dtype != s.results[0].dtype]
 
     def is_returned(self, tensor: torch.Tensor) -> bool:
         return shares(tensor, *self.outputs)
 
     @property
-    def calls(self) -> list[Step]:
+    def calls(self) -> list[TracedOp]:
         """The steps that call custom ops."""
         return [step for step in self.steps if not step.name]
 
@@ -196,7 +196,7 @@ def is_part(tensor: torch.Tensor) -> bool:
     return tensor.nbytes < tensor.untyped_storage().nbytes()
 
 
-def read_and_written(steps: Iterable[Step]) -> list[_Pair]:
+def read_and_written(steps: Iterable[TracedOp]) -> list[_Pair]:
     return [pair for step in steps for pair in itertools.product(step.read, step.written)]
 
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import torch
 
 from harness._torch.tensors import is_marked_dynamic
+from harness.capture.captured import Variable
+from harness.capture.restoring import Undo
+from harness.capture.state import Made, State
 from harness.compare.leaves import address, as_tensor, walk
-from harness.engine.state import Made, State
-from harness.reach.captured import Variable
-from harness.reach.restoring import Undo
 from harness.runners.runner import InputSummary
 
 

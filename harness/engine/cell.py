@@ -10,10 +10,10 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 
+from harness.capture.state import State
 from harness.compare.tolerance import Tolerance
 from harness.engine.play import Observation, Observer, Wrap, play
 from harness.engine.scenario import Inputs, Params, Scenario
-from harness.engine.state import State
 from harness.engine.target import Target
 from harness.graphs.compilation import Compilation
 from harness.model.findings import Finding

@@ -4,12 +4,12 @@ import re
 import traceback
 from dataclasses import replace
 
-from harness._torch.compiler import crashes
+from harness._torch.compiler import compiler_errors
 from harness._torch.distributed.collectives import OutOfStepError
-from harness.engine.executors.executor import Died
 from harness.engine.play import PlayError
 from harness.engine.scenario import MOST_CALLS, Scenario
 from harness.engine.together import PeerError
+from harness.execute.executor import Died
 from harness.model.errors import show_frames
 from harness.model.findings import NO_CXX_COMPILER, Finding
 from harness.runners.confirm import NOTHING_COMPILED
@@ -77,16 +77,16 @@ def compiled_crash(stop: PlayError, scenario: Scenario) -> Finding:
         )
     if stop.phase == "harness":
         return _own_fault(stop)
-    if crashes.lacks_compiler(stop.error):
+    if compiler_errors.lacks_compiler(stop.error):
         return _NO_COMPILER
-    if crashes.found_no_frames(stop.error):
+    if compiler_errors.found_no_frames(stop.error):
         return NOTHING_COMPILED
-    error = crashes.unwrapped(stop.error)
+    error = compiler_errors.unwrapped(stop.error)
     where = " in its backward pass" * (stop.phase == "backward") + scenario.label(stop.call)
     first, *rest = _lines(error)
     rest += [hint for sign, hint in _HINTS if re.search(sign, str(error))]
     code, headline = "graph_break", f"torch.compile cannot trace the case as one graph{where}"
-    if crashes.is_graph_break(error):
+    if compiler_errors.is_graph_break(error):
         rest.append('If the graph is meant to break there, give the case graph_breaks="any".')
     else:
         code, headline = "raised", f"The compiled function raised{where}, though eager runs"

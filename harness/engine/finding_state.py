@@ -12,21 +12,24 @@ from harness._torch.ops.dispatching import Dispatched, EveryOp, tensors_in
 from harness._torch.ops.interception import without_modes
 from harness._torch.ops.library import Op
 from harness._torch.tensors import fill_with_zeros
+from harness.capture.captured import Variable, variables_of_frame
+from harness.capture.following import NO_STATE, WatchedVariable, profiling, users_line
+from harness.capture.kernel_side_effects import KernelSideEffects, Storage
+from harness.capture.restoring import Undo
+from harness.capture.state import Sighting, State
 from harness.compare.leaves import as_tensor
 from harness.engine.arguments import Arguments
-from harness.engine.following import NO_STATE, WatchedVariable, profiling, users_line
-from harness.engine.kernel_habits import KernelHabits, Storage
-from harness.engine.state import Sighting, State
-from harness.reach.captured import Variable, variables_of_frame
-from harness.reach.restoring import Undo
 from harness.system.origins import Origin, origin_of_file
 
 
 class StateFinder:
     """Watches one run. Pass it to `play` as the observer, and its `watching` as `under`."""
 
-    def __init__(self, state: State, learns_habits: bool = True) -> None:
-        self.state, self.habits = state, KernelHabits(state) if learns_habits else None
+    def __init__(self, state: State, finds_side_effects: bool = True) -> None:
+        self.state, self.side_effects = (
+            state,
+            KernelSideEffects(state) if finds_side_effects else None,
+        )
         # The ops whose kernels change Python values at each call, and whether they add to a log.
         self.changing_ops: dict[Op, bool] = {}
         self.has_late_state = False  # What one call allocated, a later one has used.
@@ -58,8 +61,10 @@ class StateFinder:
         named = arguments.values()
         named |= arguments.hidden(named)
         self._known.update(_storages(named))
-        if self.habits:
-            self.habits.end_call(named | {x.name: x.tensor() for x in self._sightings.values()})
+        if self.side_effects:
+            self.side_effects.end_call(
+                named | {x.name: x.tensor() for x in self._sightings.values()}
+            )
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -124,7 +129,7 @@ class StateFinder:
             with self._running(call.op), profiling(self._profile):
                 return call.run(call.args, call.kwargs)
 
-        result = self.habits.see(call, run) if self.habits else run()
+        result = self.side_effects.see(call, run) if self.side_effects else run()
         given = {id(each.untyped_storage()) for each in tensors}
         for storage in (each.untyped_storage() for each in tensors_in(result)):
             if id(storage) not in given and storage not in self._sightings:

@@ -12,11 +12,14 @@ from harness._torch.devices import waiting_for
 from harness._torch.distributed import peers
 from harness._torch.isolation import seed
 from harness._torch.moved import raise_if_moved
+from harness.capture.backward import BackwardError, Under
+from harness.capture.captured import captured_variables, owner_of
+from harness.capture.restoring import Undo, save_reused
+from harness.capture.state import Made
 from harness.compare.memory import holds_large_copies
 from harness.compare.snapshot import Call
 from harness.engine.arguments import Arguments
-from harness.engine.backward import BackwardError, Under
-from harness.engine.recording import CallRecorder, Memory, UnrepeatableInputsError
+from harness.engine.call_recorder import CallRecorder, Memory, UnrepeatableInputsError
 from harness.engine.scenario import (
     CALL_SEEDS,
     INPUT_SEEDS,
@@ -27,12 +30,9 @@ from harness.engine.scenario import (
     making_tensors,
 )
 from harness.engine.sequences import Feed
-from harness.engine.state import Made
 from harness.engine.target import Target, argument_names, instantiate
 from harness.engine.together import Ending, shared_error
 from harness.model.errors import NotApplicableError
-from harness.reach.captured import captured_variables, owner_of
-from harness.reach.restoring import Undo, save_reused
 from harness.runners.runner import InputSummary
 
 Wrap = Callable[[Target], Target]

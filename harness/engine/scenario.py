@@ -13,11 +13,9 @@ import torch
 from harness._torch.devices import as_default, waiting_for
 from harness._torch.isolation import seed
 from harness._torch.ops.dispatching import EveryOp
-from harness._torch.tensors import forget_meshes, storage_bytes
-from harness.compare.memory import slabs
-from harness.compare.snapshot import whole_elements
-from harness.compare.values import has_arithmetic
-from harness.engine.state import Made, State
+from harness._torch.tensors import forget_meshes
+from harness.capture.filling import fill_with_pattern
+from harness.capture.state import Made, State
 from harness.engine.target import Target
 
 Params = Mapping[str, object]
@@ -99,17 +97,3 @@ def making_tensors(device: str, random_seed: int, made: Made | None = None) -> I
     forget_meshes()
     with waiting_for(device), as_default(device), EveryOp(made, fill_with_pattern):
         yield
-
-
-def fill_with_pattern(tensor: torch.Tensor) -> None:
-    """Fills the tensor's storage with varied, finite values.
-
-    Zeros would hide a misplaced read, and NaN a misplaced `add_`.
-    """
-    memory = storage_bytes(tensor)
-    if has_arithmetic(tensor.dtype):
-        memory = whole_elements(memory, tensor.dtype)
-    for (part,) in slabs(memory):
-        places = torch.arange(part.start, min(part.stop, len(memory)), device=memory.device)
-        values = places % 61 + 1
-        memory[part] = (values % 2 if tensor.dtype == torch.bool else values).to(memory.dtype)

@@ -25,7 +25,7 @@ def _survey(cell: Cell) -> PlayError | None:
                 each.undo_python_values(also_set_up=False)
             state.restored_whole |= set(state.of_kernels)
     for op, is_log in finder.changing_ops.items():
-        is_idle = bool(finder.habits and op in finder.habits.idle_ops)
+        is_idle = bool(finder.side_effects and op in finder.side_effects.idle_ops)
         if is_idle or is_log:  # A count of the calls whose results are used is no effect.
             state.effects[op] = is_idle or state.effects.get(op, False)
     if isinstance(first, PlayError):

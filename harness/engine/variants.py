@@ -13,8 +13,8 @@ from harness._torch.tensors import is_plain
 from harness.compare.leaves import address
 from harness.compare.overlap import repeats, span
 from harness.engine.arguments import Arguments
-from harness.engine.layouts import LAYOUTS, laid_out, new_buffer
 from harness.engine.scenario import Given
+from harness.variants.layouts import LAYOUTS, laid_out, new_buffer
 
 FLOATS, OVERLAP = "floats", "overlap"
 # Dynamo makes a float symbolic at its second value. Below 1, a probability stays one.

@@ -9,13 +9,13 @@ from harness._torch.compiler.settings import torch_version
 from harness.diagnose.blame import UNKNOWN
 from harness.diagnose.explaining import explain
 from harness.engine.crashes import death
-from harness.engine.executors import safest_executor
-from harness.engine.executors.executor import Died
+from harness.execute import safest_executor
+from harness.execute.executor import Died
 from harness.fuzzing.board import Symptom
 from harness.fuzzing.evaluating import OVERLAPPING, traits
-from harness.fuzzing.kernels import helper_source, op_source
+from harness.fuzzing.generated_kernels import helper_source, op_source
+from harness.fuzzing.program_trial import ProgramTrial, outcome_or_death, symptom_of
 from harness.fuzzing.syntax import LATER_CALLS
-from harness.fuzzing.trials import Trial, outcome_or_death, symptom_of
 from harness.model.findings import Blame, Finding, failures_by_kind
 from harness.model.modes import Mode
 
@@ -30,7 +30,7 @@ _TELLING = {
 
 @dataclass(frozen=True)
 class Diagnosis:
-    trial: Trial
+    trial: ProgramTrial
     finding: Finding
     blame: Blame
     message: str
@@ -57,7 +57,7 @@ class Diagnosis:
         return f"{stem}_{hashlib.sha256(repr(key).encode()).hexdigest()[:4]}"
 
 
-def diagnose(trial: Trial, wanted: Symptom) -> Diagnosis | None:
+def diagnose(trial: ProgramTrial, wanted: Symptom) -> Diagnosis | None:
     """Finds the stage of the symptom. Returns None unless the real torch.compile shows it."""
     real = replace(trial, is_cheap=False)
 
@@ -81,13 +81,15 @@ def diagnose(trial: Trial, wanted: Symptom) -> Diagnosis | None:
 def failing_modes(diagnosis: Diagnosis) -> list[Mode]:
     trial = diagnosis.trial
     others = [replace(trial, mode=mode) for mode in trial.cell.spec.modes if mode != trial.mode]
-    outcomes = map(outcome_or_death, others, safest_executor().map(Trial.outcome_here, others))
+    outcomes = map(
+        outcome_or_death, others, safest_executor().map(ProgramTrial.outcome_here, others)
+    )
     pairs = zip(others, outcomes, strict=True)
     failing = [other.mode for other, outcome in pairs if diagnosis.symptom in outcome.symptoms]
     return sorted([trial.mode, *failing], key=lambda mode: mode.rank)
 
 
-def case_text(trial: Trial, story: str) -> str:
+def case_text(trial: ProgramTrial, story: str) -> str:
     program, target = trial.program, trial.target
     heading = f"Found by fuzzing on torch {torch_version()}, in {trial.mode}.\n\n{story}"
     imports = ["import zlib\n"] * bool(program.schemas) + ["import torch"]

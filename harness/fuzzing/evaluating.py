@@ -11,7 +11,7 @@ import torch
 from harness._torch.pytree import leaves_by_path
 from harness.compare.overlap import overlap, overlaps_itself, span
 from harness.fuzzing import syntax
-from harness.fuzzing.kernels import op_for
+from harness.fuzzing.generated_kernels import op_for
 from harness.fuzzing.signatures import parsed
 from harness.fuzzing.syntax import Builtin, Expr, Input, OpCall, Program, Statement
 

@@ -9,9 +9,9 @@ from harness.diagnose.catalogue import Entry, entries
 from harness.diagnose.features import FEATURES
 from harness.diagnose.tracing import Trace
 from harness.fuzzing.evaluating import evaluate
+from harness.fuzzing.fuzz_target import FuzzTarget, fuzz
+from harness.fuzzing.program_trial import ProgramTrial
 from harness.fuzzing.syntax import LARGER, LATER_CALLS, Program
-from harness.fuzzing.target import FuzzTarget, fuzz
-from harness.fuzzing.trials import Trial
 from harness.model.findings import WRONG_KINDS
 from harness.model.modes import OWN, STANDARD, Mode, matrix
 
@@ -28,7 +28,7 @@ class Steering:
 
     avoided: Collection[str]
 
-    def bugs_in(self, trial: Trial) -> list[str]:
+    def bugs_in(self, trial: ProgramTrial) -> list[str]:
         found = [each for each in _patterns_in(trial.program) if each.name in self.avoided]
         # Any other runner may have the bugs of either standard one.
         runners = [trial.mode.runner] if trial.mode.runner in STANDARD else STANDARD
@@ -43,7 +43,7 @@ class Steering:
             if any(set(x.kinds) & set(WRONG_KINDS) and x.holds_in(modes) for x in entry.occurrences)
         ]
 
-    def detour(self, trial: Trial) -> Trial | None:
+    def detour(self, trial: ProgramTrial) -> ProgramTrial | None:
         """The same program in the next mode of that runner in which it meets no known bug."""
         modes = _modes_for(trial.program, trial.target.spec(trial.program).modes)
         at = modes.index(trial.mode)
@@ -52,7 +52,7 @@ class Steering:
         return next((each for each in detours if not self.bugs_in(each)), None)
 
 
-def plan(target: FuzzTarget, program: Program, chance: random.Random) -> Trial:
+def plan(target: FuzzTarget, program: Program, chance: random.Random) -> ProgramTrial:
     """Chooses a program's one mode. A new program finds more than another mode of an old one."""
     spec = target.spec(program)
     modes = _modes_for(program, spec.modes)
@@ -64,10 +64,10 @@ def plan(target: FuzzTarget, program: Program, chance: random.Random) -> Trial:
         program = longer if evaluate(longer) else program
     if production and (not others or chance.random() < 0.5):
         shares = [_PRODUCTION_SHARES[mode.runner] for mode in production]
-        return Trial(target, program, chance.choices(production, shares)[0])
+        return ProgramTrial(target, program, chance.choices(production, shares)[0])
     ((with_inductor, is_cheap),) = chance.choices(list(_SHARES), list(_SHARES.values()))
     fitting = [mode for mode in others if (mode in spec.inductor_modes) == with_inductor]
-    trial = Trial(target, program, chance.choice(fitting or others))
+    trial = ProgramTrial(target, program, chance.choice(fitting or others))
     return trial.cheapened() if is_cheap else trial
 
 
@@ -79,7 +79,7 @@ def _modes_for(program: Program, modes: list[Mode]) -> list[Mode]:
 
 @functools.lru_cache(maxsize=64)
 def _patterns_in(program: Program) -> list[Entry]:
-    cell = Trial(fuzz(), program, matrix()[0]).cell
+    cell = ProgramTrial(fuzz(), program, matrix()[0]).cell
     traces = [Trace.of(cell, call) for call in range(1 + bool(program.later))]
     return [
         entry

@@ -12,7 +12,7 @@ from typing import Any, cast
 import torch
 
 from harness.engine.generated_code import call_source, run_source
-from harness.fuzzing.kernels import op_for
+from harness.fuzzing.generated_kernels import op_for
 from harness.fuzzing.signatures import parsed
 
 LAYOUTS = ("plain", "offset", "transposed", "strided", "piece", "window")

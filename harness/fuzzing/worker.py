@@ -14,16 +14,16 @@ from hypothesis.database import ExampleDatabase
 
 from harness.diagnose.catalogue import entries
 from harness.diagnose.reproducer.confirming import reproduce
-from harness.engine.executors import safest_executor
+from harness.execute import safest_executor
 from harness.fuzzing.board import BUG, UNCONFIRMED, UNSHRUNK, Board, Cause, Symptom
 from harness.fuzzing.diagnosis import Diagnosis, case_text, diagnose, failing_modes
 from harness.fuzzing.drawing_programs import batch
 from harness.fuzzing.evaluating import evaluate, traits
+from harness.fuzzing.fuzz_target import FuzzTarget
+from harness.fuzzing.program_trial import ProgramTrial, compile_a_program, run_all
 from harness.fuzzing.shrinking import shrink
 from harness.fuzzing.steering import Steering, plan
 from harness.fuzzing.syntax import Program
-from harness.fuzzing.target import FuzzTarget
-from harness.fuzzing.trials import Trial, compile_a_program, run_all
 from harness.model.modes import Mode, describe
 from harness.system.files import claim, write_atomically
 
@@ -85,14 +85,14 @@ class Worker:
             return Steering([entry.name for entry in entries()])
         return Steering([name for each in self.board.findings() for name in each.looks_like])
 
-    def _screen(self, planned: list[Trial]) -> None:
+    def _screen(self, planned: list[ProgramTrial]) -> None:
         while planned and not self._is_done:
             steering = self._steering
             size = int(min(_SERIES, self.most_programs - self.tally["ran"]))
             steered = [(each, steering.detour(each)) for each in planned[:size]]
             series = [detour for _, detour in steered if detour]
 
-            def starting(index: int, series: list[Trial] = series) -> bool:
+            def starting(index: int, series: list[ProgramTrial] = series) -> bool:
                 self._note_running(series[index])
                 return not (index and self._is_late)
 
@@ -110,12 +110,12 @@ class Worker:
                     self._count(*["not judged"] * (not outcome.is_judged))
                     self._look_into(detour, outcome.symptoms)
 
-    def _note_running(self, trial: Trial) -> None:
+    def _note_running(self, trial: ProgramTrial) -> None:
         text = case_text(trial, "The process died while it ran this program.")
         saved = json.dumps([text, len(trial.program.statements)])
         write_atomically(self.board.running(self.name), saved.encode())
 
-    def _look_into(self, trial: Trial, symptoms: list[Symptom]) -> None:
+    def _look_into(self, trial: ProgramTrial, symptoms: list[Symptom]) -> None:
         if not symptoms:
             self._forget(trial)
             return
@@ -149,7 +149,7 @@ class Worker:
         self.tally[UNSHRUNK] -= 1
         self._count()
 
-    def _is_old(self, trial: Trial, symptom: Symptom) -> bool:
+    def _is_old(self, trial: ProgramTrial, symptom: Symptom) -> bool:
         """Whether the program has all that an earlier finding needed to go wrong in this way."""
         found = traits(trial.program)
         return any(
@@ -161,7 +161,7 @@ class Worker:
             for each in self.board.findings()
         )
 
-    def _shrunk(self, trial: Trial, symptom: Symptom) -> Trial:
+    def _shrunk(self, trial: ProgramTrial, symptom: Symptom) -> ProgramTrial:
         cheap = trial.cheapened()
         if cheap != trial and symptom in cheap.symptoms():
             trial = cheap
@@ -207,15 +207,15 @@ class Worker:
         script = reproduce(trial.cell, diagnosis.finding, folder / "repro.py")
         self.board.publish(replace(found, remark="" if script.path else script.remark))
 
-    def _remember(self, trial: Trial) -> None:
+    def _remember(self, trial: ProgramTrial) -> None:
         if self.database:
             self.database.save(_key(trial.target), _saved(trial))
 
-    def _forget(self, trial: Trial) -> None:
+    def _forget(self, trial: ProgramTrial) -> None:
         if self.database:
             self.database.delete(_key(trial.target), _saved(trial))
 
-    def _carried_over(self) -> Iterator[Trial]:
+    def _carried_over(self) -> Iterator[ProgramTrial]:
         for target in self.targets if self.database else []:
             assert self.database
             for value in sorted(self.database.fetch(_key(target)), key=len):
@@ -223,7 +223,9 @@ class Worker:
                     continue
                 with suppress(ValueError, KeyError, TypeError):  # From another release.
                     mode, _, data = value.partition(b" ")
-                    trial = Trial(target, Program.from_bytes(data), Mode.parse(mode.decode()))
+                    trial = ProgramTrial(
+                        target, Program.from_bytes(data), Mode.parse(mode.decode())
+                    )
                     if evaluate(trial.program) and trial.mode in target.spec(trial.program).modes:
                         yield trial
 
@@ -232,5 +234,5 @@ def _key(target: FuzzTarget) -> bytes:
     return f"torch-op-harness fuzz {target.home}".encode()
 
 
-def _saved(trial: Trial) -> bytes:
+def _saved(trial: ProgramTrial) -> bytes:
     return str(trial.mode).encode() + b" " + trial.program.to_bytes()

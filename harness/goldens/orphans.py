@@ -9,7 +9,7 @@ from pathlib import Path
 from harness.goldens.certainty import declares_plainly
 from harness.goldens.paths import SUFFIX, possible_sources
 from harness.goldens.text import MAGIC
-from harness.model.watch import GOLDEN_FOLDER
+from harness.model.watch_options import GOLDEN_FOLDER
 
 _BRANCHES = ast.If | ast.Try | ast.With | ast.For | ast.While | ast.Match
 

@@ -9,17 +9,17 @@ from typing import NamedTuple
 
 from harness.graphs.diff.statements import UNNAMED
 from harness.graphs.flow import builtin_name
-from harness.graphs.inputs import (
+from harness.graphs.names import restyled
+from harness.graphs.notes import Place
+from harness.graphs.order import computes_size, ordered_nodes
+from harness.graphs.parse import Graph, Node, Placeholder, as_python, names_in, op_name
+from harness.graphs.placeholders import (
     name_inputs,
     same_inputs,
     size_origins,
     traced_order,
     unclear_sources,
 )
-from harness.graphs.names import restyled
-from harness.graphs.notes import Place
-from harness.graphs.order import computes_size, ordered_nodes
-from harness.graphs.parse import Graph, Node, Placeholder, as_python, names_in, op_name
 from harness.graphs.types import UNBACKED, Symbols, plain_sizes, scalar_expression, symbols_in
 
 # `op` appends this and a number to a namespace in which the op's name is taken.
@@ -42,7 +42,7 @@ def display_op_name(name: str) -> str:
 
 
 @dataclass(frozen=True)
-class Signature:
+class GraphSignature:
     """What a graph's text takes from outside the graph."""
 
     name: str
@@ -57,18 +57,18 @@ class Numbered(NamedTuple):
     places: list[Place | None]  # Of each statement, `return` included.
 
 
-def canonical(graph: Graph, signature: Signature) -> str:
+def canonical(graph: Graph, signature: GraphSignature) -> str:
     """The text of a graph as format 2 has it."""
     return restyled(numbered(graph, signature).text)
 
 
-def numbered(graph: Graph, signature: Signature) -> Numbered:
+def numbered(graph: Graph, signature: GraphSignature) -> Numbered:
     """The same statements, one to a line, with temporaries called `t0`, `t1` and so on."""
     printer = _Printer(Symbols(signature.device))
     return Numbered("\n".join(printer.graph(graph, signature)), printer.places)
 
 
-def in_format_1(graph: Graph, signature: Signature) -> str:
+def in_format_1(graph: Graph, signature: GraphSignature) -> str:
     printer = _Format1Printer(Symbols(signature.device, tells_indices_apart=False))
     return "\n".join(printer.function(graph, signature))
 
@@ -81,7 +81,7 @@ def of_saved_log(graph: Graph, device: str) -> Numbered:
         if item.name in read or not scalar_expression(item.type):
             symbols.rename(item.type)
     printer = _Printer(symbols)
-    return Numbered("\n".join(printer.function(graph, Signature("graph"))), printer.places)
+    return Numbered("\n".join(printer.function(graph, GraphSignature("graph"))), printer.places)
 
 
 def statements_under_own_names(graph: Graph, inputs: Mapping[str, str]) -> list[str]:
@@ -105,7 +105,7 @@ class _Printer(ast.NodeTransformer):
         self._taken: set[str] = set()
         self._parameters: dict[Placeholder, str] = {}  # The first function's names stay.
 
-    def graph(self, graph: Graph, signature: Signature) -> list[str]:
+    def graph(self, graph: Graph, signature: GraphSignature) -> list[str]:
         """The function, with comments on where its sizes and its inputs come from."""
         dynamo, order = signature.dynamo, signature.argument_order
         if not dynamo:
@@ -135,7 +135,7 @@ class _Printer(ast.NodeTransformer):
         ]
         return [header, *(f"    # {each}" for each in comments), *body]
 
-    def function(self, graph: Graph, signature: Signature) -> list[str]:
+    def function(self, graph: Graph, signature: GraphSignature) -> list[str]:
         self.names, self._sizes, self._taken = {}, {}, set()
         dynamo = signature.dynamo if signature.has_dynamos_inputs else None
         is_named = dynamo and same_inputs(graph, dynamo)
@@ -150,7 +150,7 @@ class _Printer(ast.NodeTransformer):
         body = [*self._statements(graph), f"return {self.text(graph.result)}"]
         self.places.append(None)
         for title, subgraph in graph.subgraphs.items():
-            body += self.function(subgraph, Signature(title))
+            body += self.function(subgraph, GraphSignature(title))
         header = f"def {signature.name}({', '.join(parameters)}):"
         return [header, *(f"    {line}" for line in body)]
 

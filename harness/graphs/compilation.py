@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from harness.graphs.canonical import Signature, canonical, numbered
+from harness.graphs.canonical import GraphSignature, canonical, numbered
 from harness.graphs.notes import Place
 from harness.graphs.parse import Graph, Placeholder, parse_graph
 from harness.model.stages import BACKWARD_STAGES, PASS_STAGES, STAGES
@@ -151,7 +151,7 @@ class Printout:
     device: str = "cpu"
     other_ranks: Mapping[int, "Printout"] = field(default_factory=dict)
 
-    def texts(self, show: Callable[[Graph, Signature], str] = canonical) -> dict[str, str]:
+    def texts(self, show: Callable[[Graph, GraphSignature], str] = canonical) -> dict[str, str]:
         return {
             stage: "\n\n".join(show(*each) for each in graphs)
             for stage, graphs in self._graphs().items()
@@ -164,7 +164,7 @@ class Printout:
             for stage, graphs in self._graphs().items()
         }
 
-    def _graphs(self) -> dict[str, list[tuple[Graph, Signature]]]:
+    def _graphs(self) -> dict[str, list[tuple[Graph, GraphSignature]]]:
         """A stage on which ranks differ has each other form once, named after its ranks."""
         found = self._own_graphs()
         others = {rank: each._own_graphs() for rank, each in self.other_ranks.items()}  # noqa: SLF001
@@ -181,8 +181,8 @@ class Printout:
                 ]
         return found
 
-    def _own_graphs(self) -> dict[str, list[tuple[Graph, Signature]]]:
-        found: dict[str, list[tuple[Graph, Signature]]] = {}
+    def _own_graphs(self) -> dict[str, list[tuple[Graph, GraphSignature]]]:
+        found: dict[str, list[tuple[Graph, GraphSignature]]] = {}
         for each in self.compilations:
             is_split = each.logs.get("aot", [])[1:] or each.raw_pieces is not None
             for stage in each.stages:
@@ -191,6 +191,8 @@ class Printout:
                 for index, graph in enumerate(each.graphs(stage)):
                     name = each.function or self.name
                     name = each.passes[index].setting if stage in PASS_STAGES else name
-                    signature = Signature(name, self.device, self.argument_order, dynamo, is_whole)
+                    signature = GraphSignature(
+                        name, self.device, self.argument_order, dynamo, is_whole
+                    )
                     found.setdefault(stage, []).append((graph, signature))
         return found

@@ -18,7 +18,7 @@ from harness.graphs.diff.statements import (
     GETITEM,
     INPUT,
     ORIGIN,
-    Statement,
+    GraphStatement,
     read_statements,
 )
 from harness.graphs.parse import STRING, UnreadableGraphError, parse_expression
@@ -67,7 +67,7 @@ def _restyled_graph(text: str) -> str:
 
 
 class _Namer:
-    def __init__(self, statements: Sequence[Statement]) -> None:
+    def __init__(self, statements: Sequence[GraphStatement]) -> None:
         self._statements = statements
         forms = (each.form for each in statements if each.callee not in (DEF, ORIGIN))
         self._reserved = set(_WORD.findall(" ".join(forms)))  # The user's names, and torch's.
@@ -165,7 +165,7 @@ def _no_string(word: re.Match[str]) -> str:
     return word[0] if word[0].isidentifier() else ""
 
 
-def _stem(statement: Statement) -> str:
+def _stem(statement: GraphStatement) -> str:
     if statement.is_size:
         return "size"
     if statement.callee == GETITEM:

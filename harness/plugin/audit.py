@@ -15,7 +15,7 @@ from harness.model.errors import DeclarationError
 from harness.reporting.audit_table import AuditResults, OpResult
 
 if TYPE_CHECKING:
-    from harness.auditing.recording import Recorder
+    from harness.auditing.recorded_calls import Recorder
 
 
 class AuditSession:
@@ -60,7 +60,7 @@ class AuditSession:
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
         if self._config.pluginmanager.has_plugin("dsession") or self._config.option.collectonly:
             return (yield)
-        from harness.auditing.recording import Recorder
+        from harness.auditing.recorded_calls import Recorder
 
         self._recorder = Recorder(self._results.namespaces, self._most_audited, self._claims)
         with self._recorder.recording():

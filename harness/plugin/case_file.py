@@ -12,7 +12,7 @@ from types import ModuleType
 
 import pytest
 
-from harness.graphs.inputs import MODULE_SUFFIX
+from harness.graphs.placeholders import MODULE_SUFFIX
 from harness.model.errors import DeclarationError, display_path
 from harness.system.heap import not_collecting
 from torch_op_harness_plugin.discovery import imported_modules

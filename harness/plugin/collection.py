@@ -21,7 +21,7 @@ from harness.goldens.store import Slot
 from harness.model.errors import DeclarationError
 from harness.model.modes import Mode
 from harness.plugin.item import CellTest, make_items, marks_of
-from harness.plugin.modes import modes_of_run
+from harness.plugin.mode_selection import modes_of_run
 from torch_op_harness_plugin.discovery import cases_folder, root_of
 
 if TYPE_CHECKING:

@@ -24,7 +24,7 @@ from harness.reporting.fuzz_summary import progress, summary
 from harness.system.files import write_atomically
 
 if TYPE_CHECKING:
-    from harness.fuzzing.target import FuzzTarget
+    from harness.fuzzing.fuzz_target import FuzzTarget
     from harness.fuzzing.worker import Worker
 
 _PREFIX = "fuzz::"
@@ -75,7 +75,7 @@ class FuzzSession:
     def pytest_collection_modifyitems(
         self, session: pytest.Session, items: list[pytest.Item]
     ) -> None:
-        from harness.fuzzing.target import fuzz
+        from harness.fuzzing.fuzz_target import fuzz
         from harness.plugin.fuzz_items import ShortFuzz, TimedFuzz, for_run
 
         targets = [item.target for item in items if isinstance(item, ShortFuzz)]

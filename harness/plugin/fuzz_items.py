@@ -9,10 +9,10 @@ from typing import Any
 import pytest
 
 from harness.fuzzing.board import Board
-from harness.fuzzing.target import FuzzTarget
-from harness.fuzzing.trials import UntestableError
+from harness.fuzzing.fuzz_target import FuzzTarget
+from harness.fuzzing.program_trial import UntestableError
 from harness.fuzzing.worker import Worker
-from harness.plugin.modes import modes_of_run
+from harness.plugin.mode_selection import modes_of_run
 from harness.plugin.stash import IS_LEFT_OUT
 from harness.reporting.fuzz_summary import summary
 

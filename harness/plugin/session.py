@@ -12,18 +12,18 @@ from harness.goldens.updating import GoldenNews, settle_goldens
 from harness.model.errors import display_path
 from harness.model.report import REPLAYED, VARIANTS_HEADING, count
 from harness.plugin.faults import Faults
-from harness.plugin.logs import save_log
-from harness.plugin.report import report_paths
+from harness.plugin.raw_logs import save_log
+from harness.plugin.report_paths import report_paths
 from harness.plugin.stash import RECORD, WATCHED
 from harness.plugin.update_goldens import is_update, runs_whole
 from harness.plugin.workers import replace_workers
 from harness.reporting.causes import group_cells
 from harness.reporting.cells import CellRecord, CellReport
 from harness.reporting.data import report_data
-from harness.reporting.files import write_report
 from harness.reporting.grid import grid
 from harness.reporting.group_lines import group_lines
 from harness.reporting.groups import Group
+from harness.reporting.report_files import write_report
 from harness.reporting.terminal import each_failure_once, not_checked, torch_faults, what_ran
 from harness.system.heap import stop_collecting
 from torch_op_harness_plugin.discovery import root_of

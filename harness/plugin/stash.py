@@ -3,7 +3,7 @@
 import pytest
 
 from harness.reporting.cells import CellRecord
-from harness.reporting.watched import WatchedRun
+from harness.reporting.watched_run import WatchedRun
 
 RECORD = pytest.StashKey[CellRecord]()
 IS_LEFT_OUT = pytest.StashKey[bool]()  # By the modes of the run.

@@ -6,10 +6,10 @@ from typing import Any
 from harness.model.findings import Failure
 from harness.model.report import count
 from harness.model.unchecked import CAUSES
-from harness.model.watch import GraphRecord
+from harness.model.watch_options import GraphRecord
 from harness.reporting.causes import group_cells
 from harness.reporting.group_lines import group_lines
-from harness.reporting.watched import WatchedRun
+from harness.reporting.watched_run import WatchedRun
 
 _SHOWN = 5
 

@@ -9,7 +9,7 @@ from harness._torch.compiler.settings import V2_SETTING
 from harness._torch.ops.library import always_takes_v2, find_op
 from harness.graphs.canonical import stable_op_name
 from harness.graphs.compilation import Compilation
-from harness.graphs.inputs import user_name
+from harness.graphs.placeholders import user_name
 from harness.graphs.types import has_symbols
 from harness.model.findings import Finding
 from harness.model.modes import Mode

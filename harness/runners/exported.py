@@ -18,10 +18,10 @@ from harness._torch.compiler.capture import exporting as unlogged
 from harness._torch.isolation import generators_restored
 from harness._torch.pytree import leaves_by_path, tree_flatten, tree_unflatten
 from harness._torch.tensors import is_marked_dynamic, is_plain
+from harness.capture.captured import captured_variables, owner_of
+from harness.capture.restoring import Undo
 from harness.compare.leaves import address, summary, walk
 from harness.model.errors import NotApplicableError, first_line
-from harness.reach.captured import captured_variables, owner_of
-from harness.reach.restoring import Undo
 from harness.runners.export import DECOMPOSE, PACKAGE, RELOAD
 from harness.runners.runner import Function, Settings
 

@@ -24,24 +24,24 @@ from harness._torch.ops.interception import without_modes
 from harness._torch.ops.library import Op, coordinates, has_registered_effect
 from harness._torch.pytree import tree_leaves
 from harness._torch.tensors import fill_with_zeros, storage_bytes
+from harness.capture.captured import variables_of_frame
+from harness.capture.following import NO_STATE, WatchedVariable, profiling, users_line
+from harness.capture.frozen_args import CannotCheckError
+from harness.capture.kernel_side_effects import KernelSideEffects, Storage
+from harness.capture.restoring import Undo
+from harness.capture.state import Sighting, State
 from harness.compare.leaves import as_tensor
 from harness.compare.memory import copy_into, equal, kept
-from harness.engine.effects import words_of
-from harness.engine.following import NO_STATE, WatchedVariable, profiling, users_line
-from harness.engine.kernel_habits import KernelHabits, Storage
-from harness.engine.state import Sighting, State
+from harness.engine.effect_log import words_of
 from harness.graphs.canonical import display_op_name
-from harness.reach.captured import variables_of_frame
-from harness.reach.restoring import Undo
 from harness.system.origins import Origin, origin_of_file
-from harness.watching.arguments import CannotCheckError
 
 _WRITES = ("write", "writelines", "send", "sendall", "sendto")
 # Using one of these changes it for good.
 _USED_UP = Iterator, queue.Queue, queue.SimpleQueue, NonCallableMock
 
 
-class Bounds:
+class TwinBounds:
     """What the twins of one call reach besides their arguments."""
 
     def __init__(
@@ -52,7 +52,7 @@ class Bounds:
         self.kernels: list[tuple[Op, str]] = []  # In order, each with its strings and integers.
         self.draws = False
         self._follows_python, self._spend, self._see = follows_python, spend, see
-        self._habits = KernelHabits(self.state)
+        self._side_effects = KernelSideEffects(self.state)
         self._own: weakref.WeakSet[Storage] = weakref.WeakSet()
         self._random: weakref.WeakSet[Storage] = weakref.WeakSet()
         self._is_all_random = False
@@ -84,7 +84,7 @@ class Bounds:
 
     def conclude(self, values: Mapping[str, object]) -> None:
         """Fills in `state`, while the results of the run are still held."""
-        self._habits.end_call(values)
+        self._side_effects.end_call(values)
 
     def is_random(self, value: object) -> bool:
         tensor = as_tensor(value)
@@ -180,7 +180,7 @@ class Bounds:
         for each in tree_leaves([call.args, call.kwargs]) if may_draw else ():
             self._keep_if_generator(each)
         before = may_draw and generator_states()
-        result = self._habits.see(call, run)
+        result = self._side_effects.see(call, run)
         has_drawn = may_draw and generator_states() != before
         self.draws |= has_drawn
         made = [each.untyped_storage() for each in tensors_in(result)]

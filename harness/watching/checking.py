@@ -12,23 +12,28 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from harness._torch import flows
-from harness._torch.ambience import Ambience, ends_recomputation, out_of_sight, why_not_repeatable
+from harness._torch import gradient_hooks
+from harness._torch.call_context import (
+    GradAndAutocastState,
+    disable_user_modes,
+    ends_recomputation,
+    why_not_repeatable,
+)
 from harness._torch.isolation import generator_states
 from harness._torch.ops.dispatching import Dispatched
 from harness._torch.ops.interception import Args, Kwargs, unobserved
 from harness._torch.ops.kernels import Run, around_kernels, can_be_watched
 from harness._torch.ops.library import Op, by_name, is_custom, schema_of
 from harness._torch.pytree import plain_tensors
+from harness.capture.frozen_args import CannotCheckError, leaves, plain_tensors_in
 from harness.compare.leaves import address, as_tensor
 from harness.compare.snapshot import Call
-from harness.engine.effects import words_of
+from harness.engine.effect_log import words_of
 from harness.graphs.canonical import display_op_name
 from harness.model.errors import Location, first_line
 from harness.model.findings import Finding
 from harness.model.limits import MIB
-from harness.model.watch import COPIES_PER_CHECK
-from harness.watching.arguments import CannotCheckError, leaves, plain_tensors_in
+from harness.model.watch_options import COPIES_PER_CHECK
 from harness.watching.judging import differs_in, judge, lost_effects
 from harness.watching.twin import Twin, gradients_call
 
@@ -43,8 +48,8 @@ _OWN_HOOKS = "Gradients differ, but the program's hooks on saved tensors may hav
 class CheckedCall:
     def __init__(self, graph: WatchedGraph, index: int, caller: str) -> None:
         self._graph, self._index, self._caller = graph, index, caller
-        self._ambience = Ambience.here()
-        self._has_own_hooks = flows.has_own_saved_tensor_hooks()
+        self._call_state = GradAndAutocastState.here()
+        self._has_own_hooks = gradient_hooks.has_own_saved_tensor_hooks()
         self._twin: Twin | None = None
         self.nbytes = 0  # Of what it has copied.
         self._kernels: list[tuple[Op, str]] = []  # The compiled code's.
@@ -90,7 +95,7 @@ class CheckedCall:
     def _working(self) -> Iterator[None]:
         """The harness's own work, of which nothing may reach the program."""
         try:
-            with self._graph.watcher.busy(), out_of_sight():
+            with self._graph.watcher.busy(), disable_user_modes():
                 yield
         except CannotCheckError as error:
             self._graph.leave_out(error.code, f"A call was not checked, since {error}.")
@@ -115,7 +120,9 @@ class CheckedCall:
         self._spend(sum({address(x): x.untyped_storage().nbytes() for x in tensors}.values()))
         if devices := {each.device.type for each in tensors} - {"cpu"}:
             self._graph.record.device = min(devices)
-        self._twin = Twin(self._graph.traced, named, self._ambience, self._spend, self._see_kernel)
+        self._twin = Twin(
+            self._graph.traced, named, self._call_state, self._spend, self._see_kernel
+        )
         self._graph.keep_if_first(self._twin.arguments, self._index)
         return self._first_run(self._twin, self._twin.forward)
 
@@ -208,16 +215,20 @@ class CheckedCall:
         is_known = traced.backend in _LIKE_EAGER or traced.setting("fallback_random")
         return bool(is_known) or not differs_in(twin.random, eager, compiled)
 
-    def _watch_backward(self, twin: Twin, given: Mapping[str, Any]) -> flows.FlowWatcher | None:
-        if not twin.arguments.tracked or self._ambience.inference:
+    def _watch_backward(
+        self, twin: Twin, given: Mapping[str, Any]
+    ) -> gradient_hooks.GradientHooks | None:
+        if not twin.arguments.tracked or self._call_state.inference:
             return None
-        if not flows.can_be_watched():
+        if not gradient_hooks.can_be_watched():
             self._graph.leave_out("gradient", "Gradients are not checked under compiled autograd.")
             return None
-        return flows.FlowWatcher.of({path: given[path] for path in twin.arguments.tracked})
+        return gradient_hooks.GradientHooks.of(
+            {path: given[path] for path in twin.arguments.tracked}
+        )
 
-    def _check_backward(self, seen: flows.Flows) -> None:
-        twin, ambience = self._twin, replace(Ambience.here(), grad=False)
+    def _check_backward(self, seen: gradient_hooks.SeenGradients) -> None:
+        twin, call_state = self._twin, replace(GradAndAutocastState.here(), grad=False)
         assert twin
         with self._working():
             self._graph.watcher.waiting.discard(self)
@@ -229,7 +240,7 @@ class CheckedCall:
             if seen.doubt:
                 self._graph.leave_out("gradient", f"Gradients were not compared: {seen.doubt}.")
             elif seen.gradients and not self._graph.is_wrong:
-                run = functools.partial(twin.backward, seen, ambience)
+                run = functools.partial(twin.backward, seen, call_state)
                 eager = self._first_run(twin, run)
                 compiled = gradients_call(seen.gradients, twin.arguments.twins()[1])
                 rerun = functools.partial(twin.again, run)

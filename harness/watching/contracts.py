@@ -8,12 +8,12 @@ from harness._torch.ops.dispatching import Dispatched
 from harness._torch.ops.library import coordinates
 from harness._torch.pytree import tree_leaves
 from harness._torch.tensors import is_plain
+from harness.capture.frozen_call import CannotFreezeError, FrozenCall
 from harness.checks.contracts import rules
-from harness.checks.contracts.calls import CannotFreezeError, FrozenCall
 from harness.checks.contracts.examining import RefusedError, examine
 from harness.checks.contracts.rules import Contracts
-from harness.engine.executors import safest_executor
-from harness.engine.executors.executor import Died, Unsent
+from harness.execute import safest_executor
+from harness.execute.executor import Died, Unsent
 from harness.graphs.canonical import display_op_name
 from harness.model.errors import first_line
 from harness.model.unchecked import Unchecked

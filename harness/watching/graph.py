@@ -15,20 +15,20 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from harness._torch.ambience import layout_key
+from harness._torch.call_context import layout_key
 from harness._torch.compiler.frames import TracedGraph
 from harness._torch.ops.dispatching import is_tracing
-from harness.graphs.inputs import source_path
+from harness.capture.frozen_args import FrozenArgs
+from harness.graphs.placeholders import source_path
 from harness.model.errors import Location, first_line
 from harness.model.findings import Blame, Failure, Finding, failures_by_kind, paragraph
 from harness.model.modes import Mode
 from harness.model.unchecked import Unchecked
-from harness.model.watch import WATCH, GraphRecord
+from harness.model.watch_options import WATCH, GraphRecord
 from harness.system.origins import Origin, origin_of_file
-from harness.watching.arguments import FrozenArguments
 from harness.watching.checking import CheckedCall
 from harness.watching.judging import has_wrong_values
-from harness.watching.replay import Replay
+from harness.watching.replay import GraphReplay
 from harness.watching.twin import Twin
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class WatchedGraph:
         self._compiled = compiled
         self._layouts: set[int] = set()
         self._checked_layouts = 0
-        self._first: FrozenArguments | None = None
+        self._first: FrozenArgs | None = None
         self._has_replayed_draws = self._has_usable_guards = False
         self._reported: set[Hashable] = set()
         self._refusals: set[str] = set()
@@ -127,7 +127,7 @@ class WatchedGraph:
             self.save()
         return not refusal
 
-    def keep_if_first(self, arguments: FrozenArguments, index: int) -> None:
+    def keep_if_first(self, arguments: FrozenArgs, index: int) -> None:
         if index == 0 and arguments.nbytes <= _SMALL_CALL and self.watcher.options.blame:
             self._first = arguments
 
@@ -173,9 +173,9 @@ class WatchedGraph:
             )
             self.is_wrong |= has_wrong_values(each.findings)
 
-    def _replay(self, twin: Twin) -> Replay:
+    def _replay(self, twin: Twin) -> GraphReplay:
         options = self.watcher.options
-        return Replay.of(self.traced, twin.ambience, options.reproducers, options.blame)
+        return GraphReplay.of(self.traced, twin.call_state, options.reproducers, options.blame)
 
     def _introduced(self, failure: Failure, index: int, caller: str) -> Failure:
         where = f"In {self.record.title}, call {index + 1} of its graph{caller}:"

@@ -5,20 +5,21 @@ from dataclasses import replace
 
 from harness._torch.ops.dispatching import EveryOp
 from harness._torch.ops.library import Op
+from harness.capture.filling import with_garbage
+from harness.capture.state import State
 from harness.checks.differences import Differences
-from harness.checks.effects import effect_differences, with_remedy
-from harness.compare.calls import NOT_MADE, Comparison
+from harness.checks.side_effects import effect_differences, with_remedy
+from harness.compare.comparison import NOT_MADE, Comparison
 from harness.compare.elements import UNREPEATABLE
 from harness.compare.reruns import Reruns
 from harness.compare.snapshot import Call, Snapshot
 from harness.compare.tolerance import Tolerance
 from harness.compare.writes import map_writes
 from harness.engine.play import Observation
-from harness.engine.reference import GARBAGE, marked_undefined, undefined_parts, with_garbage
-from harness.engine.state import State
 from harness.graphs.canonical import display_op_name
 from harness.model.findings import Finding
 from harness.model.unchecked import Unchecked
+from harness.subjects.eager_cell import GARBAGE, marked_undefined, undefined_parts
 
 
 def has_wrong_values(found: Sequence[Finding]) -> bool:

@@ -19,27 +19,27 @@ from typing import Any
 
 import torch
 
-from harness._torch.ambience import Ambience
+from harness._torch.call_context import GradAndAutocastState
 from harness._torch.compiler.frames import TracedGraph, graph_source
 from harness._torch.compiler.settings import CONFIGS, V2_SETTING
 from harness._torch.isolation import assign_settings
 from harness._torch.tensors import is_plain, storage_bytes
 from harness.api.check import judge_cell
 from harness.api.options import parse_options
+from harness.capture.frozen_args import FrozenArgs
 from harness.checks.verdict import CellResult
 from harness.diagnose.blame import UNKNOWN
 from harness.diagnose.explaining import explain
 from harness.engine.cell import Cell
-from harness.engine.executors import safest_executor
-from harness.engine.executors.executor import Died
 from harness.engine.generated_code import run_source
+from harness.execute import safest_executor
+from harness.execute.executor import Died
 from harness.goldens.paths import file_stems
 from harness.model.findings import Blame, Failure
 from harness.model.modes import Mode
-from harness.model.watch import VARIABLE
+from harness.model.watch_options import VARIABLE
 from harness.runners.runner import Suspect
 from harness.runners.stock import RESTART
-from harness.watching.arguments import FrozenArguments
 
 _LOADER = """
 def load_arguments(file):
@@ -86,7 +86,7 @@ class Replayed:
 
 
 @dataclass(frozen=True)
-class Replay:
+class GraphReplay:
     name: str
     source: str
     scope: Mapping[str, object] = field(repr=False)
@@ -97,7 +97,9 @@ class Replay:
     folder: str  # For the reproducer.
 
     @classmethod
-    def of(cls, graph: TracedGraph, ambience: Ambience, folder: str, blame: bool) -> Replay:
+    def of(
+        cls, graph: TracedGraph, call_state: GradAndAutocastState, folder: str, blame: bool
+    ) -> GraphReplay:
         name = re.sub(r"\W", "", graph.frame.code.co_name) + "_graph"
         source, scope = graph_source(graph.module, name)
         settings = graph.frame.settings
@@ -111,19 +113,21 @@ class Replay:
         words = [
             "dynamic" if graph.is_dynamic else "static",
             "v2" if graph.setting(V2_SETTING) else "v1",
-            "inference" if ambience.inference else "default",
+            "inference" if call_state.inference else "default",
         ]
         options = {f"{word}_config": each for word, each in configs.items()} | {
             "backend": graph.backend,
             "modes": "-".join(words),
-            "autocast": ambience.autocast_dtype,
+            "autocast": call_state.autocast_dtype,
             "blame": blame,
         }
         homes = {config.__name__ for config in CONFIGS.values()}
         others = {key: each for key, each in settings.items() if key[0] not in homes}
-        return cls(name, source, scope, options, others, graph.is_from_cache, ambience.grad, folder)
+        return cls(
+            name, source, scope, options, others, graph.is_from_cache, call_state.grad, folder
+        )
 
-    def run(self, calls: Sequence[FrozenArguments], found: Sequence[Failure] = ()) -> Replayed:
+    def run(self, calls: Sequence[FrozenArgs], found: Sequence[Failure] = ()) -> Replayed:
         """Replays the last call. If that is right, tries what else explains what was `found`."""
         try:
             described = [_describe(each, self.has_gradients) for each in calls]
@@ -211,7 +215,7 @@ def _in_new_thread(task: Callable[[], Replayed]) -> Replayed:
         return pool.submit(contextvars.copy_context().run, task).result()
 
 
-def _describe(arguments: FrozenArguments, has_gradients: bool) -> Any:
+def _describe(arguments: FrozenArgs, has_gradients: bool) -> Any:
     """What `load_arguments` reads. torch.save alone refuses two dtypes in one storage."""
     named, _ = arguments.twins()
     values, storages = list(named.values()), dict[int, torch.Tensor]()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from harness._torch.patches import Patch
 from harness.model.errors import first_line
-from harness.model.watch import WatchOptions
+from harness.model.watch_options import WatchOptions
 from harness.system.journal import Journal
 
 if TYPE_CHECKING:

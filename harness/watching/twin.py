@@ -8,18 +8,18 @@ from dataclasses import replace
 
 import torch
 
-from harness._torch.ambience import Ambience
+from harness._torch.call_context import GradAndAutocastState
 from harness._torch.compiler.frames import TracedGraph
-from harness._torch.flows import Flows
+from harness._torch.gradient_hooks import SeenGradients
 from harness._torch.isolation import generator_states, saved_generators
 from harness._torch.ops.dispatching import Dispatched, EveryOp
 from harness._torch.tensors import fill_with_zeros, with_parts
+from harness.capture.backward import dense_gradient
+from harness.capture.frozen_args import FrozenArgs, leaves, plain_tensors_in
 from harness.compare.leaves import address
 from harness.compare.snapshot import GRADIENT, Call, Snapshot
-from harness.engine.backward import dense_gradient
-from harness.engine.recording import flags_of
-from harness.watching.arguments import FrozenArguments, leaves, plain_tensors_in
-from harness.watching.bounds import Bounds
+from harness.engine.call_recorder import flags_of
+from harness.watching.bounds import TwinBounds
 
 _Run = Callable[[EveryOp | None], Call]  # With no mode, it is the first run.
 
@@ -31,15 +31,15 @@ class Twin:
         self,
         graph: TracedGraph,
         named: Mapping[str, object],
-        ambience: Ambience,
+        call_state: GradAndAutocastState,
         spend: Callable[[int], None],
         see_kernel: Callable[[Dispatched], None],
     ) -> None:
-        self.graph, self.ambience, self.arguments = graph, ambience, FrozenArguments(named)
-        self.bounds = Bounds(graph.runs_users_code, spend, see_kernel)
+        self.graph, self.call_state, self.arguments = graph, call_state, FrozenArgs(named)
+        self.bounds = TwinBounds(graph.runs_users_code, spend, see_kernel)
         self.random: set[str] = set()  # The paths of the values that draws decide.
         self.generators: Mapping[str, int] = {}  # As the forward pass leaves them.
-        self.leaves_grad_on = ambience.grad
+        self.leaves_grad_on = call_state.grad
         self._addresses: set[int] = set()
         self._rewind_generators = saved_generators()
 
@@ -85,7 +85,7 @@ class Twin:
         given = dict(leaves(named))
         addresses = {path: address(each) for path, each in given.items()}
         self._addresses = set(addresses.values())
-        with self.ambience.entered(), self._under(mode, named):
+        with self.call_state.entered(), self._under(mode, named):
             result = self.graph.module(*named.values())
             self.leaves_grad_on = torch.is_grad_enabled()
         call, values = self.record(given, addresses, result)
@@ -113,27 +113,29 @@ class Twin:
         call = Call(self.arguments.snapshot, Snapshot.of(values.items()), set(outputs), in_place)
         return replace(call, hidden=set(hidden), flags=flags_of(outputs)), values
 
-    def backward(self, flows: Flows, ambience: Ambience, mode: EveryOp | None) -> Call:
+    def backward(
+        self, seen: SeenGradients, call_state: GradAndAutocastState, mode: EveryOp | None
+    ) -> Call:
         """The gradients for the cotangents that the program's own backward pass has sent."""
         named, tracked = self.arguments.twins()
         given = dict(leaves(named))
-        cotangents = {path: each.clone() for path, each in flows.cotangents.items()}
+        cotangents = {path: each.clone() for path, each in seen.cotangents.items()}
         with self._under(mode, {**named, **{f" {p}": each for p, each in cotangents.items()}}):
-            with self.ambience.entered():
+            with self.call_state.entered():
                 result = self.graph.module(*named.values())
             values = {**given, **dict(leaves({"output": result}))}
             roots = {p: x for p in cotangents if isinstance(x := values[p], torch.Tensor)}
             roots = {path: each for path, each in roots.items() if each.requires_grad}
-            found: tuple[torch.Tensor | None, ...] = (None,) * len(flows.gradients)
+            found: tuple[torch.Tensor | None, ...] = (None,) * len(seen.gradients)
             if roots:
-                with ambience.entered():
+                with call_state.entered():
                     found = torch.autograd.grad(
                         list(roots.values()),
-                        [tracked[path] for path in flows.gradients],
+                        [tracked[path] for path in seen.gradients],
                         [cotangents[path] for path in roots],
                         allow_unused=True,
                     )
-        return gradients_call(dict(zip(flows.gradients, found, strict=True)), tracked)
+        return gradients_call(dict(zip(seen.gradients, found, strict=True)), tracked)
 
     def _under(
         self, mode: EveryOp | None, own: Mapping[str, object]

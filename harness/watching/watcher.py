@@ -18,18 +18,18 @@ from typing import Any
 
 import torch
 
-from harness._torch.compiler.crashes import is_backends_failure, unwrapped
+from harness._torch.compiler.compiler_errors import is_backends_failure, unwrapped
 from harness._torch.compiler.frames import Frame, TracedGraph, watching_frame
 from harness._torch.compiler.settings import torch_version
 from harness._torch.isolation import is_isolated
-from harness.checks.compiles import recompile_reason
+from harness.checks.expectations.compiles import recompile_reason
 from harness.model.errors import Location, first_line
-from harness.model.watch import GraphRecord, WatchOptions
+from harness.model.watch_options import GraphRecord, WatchOptions
 from harness.system.journal import Journal
 from harness.watching.checking import CheckedCall
 from harness.watching.contracts import ContractChecker
-from harness.watching.goldens import GraphRecorder
 from harness.watching.graph import WatchedGraph, stand_in
+from harness.watching.graph_recorder import GraphRecorder
 
 
 class Watcher:

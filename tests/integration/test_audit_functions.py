@@ -8,7 +8,7 @@ from auditing import audited, faults, flat, gaps, in_eager, matrix
 
 from harness import DeclarationError, audit, op
 from harness._torch.autograd import intercepting_functions
-from harness.auditing.compiling import UseRun, Verdicts
+from harness.auditing.compiling import ProgramRun, Verdicts
 
 
 def scaling(factor=2, marks=None):
@@ -92,7 +92,9 @@ def test_a_long_function_is_compiled_less_and_says_so(monkeypatch, is_opaque):
         return x
 
     compiled = []
-    monkeypatch.setattr(UseRun, "run", lambda self: compiled.extend(self.spec.modes) or Verdicts())
+    monkeypatch.setattr(
+        ProgramRun, "run", lambda self: compiled.extend(self.spec.modes) or Verdicts()
+    )
     inner = op("(Tensor x) -> Tensor", fake=torch.empty_like)(long) if is_opaque else long
     report = audited(lambda x: inner(x), modes=None, only=[])
     assert ("runs 101 ops" in gaps(report)) == ("called twice" in report.skipped) != is_opaque
@@ -178,7 +180,7 @@ def test_all():
 
 
 def test_a_package_is_recorded_with_its_gradients_and_autocast(project, monkeypatch):
-    monkeypatch.setattr("harness.auditing.screening.Screening.variants", lambda self: None)
+    monkeypatch.setattr("harness.auditing.eager_audit.EagerAudit.variants", lambda self: None)
     monkeypatch.setattr("harness.auditing.auditing.Auditor._compile", lambda *args: None)
     project.write("shipped.py", PACKAGE, prelude="")
     project.write("test_shipped.py", TESTS, prelude="")

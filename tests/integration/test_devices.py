@@ -13,7 +13,7 @@ from planting import bumped, check, check_planted, vector
 from harness import DeclarationError
 from harness._torch import precision
 from harness.api.options import parse_options
-from harness.checks.judging import run_cell
+from harness.checks.cell_run import run_cell
 from harness.graphs.compilation import Compilation
 from harness.model.modes import Mode
 from harness.runners.runner import InputSummary

@@ -17,10 +17,10 @@ from harness.diagnose.reproducer.confirming import Reproducer
 from harness.fuzzing import worker
 from harness.fuzzing.board import Board
 from harness.fuzzing.drawing_programs import batch, programs
+from harness.fuzzing.program_trial import ProgramTrial
 from harness.fuzzing.shrinking import shrink
 from harness.fuzzing.steering import Steering, plan
 from harness.fuzzing.syntax import LATER_CALLS, Expr, Input, OpCall, Program
-from harness.fuzzing.trials import Trial
 from harness.fuzzing.vocabulary import VIEWS
 from harness.model.modes import Mode
 
@@ -54,7 +54,9 @@ def test_a_fault_planted_in_torch_is_found_and_shrunk(
 def test_known_bugs_are_steered_round_narrowly():
     def trial(layout, mode):
         call = OpCall("(Tensor(a!) a) -> ()", (Expr("x0", (VIEWS[0],)),))
-        return Trial(fuzz(), Program((Input("x0", (4,), layout),), (call,), ()), Mode.parse(mode))
+        return ProgramTrial(
+            fuzz(), Program((Input("x0", (4,), layout),), (call,), ()), Mode.parse(mode)
+        )
 
     steering, v2 = Steering(["slice_of_offset_input"]), "aot_eager-static-v2-default"
     assert steering.bugs_in(trial("offset", v2)) == ["slice_of_offset_input"]
@@ -123,7 +125,7 @@ def test_a_saved_failure_is_tried_first_and_forgotten_once_it_passes(monkeypatch
     database, target = InMemoryExampleDatabase(), fuzz(modes="aot_eager-static-v2-default")
     call = OpCall("(Tensor(a!)[] a) -> ()", ((Expr("x0"), Expr("x1")),))
     program = Program((Input("x0", (4,)), Input("x1", (4,))), (call,), ())
-    saved = worker._saved(Trial(target, program, Mode.parse("aot_eager-static-v2-default")))
+    saved = worker._saved(ProgramTrial(target, program, Mode.parse("aot_eager-static-v2-default")))
     for value in (b"from another release", saved):
         database.save(worker._key(target), value)
 
@@ -251,7 +253,7 @@ def test_a_fault_in_a_later_call_is_found_and_keeps_that_call_when_shrunk():
     program = Program((Input("x0", (4,)),), (statement,), (), later="larger")
 
     def fails(program):
-        return bool(Trial(target, program, target.modes[0]).outcome_here().symptoms)
+        return bool(ProgramTrial(target, program, target.modes[0]).outcome_here().symptoms)
 
     assert fails(program) and not fails(program.but(later="the same tensors"))
     assert shrink(program, fails).later == "larger"
@@ -265,5 +267,5 @@ def test_a_fault_in_the_backward_pass_alone_is_found(factor):
     backend = aot_autograd(fw_compiler=nop, bw_compiler=scales)
     target = fuzz(gradients=True, backend=backend, modes="static-v2-default")
     drawn = batch(programs(max_statements=1, overlapping=False, gradients=True), "seed")[:4]
-    outcomes = [Trial(target, each, target.modes[0]).outcome_here() for each in drawn]
+    outcomes = [ProgramTrial(target, each, target.modes[0]).outcome_here() for each in drawn]
     assert any(each.symptoms for each in outcomes) == (factor != 1)

@@ -16,7 +16,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from harness import DeclarationError, calls, op
-from harness.engine.executors.ranks import rank_executor
+from harness.execute.rank_executor import rank_executor
 
 EAGER_ONE = f"aot_eager-{ONE}"
 

@@ -15,9 +15,9 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 from harness import op
-from harness.model.watch import WatchOptions
+from harness.model.watch_options import WatchOptions
 from harness.reporting.watch_lines import sections
-from harness.reporting.watched import WatchedRun
+from harness.reporting.watched_run import WatchedRun
 from harness.system.journal import read_journals
 from harness.watching.start import Watch
 

@@ -16,7 +16,7 @@ from torch._logging._internal import log_registry
 from harness._torch.compiler.backends import watching_backend
 from harness._torch.compiler.caches import aot_cache_hits, watching_lookups
 from harness._torch.compiler.counters import inductor_counters
-from harness._torch.compiler.notes import notes_on, size_sources
+from harness._torch.compiler.node_notes import notes_on, size_sources
 from harness._torch.compiler.pass_hooks import Pass, intercepting_passes
 from harness._torch.compiler.printing import as_logged, graph_text, with_stable_names
 from harness._torch.compiler.replays import intercepting_inductor

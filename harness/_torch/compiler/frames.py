@@ -18,16 +18,16 @@ from torch.utils.checkpoint import checkpoint
 
 from harness._torch.compiler.capture import graph_break_in, tapping
 from harness._torch.compiler.guards import AllGuards
-from harness._torch.compiler.notes import notes_on
+from harness._torch.compiler.node_notes import notes_on
 from harness._torch.compiler.settings import CONFIGS
 from harness._torch.isolation import assigned_settings
 from harness._torch.ops.library import is_opaque, overloads_of
 from harness._torch.patches import Patch
-from harness.graphs.inputs import user_name
 from harness.graphs.notes import Place
+from harness.graphs.placeholders import user_name
 from harness.system.origins import origin_of_module
 
-Function = Callable[..., Any]
+_Callable = Callable[..., Any]
 
 
 @dataclass
@@ -51,7 +51,7 @@ class TracedGraph:
     sources: list[str]  # Of the inputs, as guards spell them.
     output_places: list[Place | None]
     is_dynamic: bool
-    backend: str | Function
+    backend: str | _Callable
     options: Mapping[str, object]  # Inductor's.
     runs_users_code: bool  # A kernel, or a function that is allowed in the graph.
     is_from_cache: bool = False
@@ -69,7 +69,7 @@ class TracedGraph:
 
 @contextmanager
 def watching_frame(
-    code: types.CodeType, compile_id: Any, stand_in: Callable[[TracedGraph, Function], Function]
+    code: types.CodeType, compile_id: Any, stand_in: Callable[[TracedGraph, _Callable], _Callable]
 ) -> Iterator[Frame]:
     """For one compile. The program calls what `stand_in` makes of the graph and its backend's."""
     frame = Frame(code, compile_id, assigned_settings())
@@ -134,7 +134,7 @@ def _copy(module: GraphModule) -> GraphModule:
     return copy
 
 
-def _as_given(backend: Any) -> tuple[str | Function, Mapping[str, object]]:
+def _as_given(backend: Any) -> tuple[str | _Callable, Mapping[str, object]]:
     """The backend as `torch.compile` was given it, and Inductor's options."""
     while type(backend).__name__ == "WrapBackendDebug":
         backend = backend.__wrapped__

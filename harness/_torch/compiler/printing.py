@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx.graph import CodeGen
 
-from harness._torch.compiler.notes import notes_on
+from harness._torch.compiler.node_notes import notes_on
 from harness._torch.distributed.collectives import with_group_names
 from harness._torch.patches import Patch
 from harness.graphs.notes import with_notes

@@ -13,7 +13,7 @@ from harness._torch.distributed import peers
 from harness._torch.ops.dispatching import tensors_in
 from harness._torch.ops.interception import without_modes
 from harness._torch.ops.library import Op, by_name, find_op, is_composite, ops_in
-from harness.graphs.collectives import collective_of
+from harness.graphs.collective_names import collective_of
 from harness.graphs.parse import STRING
 
 _KEY = torch._C.DispatchKey.BackendSelect

@@ -15,11 +15,11 @@ from harness._torch.patches import Patch
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 # Gets the op, its arguments and a function that makes the call, and returns the call's result.
-Around = Callable[[Op, Args, Kwargs, Callable[[], Any]], Any]
+AroundOp = Callable[[Op, Args, Kwargs, Callable[[], Any]], Any]
 
 
 @contextmanager
-def intercepting(wanted: Callable[[Op], bool], around: Around) -> Iterator[None]:
+def intercepting(wanted: Callable[[Op], bool], around: AroundOp) -> Iterator[None]:
     """Calls `around` in the place of each op that is `wanted`.
 
     A dispatch mode would miss composite ops, freeze version counters and make Dynamo skip the

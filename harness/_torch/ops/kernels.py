@@ -19,8 +19,8 @@ _KEY = torch._C.DispatchKey.BackendSelect
 _NOT_WATCHED = (_KEY, torch._C.DispatchKey.CompositeImplicitAutograd)
 
 Run = Callable[[Args, Kwargs], Any]
-Around = Callable[[Op, Run, Args, Kwargs], Any]
-_arounds: dict[Op, list[Around]] = {}
+AroundKernel = Callable[[Op, Run, Args, Kwargs], Any]
+_arounds: dict[Op, list[AroundKernel]] = {}
 _running: list[Op] = []
 
 
@@ -40,7 +40,7 @@ def can_be_watched(op: Op) -> bool:
 
 
 @contextmanager
-def around_kernels(ops: Iterable[Op], around: Around) -> Iterator[None]:
+def around_kernels(ops: Iterable[Op], around: AroundKernel) -> Iterator[None]:
     """Calls `around` in the place of these ops' kernels, in compiled code too."""
     with ExitStack() as undo:
         for op in filter(can_be_watched, ops):

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.autograd.gradcheck import GradcheckError
 
+from harness.capture.frozen_call import FrozenCall, argument_of
 from harness.checks.contracts import rules
-from harness.checks.contracts.calls import FrozenCall, argument_of
-from harness.checks.contracts.forward import Forward, signed_ones
 from harness.checks.contracts.rules import Contracts, breach
-from harness.checks.contracts.slopes import Slope, Slopes, Verdict
+from harness.checks.contracts.slopes import Fit, Slope, Slopes
 from harness.model.findings import Finding
 from harness.model.unchecked import Unchecked
+from harness.subjects.op_call import Forward, signed_ones
 
 MOST_ELEMENTS = 1 << 22  # In a call's arguments. Each step keeps them, and the results, in float64.
 _DIRECTIONS, _ELEMENTS = 4, 8
@@ -26,8 +26,8 @@ _REMEDY = (
     "for an argument that has none, raise if ctx.needs_input_grad asks for it."
 )
 _GAPS = {
-    Verdict.FLAT: "the forward is flat in it, as under rounding with a straight-through formula",
-    Verdict.UNKNOWN: "the forward is too rough or too noisy there for a numerical derivative",
+    Fit.FLAT: "the forward is flat in it, as under rounding with a straight-through formula",
+    Fit.UNKNOWN: "the forward is too rough or too noisy there for a numerical derivative",
 }
 
 
@@ -58,7 +58,7 @@ def check_derivative(
         for root in slopes.dtypes:
             own = [(probe, *each[root]) for probe, each in zip(probes, results, strict=True)]
             is_exact &= all(
-                verdict is Verdict.AGREES and slope and slope.bend <= 1e-4 * slope.size
+                verdict is Fit.AGREES and slope and slope.bend <= 1e-4 * slope.size
                 for _, verdict, slope in own
             )
             if isinstance(outcome := _outcome(slopes, root, path, own), Finding):
@@ -105,20 +105,20 @@ def _alone(like: Tensor, element: int, size: float) -> Tensor:
 
 
 def _outcome(
-    slopes: Slopes, root: str, path: str, results: list[tuple[_Probe, Verdict, Slope | None]]
-) -> Finding | Verdict:
+    slopes: Slopes, root: str, path: str, results: list[tuple[_Probe, Fit, Slope | None]]
+) -> Finding | Fit:
     verdicts = [verdict for _, verdict, _ in results]
     for probe, verdict, slope in results:
-        if verdict is Verdict.DIFFERS and slope:
+        if verdict is Fit.DIFFERS and slope:
             gradient, dtype = slopes.point.gradients[root][path], slopes.call.views[path].dtype
             if dtype.itemsize < 4 and gradient is not None and not gradient.any():
-                return Verdict.UNKNOWN  # The smallest step of half precision can span a `floor`.
+                return Fit.UNKNOWN  # The smallest step of half precision can span a `floor`.
             is_rounded = math.isfinite(slope.analytic) and _follows_stairs(slopes, root, path)
-            return Verdict.FLAT if is_rounded else _wrong(slopes, root, path, probe, slope)
-    if Verdict.FLAT in verdicts:
-        return Verdict.FLAT
+            return Fit.FLAT if is_rounded else _wrong(slopes, root, path, probe, slope)
+    if Fit.FLAT in verdicts:
+        return Fit.FLAT
     of_all = [verdict for probe, verdict, _ in results if probe.element is None]
-    return Verdict.AGREES if Verdict.AGREES in of_all else Verdict.UNKNOWN
+    return Fit.AGREES if Fit.AGREES in of_all else Fit.UNKNOWN
 
 
 def _follows_stairs(slopes: Slopes, root: str, path: str) -> bool:
@@ -129,7 +129,7 @@ def _follows_stairs(slopes: Slopes, root: str, path: str) -> bool:
     values, numerical, analytic, stairs, tried = slopes.argument(path), 0.0, 0.0, 0, 0
     for probe in _probes(slopes, path, is_brief=False):
         if probe.element is not None:
-            is_flat = slopes.along(root, path, probe.direction)[0] is Verdict.FLAT
+            is_flat = slopes.along(root, path, probe.direction)[0] is Fit.FLAT
             wide = _alone(values, probe.element, _typical(values))
             tried += 1
             if is_flat and (slope := slopes.at(root, path, wide, 1.0)):

@@ -13,10 +13,10 @@ from harness._torch.ops.library import coordinates, is_composite
 from harness._torch.ops.running import opcheck_complaints
 from harness._torch.pytree import tree_leaves
 from harness._torch.tensors import fill_with_zeros
-from harness.checks.contracts import effects, rules
-from harness.checks.contracts.calls import CannotFreezeError, FrozenCall
+from harness.capture.frozen_call import CannotFreezeError, FrozenCall
+from harness.capture.function_op import FunctionOp
+from harness.checks.contracts import kernel_run, rules
 from harness.checks.contracts.fake_kernel import fake_breaches
-from harness.checks.contracts.functions import Function
 from harness.checks.contracts.rules import breach
 from harness.checks.contracts.schemas import schema_breaches
 from harness.model.errors import first_line
@@ -64,8 +64,8 @@ class InnerCalls:
         return rules.distinct(found)
 
 
-def examine(call: FrozenCall, under: effects.Under = nullcontext) -> list[Finding]:
-    if isinstance(call.op, Function):
+def examine(call: FrozenCall, under: kernel_run.UnderKernel = nullcontext) -> list[Finding]:
+    if isinstance(call.op, FunctionOp):
         return _of_function(call)
     with call.autocasting():
         return _of_op(call, under)
@@ -75,27 +75,27 @@ def _of_function(call: FrozenCall) -> list[Finding]:
     """A function declares nothing. It must stay inside its arguments, and call sound ops."""
     inner = InnerCalls(call.name)
     try:
-        run = effects.KernelRun.of(call, lambda _: inner.mode())
+        run = kernel_run.KernelRun.of(call, lambda _: inner.mode())
     except Exception as error:
         raise_if_moved(error)
         if "not resizable" in str(error):
             return inner.breaches()
         raise RefusedError(first_line(error)) from error
-    strays = [each for each in effects.write_breaches(run) if each.code == rules.STRAY_WRITE]
+    strays = [each for each in kernel_run.write_breaches(run) if each.code == rules.STRAY_WRITE]
     return strays or inner.breaches()
 
 
-def _of_op(call: FrozenCall, under: effects.Under) -> list[Finding]:
+def _of_op(call: FrozenCall, under: kernel_run.UnderKernel) -> list[Finding]:
     try:
-        run = effects.KernelRun.of(call, under)
+        run = kernel_run.KernelRun.of(call, under)
     except Exception as error:
         raise_if_moved(error)
         if "not resizable" in str(error) and call.views:
             return [_grown(call)]
         if "must not also be an input" in str(error):
-            return [effects.returns_argument(call)]
+            return [kernel_run.returns_argument(call)]
         raise RefusedError(first_line(error)) from error
-    found = [*effects.write_breaches(run), *effects.alias_breaches(run)]
+    found = [*kernel_run.write_breaches(run), *kernel_run.alias_breaches(run)]
     # torch has no fake form of an arbitrary object.
     traceable = not any(isinstance(value, torch.ScriptObject) for value in tree_leaves(call.values))
     result = run.result
@@ -119,7 +119,7 @@ def _grown(call: FrozenCall) -> Finding:
         raise RefusedError(first_line(error)) from error
     sizes = {path: len(call.memory.storage(view)) for path, view in call.views.items()}
     path = max(sizes, key=lambda each: tensors[each].untyped_storage().nbytes() != sizes[each])
-    return effects.reshaping(call, path, f"it is resized to {list(tensors[path].shape)}")
+    return kernel_run.reshaping(call, path, f"it is resized to {list(tensors[path].shape)}")
 
 
 def _opcheck_breaches(call: FrozenCall) -> Iterator[Finding]:

@@ -9,8 +9,8 @@ from harness._torch.moved import raise_if_moved
 from harness._torch.ops import running
 from harness._torch.ops.running import Promised, Size, Unknown
 from harness._torch.pytree import leaves_by_path
+from harness.capture.frozen_call import FrozenCall
 from harness.checks.contracts import rules
-from harness.checks.contracts.calls import FrozenCall
 from harness.checks.contracts.rules import breach
 from harness.model.errors import first_line, show_frames
 from harness.model.findings import Finding

@@ -11,19 +11,19 @@ from harness._torch.isolation import isolated
 from harness._torch.ops.interception import Args, Kwargs, intercepting, without_modes
 from harness._torch.ops.library import Op, is_composite, is_custom
 from harness._torch.pytree import plain_tensors
+from harness.capture.frozen_call import CannotFreezeError, FrozenCall, would_differentiate
+from harness.capture.function_op import FunctionOp
 from harness.checks.contracts import rules
-from harness.checks.contracts.backward import cotangent_breaches, may_have_formula
-from harness.checks.contracts.calls import CannotFreezeError, FrozenCall, would_differentiate
 from harness.checks.contracts.derivative import MOST_ELEMENTS, check_derivative
-from harness.checks.contracts.forward import Forward
-from harness.checks.contracts.functions import Function
+from harness.checks.contracts.formula_rules import cotangent_breaches, may_have_formula
 from harness.compare.leaves import is_under_test
 from harness.engine.cell import Cell
-from harness.engine.executors import safest_executor
-from harness.engine.executors.executor import Died
 from harness.engine.play import PlayError
+from harness.execute import safest_executor
+from harness.execute.executor import Died
 from harness.model.errors import first_line
 from harness.model.unchecked import Unchecked
+from harness.subjects.op_call import Forward
 
 
 def doubtful_formulas(cell: Cell) -> list[Unchecked]:
@@ -45,7 +45,7 @@ def _differentiated_calls(cell: Cell) -> list[FrozenCall]:
     """The first such call of each op and each Function."""
     calls: dict[str, FrozenCall] = {}
 
-    def around(op: Op | Function, args: Args, kwargs: Kwargs, proceed: Callable[[], Any]) -> Any:
+    def around(op: Op | FunctionOp, args: Args, kwargs: Kwargs, proceed: Callable[[], Any]) -> Any:
         if op.name() not in calls and would_differentiate(args, kwargs) and may_have_formula(op):
             with suppress(CannotFreezeError), without_modes():
                 if sum(each.numel() for each in plain_tensors([args, kwargs])) <= MOST_ELEMENTS:
@@ -55,7 +55,7 @@ def _differentiated_calls(cell: Cell) -> list[FrozenCall]:
     def around_forward(
         function: FunctionClass, args: Args, proceed: Callable[[], Any], _: object
     ) -> Any:
-        return around(Function.of(function, len(args), ()), args, {}, proceed)
+        return around(FunctionOp.of(function, len(args), ()), args, {}, proceed)
 
     with (
         intercepting(lambda op: is_custom(op) and not is_composite(op), around),

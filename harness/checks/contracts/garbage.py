@@ -12,9 +12,9 @@ from harness.checks.contracts import rules
 from harness.compare.snapshot import unstable_bytes
 from harness.engine.cell import Cell
 from harness.engine.play import Observation
-from harness.engine.reference import play_with_garbage
 from harness.graphs.canonical import display_op_name
 from harness.model.findings import Finding
+from harness.subjects.eager_cell import play_with_garbage
 
 _GARBAGE = 0x41
 _REMEDY = (

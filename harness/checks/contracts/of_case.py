@@ -11,23 +11,23 @@ from harness._torch.isolation import isolated
 from harness._torch.ops.interception import Args, Kwargs, intercepting
 from harness._torch.ops.library import Op, coordinates, is_composite, is_opaque
 from harness._torch.triton.interpreter import interpreting_triton
+from harness.capture.frozen_call import CannotFreezeError, FrozenCall
 from harness.checks.contracts import rules
-from harness.checks.contracts.calls import CannotFreezeError, FrozenCall
 from harness.checks.contracts.examining import RefusedError, examine
 from harness.checks.contracts.formulas import doubtful_formulas
 from harness.checks.contracts.garbage import garbage_breaches
 from harness.checks.contracts.rules import Contracts, distinct
-from harness.checks.ranks import of_all_ranks
+from harness.checks.rank_consensus import of_all_ranks
 from harness.checks.reference import check_reference
 from harness.engine.cell import Cell
 from harness.engine.finding_state import StateFinder
 from harness.engine.play import PlayError
-from harness.engine.reference import shows_garbage, undefined_parts, with_undefined
 from harness.engine.survey import survey
 from harness.graphs.canonical import display_op_name
 from harness.model.errors import first_line
 from harness.model.findings import Finding
 from harness.model.unchecked import Unchecked
+from harness.subjects.eager_cell import shows_garbage, undefined_parts, with_undefined
 from harness.system.heap import collecting_only_new_objects
 
 
@@ -73,7 +73,7 @@ def check_memory(cell: Cell) -> Contracts:
 
 def _examine_calls(cell: Cell) -> tuple[Contracts, bool]:
     """Also tells whether the case has a backward pass."""
-    finder = StateFinder(cell.scenario.state, learns_habits=False)
+    finder = StateFinder(cell.scenario.state, finds_side_effects=False)
     examiner, problem, is_differentiated = _Examiner(finder), "", False
 
     @contextmanager

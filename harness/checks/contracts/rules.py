@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from harness.checks.contracts.calls import FrozenCall
+from harness.capture.frozen_call import FrozenCall
 from harness.model.findings import Finding
 from harness.model.unchecked import Unchecked
 

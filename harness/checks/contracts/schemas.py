@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from harness._torch.ops.library import Schema, is_composite, schema_of, signature_of
 from harness._torch.ops.running import functionalizes
-from harness.checks.contracts.calls import FrozenCall
+from harness.capture.frozen_call import FrozenCall
 from harness.checks.contracts.rules import breach
 from harness.model.findings import Finding
 

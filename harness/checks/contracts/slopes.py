@@ -14,10 +14,10 @@ from torch import Tensor
 
 from harness._torch.ops.dispatching import EveryOp
 from harness._torch.tensors import fill_with_zeros
-from harness.checks.contracts.calls import FrozenCall, Tensors
-from harness.checks.contracts.forward import Forward, Gradients, random_cotangents
+from harness.capture.frozen_call import FrozenCall, Tensors
 from harness.compare.nudging import Nudging
 from harness.compare.values import widened
+from harness.subjects.op_call import Forward, Gradients, random_cotangents
 
 # As shares of each element's own size, so that no step crosses zero or leaves a domain there.
 _STEPS = [2.0**-exponent for exponent in (2, 3, 4, 5, 8, 11, 14, 20)]
@@ -25,7 +25,7 @@ _LEAST_ERROR = 1e-3  # As in gradcheck. Kernels approximate exp and tanh.
 _MARGIN, _RERUNS = 3, 2
 
 
-class Verdict(Enum):
+class Fit(Enum):
     AGREES, DIFFERS, FLAT, UNKNOWN = range(4)
 
 
@@ -58,7 +58,7 @@ class Slope:
         return is_idle or abs(self.gap) <= self.error <= largest_error
 
 
-def judge(slopes: Sequence[Slope]) -> tuple[Verdict, Slope | None]:
+def fit_of(slopes: Sequence[Slope]) -> tuple[Fit, Slope | None]:
     """Takes the slopes at all steps, largest first.
 
     Rounding errs less at a larger step, and curvature more. Only a wrong formula stays as wrong.
@@ -72,18 +72,18 @@ def judge(slopes: Sequence[Slope]) -> tuple[Verdict, Slope | None]:
     for one, other in reversed(list(itertools.pairwise(slopes))):
         if not math.isfinite(one.analytic):
             if not moving or (is_smooth and one.is_straight and other.is_straight):
-                return Verdict.DIFFERS, one
+                return Fit.DIFFERS, one
         elif (
             is_smooth
             and all(each.is_straight and abs(each.gap) > each.error for each in (one, other))
             and abs(one.gap - other.gap) <= 0.3 * min(abs(one.gap), abs(other.gap))
         ):
-            return Verdict.DIFFERS, min(one, other, key=lambda each: each.error)
+            return Fit.DIFFERS, min(one, other, key=lambda each: each.error)
     if any(not each.size and abs(each.analytic) > 4 * each.error for each in slopes):
-        return Verdict.FLAT, None
+        return Fit.FLAT, None
     is_telling = any(each.agrees(abs(each.numerical) / 3) for each in moving or slopes)
     is_doubted = any(each.is_straight and abs(each.gap) > each.error for each in slopes)
-    return Verdict.AGREES if is_telling and not is_doubted else Verdict.UNKNOWN, None
+    return Fit.AGREES if is_telling and not is_doubted else Fit.UNKNOWN, None
 
 
 def _has_stairs(moving: Sequence[Slope], finest: Slope) -> bool:
@@ -137,7 +137,7 @@ class Slopes:
     def argument(self, path: str) -> Tensor:
         return flat(self._arguments[path])
 
-    def along(self, root: str, path: str, direction: Tensor) -> tuple[Verdict, Slope | None]:
+    def along(self, root: str, path: str, direction: Tensor) -> tuple[Fit, Slope | None]:
         dtypes = self.dtypes[root], self._arguments[path].dtype, self.call.autocast_dtype
         eps = max(torch.finfo(each).eps for each in dtypes if each)
         steps = [each for each in _STEPS if each >= 4 * eps] or _STEPS[:1]
@@ -149,9 +149,9 @@ class Slopes:
                 break
             if slope.agrees(slope.size / 50):
                 self._best_step = step if slope.size else self._best_step
-                return Verdict.AGREES, slope
+                return Fit.AGREES, slope
         self._measure_noise()
-        return judge([x for step in steps if (x := self.at(root, path, direction, step))])
+        return fit_of([x for step in steps if (x := self.at(root, path, direction, step))])
 
     def at(self, root: str, path: str, direction: Tensor, step: float) -> Slope | None:
         """None if the op refuses the step, or its result is no longer finite."""

@@ -2,11 +2,11 @@
 
 import inspect
 
-from harness.diagnose.features import custom_ops, memory, production, training
+from harness.diagnose.features import custom_ops, production, shared_memory, training
 
 FEATURES = {
     name: function
-    for module in (custom_ops, memory, production, training)
+    for module in (custom_ops, shared_memory, production, training)
     for name, function in inspect.getmembers(module, inspect.isfunction)
     if function.__module__ == module.__name__ and not name.startswith("_")
 }

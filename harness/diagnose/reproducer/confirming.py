@@ -9,9 +9,9 @@ from pathlib import Path
 
 from harness._torch.distributed import peers
 from harness._torch.triton.interpreter import interpreting_triton
-from harness.compare.calls import UNWAITED
+from harness.compare.comparison import UNWAITED
+from harness.diagnose.reproducer.python_syntax import UnportableError
 from harness.diagnose.reproducer.script import COMPILED_HAS_RUN, EAGER_IS_FINE, Script
-from harness.diagnose.reproducer.syntax import UnportableError
 from harness.engine.cell import Cell
 from harness.engine.crashes import OUT_OF_STEP
 from harness.engine.play import PlayError

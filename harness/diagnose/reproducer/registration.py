@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from harness._torch.ops.definitions import Definition, definition_of, loaded_libraries
 from harness._torch.ops.library import KERNELS, Op, schema_of, signature_of
-from harness.diagnose.reproducer.syntax import is_test_tool, package_of
+from harness.diagnose.reproducer.python_syntax import is_test_tool, package_of
 from harness.system.origins import is_installed
 
 

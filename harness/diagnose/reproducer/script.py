@@ -16,20 +16,20 @@ from harness._torch.isolation import isolated
 from harness._torch.ops.definitions import Definition, watch_call
 from harness._torch.ops.interception import Args, Kwargs, intercepting
 from harness._torch.ops.library import Op, is_custom
-from harness.checks.effects import EFFECT, GENERATOR
-from harness.compare.calls import FLAG, OUTSIDE_VIEW
+from harness.capture.backward import cotangent_seed
+from harness.capture.captured import captured_variables, owner_of
+from harness.checks.side_effects import EFFECT, GENERATOR
+from harness.compare.comparison import FLAG, OUTSIDE_VIEW
 from harness.compare.elements import BIAS
 from harness.compare.snapshot import GRADIENT, Call, Snapshot
 from harness.compare.values import has_arithmetic
-from harness.diagnose.reproducer.calls import Calls, starting_ranks, write_calls
-from harness.diagnose.reproducer.definitions import Source
-from harness.diagnose.reproducer.syntax import UnportableError
-from harness.engine.backward import cotangent_seed
+from harness.diagnose.reproducer.python_syntax import UnportableError
+from harness.diagnose.reproducer.script_calls import ScriptCalls, starting_ranks, write_calls
+from harness.diagnose.reproducer.source import Source
 from harness.engine.cell import Cell
 from harness.engine.play import Observation
 from harness.engine.scenario import Scenario
 from harness.model.findings import Finding
-from harness.reach.captured import captured_variables, owner_of
 from harness.runners.eager import EAGER_RUNNER
 
 # The script prints the first once eager has run, twice, with one result.
@@ -72,7 +72,7 @@ class Script:
     # For a factory that cannot be written as source, or that leaves memory uninitialised.
     inputs_as_values: bool = False
     _seen: dict[Op, Definition] = field(default_factory=dict)
-    _calls: Calls = field(default_factory=Calls)
+    _calls: ScriptCalls = field(default_factory=ScriptCalls)
 
     @cached_property
     def _scenario(self) -> Scenario:

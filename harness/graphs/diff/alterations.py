@@ -13,7 +13,7 @@ from harness.graphs.diff.statements import (
     INPUT,
     ORIGIN,
     RETURN,
-    Statement,
+    GraphStatement,
 )
 from harness.graphs.parse import UnreadableGraphError, parse_expression
 from harness.graphs.types import tensor_parts
@@ -33,7 +33,7 @@ _SUBJECTS = {
 _PARTS = ("dtype", "shape", "strides", "device")
 
 
-def subject(statement: Statement) -> str:
+def subject(statement: GraphStatement) -> str:
     return _SUBJECTS.get(statement.callee, f"`{statement.callee}`")
 
 
@@ -44,7 +44,7 @@ def _became(cause: str, old: str, new: str, verb: str = "changes") -> Edit:
     return Edit(f"{cause} {verb}" if is_numeric else exact, exact, has_values=True)
 
 
-def form_edits(old: Statement, new: Statement) -> Iterator[Edit]:
+def form_edits(old: GraphStatement, new: GraphStatement) -> Iterator[Edit]:
     if old.form == new.form:
         return
     if old.callee != new.callee:
@@ -79,7 +79,7 @@ def _arguments(form: str) -> dict[str, str]:
     return found | {f"{name}=": ast.unparse(each) for name, each in node.keywords.items()}
 
 
-def type_changes(old: Statement, new: Statement) -> dict[str, tuple[str, str]]:
+def type_changes(old: GraphStatement, new: GraphStatement) -> dict[str, tuple[str, str]]:
     # The type of an in-place op stands only where its result is read.
     if old.type == new.type or (old.builtin.endswith("_") and not (old.type and new.type)):
         return {}
@@ -90,7 +90,7 @@ def type_changes(old: Statement, new: Statement) -> dict[str, tuple[str, str]]:
     return {name: (one or "none", other or "none") for name, one, other in parts if one != other}
 
 
-def type_edit(statement: Statement, part: str, old: str, new: str) -> Edit:
+def type_edit(statement: GraphStatement, part: str, old: str, new: str) -> Edit:
     cause = f"the {part} of {subject(statement)}"
     if part == "strides":
         return replace(_became(cause, old, new, "change"), has_values=False)

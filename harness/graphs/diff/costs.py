@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from harness.graphs.collectives import collective_of
+from harness.graphs.collective_names import collective_of
 from harness.graphs.diff.changes import COLLECTIVE, COPY, FUSION, Edit
-from harness.graphs.diff.statements import Statement
+from harness.graphs.diff.statements import GraphStatement
 from harness.graphs.types import tensor_parts
 
 _COPIES = ("clone", "contiguous", "_to_copy", "device_put", "cat", "stack")
@@ -25,11 +25,11 @@ class CopySize(NamedTuple):
         return "*".join([f"{self.factor:,}", *self.symbols]) + " bytes"
 
 
-class Patch(NamedTuple):
+class Hunk(NamedTuple):
     """The statements that were removed and added together."""
 
-    removed: list[Statement]
-    added: list[Statement]
+    removed: list[GraphStatement]
+    added: list[GraphStatement]
     at: tuple[int, ...]  # Where that is in the new graph.
 
 
@@ -58,7 +58,10 @@ def _factors(size: str) -> list[str]:
 
 
 def _copies(
-    graph: Sequence[Statement], indices: Iterable[int], is_final: bool, also: Collection[str] = ()
+    graph: Sequence[GraphStatement],
+    indices: Iterable[int],
+    is_final: bool,
+    also: Collection[str] = (),
 ) -> Iterator[Copy]:
     for index in indices:
         each = graph[index]
@@ -72,8 +75,8 @@ def _copies(
 
 
 def new_copies(
-    old: Sequence[Statement],
-    new: Sequence[Statement],
+    old: Sequence[GraphStatement],
+    new: Sequence[GraphStatement],
     removed: Sequence[int],
     added: Sequence[int],
     is_final: bool,
@@ -101,7 +104,7 @@ def copy_edits(copies: Sequence[Copy]) -> Iterator[Edit]:
         yield Edit(cause, f"{cause} of {size}", COPY, op=op, size=str(size), bytes=known, at=at)
 
 
-def lost_fusions(patches: Sequence[Patch], traced: Collection[str] | None) -> Iterator[Edit]:
+def lost_fusions(patches: Sequence[Hunk], traced: Collection[str] | None) -> Iterator[Edit]:
     """The fused ops that gave way to their parts. `traced` are the stage before's ops."""
     counted = [
         [Counter(each.op for each in side if each.computes) for side in patch[:2]]
@@ -123,7 +126,7 @@ def lost_fusions(patches: Sequence[Patch], traced: Collection[str] | None) -> It
 
 
 def new_collectives(
-    old: Sequence[Statement], new: Sequence[Statement], added: Collection[int]
+    old: Sequence[GraphStatement], new: Sequence[GraphStatement], added: Collection[int]
 ) -> Iterator[Edit]:
     before, now = (Counter(collective_of(each.op) for each in side) for side in (old, new))
     for kind in sorted(filter(None, now - before)):

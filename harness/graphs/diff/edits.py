@@ -8,10 +8,10 @@ from dataclasses import replace
 
 from harness.graphs.diff.alterations import form_edits, subject, type_changes, type_edit
 from harness.graphs.diff.changes import FUSION, Edit, GraphChange
-from harness.graphs.diff.costs import Patch, copy_edits, lost_fusions, new_collectives, new_copies
+from harness.graphs.diff.costs import Hunk, copy_edits, lost_fusions, new_collectives, new_copies
 from harness.graphs.diff.pairing import Pairing, in_common
 from harness.graphs.diff.places import with_places
-from harness.graphs.diff.statements import DEF, GETITEM, INPUT, Statement, read_statements
+from harness.graphs.diff.statements import DEF, GETITEM, INPUT, GraphStatement, read_statements
 from harness.graphs.notes import Place
 from harness.model.stages import STAGES
 
@@ -83,7 +83,7 @@ class GraphDiff:
         for removed, added in self._patches().values():
             where = tuple(added or self._successors(removed))
             patches.append(
-                patch := Patch([old[at] for at in removed], [new[at] for at in added], where)
+                patch := Hunk([old[at] for at in removed], [new[at] for at in added], where)
             )
             if any(each.callee == DEF for each in (*patch.removed, *patch.added)):
                 found.append(Edit(f"there is a graph or subgraph {'more' if added else 'fewer'}"))
@@ -206,7 +206,7 @@ def compared(before: str, after: str) -> GraphDiff:
     return GraphDiff(before, after)
 
 
-def _replacement(removed: Sequence[Statement], added: Sequence[Statement]) -> Edit:
+def _replacement(removed: Sequence[GraphStatement], added: Sequence[GraphStatement]) -> Edit:
     gone, come = _names(removed), _names(added)
     if set(gone | come) == {_SIZES} and not (gone and come):
         return _RESPELLED_SIZE
@@ -217,13 +217,13 @@ def _replacement(removed: Sequence[Statement], added: Sequence[Statement]) -> Ed
     return Edit(f"{_listed(names)} {'are' if names[1:] else 'is'} {'gone' if gone else 'new'}")
 
 
-def _names(statements: Sequence[Statement]) -> Counter[str]:
+def _names(statements: Sequence[GraphStatement]) -> Counter[str]:
     """Counts the statements by name, less the unpacking and sizes that come with their ops."""
     ops = [each for each in statements if each.callee != GETITEM and not each.is_size]
     return Counter(map(_name, ops or statements))
 
 
-def _name(statement: Statement) -> str:
+def _name(statement: GraphStatement) -> str:
     if statement.is_size and statement.callee != INPUT:
         return _SIZES
     return subject(statement) if statement.op == statement.callee else f"`{statement.op}`"

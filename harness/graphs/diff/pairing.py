@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
-from harness.graphs.diff.statements import DEF, GETITEM, INPUT, Statement, read_statements
+from harness.graphs.diff.statements import DEF, GETITEM, INPUT, GraphStatement, read_statements
 
 
 def in_common(old: Sequence[Hashable], new: Sequence[Hashable]) -> Iterator[tuple[int, int]]:
@@ -61,7 +61,7 @@ class Pairing:
             if index not in self.backward and waiting[key]:
                 self._pair(waiting[key].popleft(), index)
 
-    def _pair_in_order(self, key: Callable[[Statement], Hashable]) -> None:
+    def _pair_in_order(self, key: Callable[[GraphStatement], Hashable]) -> None:
         """Pairs already made keep the others in their places."""
         if len(self.forward) in (len(self.old), len(self.new)):
             return
@@ -71,12 +71,12 @@ class Pairing:
             self._pair(one, other)
 
 
-def _text(statement: Statement) -> Hashable:
+def _text(statement: GraphStatement) -> Hashable:
     return statement.callee, statement.type, statement.form
 
 
 def _value_numbers(
-    statements: list[Statement], numbers: dict[Hashable, int], by_place: bool
+    statements: list[GraphStatement], numbers: dict[Hashable, int], by_place: bool
 ) -> list[int]:
     """Numbers the statements, alike where they compute the same from the same inputs."""
     signatures: defaultdict[int, list[str]] = defaultdict(list)

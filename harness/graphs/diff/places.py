@@ -5,13 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from harness.graphs.diff.changes import Edit
-from harness.graphs.diff.statements import DEF, INPUT, ORIGIN, RETURN, Statement
+from harness.graphs.diff.statements import DEF, INPUT, ORIGIN, RETURN, GraphStatement
 from harness.graphs.notes import Place
 from harness.model.errors import display_path
 
 
 def with_places(
-    edits: Iterable[Edit], statements: Sequence[Statement], known: Sequence[Place | None]
+    edits: Iterable[Edit], statements: Sequence[GraphStatement], known: Sequence[Place | None]
 ) -> list[Edit]:
     """`known` has an entry for each statement of a function's body."""
     body = [at for at, each in enumerate(statements) if each.callee not in (DEF, INPUT, ORIGIN)]

@@ -20,7 +20,7 @@ _BUILTIN = ("aten", "prims", "torch", "math", "operator", "self", VALUE)
 
 
 @dataclass(frozen=True)
-class Statement:
+class GraphStatement:
     lines: range
     function: int  # The index of its `def`.
     callee: str
@@ -60,24 +60,24 @@ class Statement:
         return not (is_free or self.is_structure or self.is_size)
 
 
-def read_statements(text: str) -> list[Statement]:
+def read_statements(text: str) -> list[GraphStatement]:
     """The statements of all functions in the text. A line of another shape is an opaque one."""
-    statements: list[Statement] = []
+    statements: list[GraphStatement] = []
     scope: dict[str, int] = {}
     function = 0
     for lines, line in unwrapped(text):
         if line.startswith("def "):
             scope, function = {}, len(statements)
             head, parameters = signature_parts(line)
-            statements.append(Statement(lines, function, DEF, DEF, "", head[4:-1]))
+            statements.append(GraphStatement(lines, function, DEF, DEF, "", head[4:-1]))
             for name, _, annotation in (each.partition(": ") for each in parameters):
                 scope[name] = len(statements)
                 form = "" if UNNAMED.fullmatch(name) else name
                 statements.append(
-                    Statement(lines, function, INPUT, INPUT, annotation, form, (), name)
+                    GraphStatement(lines, function, INPUT, INPUT, annotation, form, (), name)
                 )
         elif line.startswith("#"):
-            statements.append(Statement(lines, function, ORIGIN, ORIGIN, "", line[1:].strip()))
+            statements.append(GraphStatement(lines, function, ORIGIN, ORIGIN, "", line[1:].strip()))
         else:
             assignment = _ASSIGNMENT.fullmatch(line)
             name, annotation, expression = assignment.groups("") if assignment else ("", "", line)
@@ -85,7 +85,7 @@ def read_statements(text: str) -> list[Statement]:
             if name := name * (name != VALUE):
                 scope[name] = len(statements)
             statements.append(
-                Statement(lines, function, callee, op, annotation, form, operands, name)
+                GraphStatement(lines, function, callee, op, annotation, form, operands, name)
             )
     return statements
 

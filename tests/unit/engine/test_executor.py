@@ -6,8 +6,8 @@ import signal
 import pytest
 
 from harness._torch.devices import can_fork
-from harness.engine.executors.executor import Died, Executor
-from harness.engine.executors.forking import ForkExecutor
+from harness.execute.executor import Died, Executor
+from harness.execute.forking import ForkExecutor
 
 needs_fork = pytest.mark.skipif(not can_fork(), reason="This process cannot fork.")
 

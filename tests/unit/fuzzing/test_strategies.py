@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from harness import DeclarationError, fuzz
 from harness._torch.ops.running import functionalizes
-from harness.checks.contracts.calls import FrozenCall
+from harness.capture.frozen_call import FrozenCall
 from harness.checks.contracts.examining import examine
 from harness.checks.contracts.of_case import check_contracts
 from harness.diagnose.features import FEATURES
@@ -16,9 +16,9 @@ from harness.diagnose.tracing import Trace
 from harness.engine.generated_code import run_source
 from harness.fuzzing.drawing_programs import batch
 from harness.fuzzing.evaluating import evaluate
+from harness.fuzzing.program_trial import ProgramTrial
 from harness.fuzzing.shrinking import shrink
 from harness.fuzzing.signatures import LITERALS, Signature, parsed, unwrap
-from harness.fuzzing.trials import Trial
 from harness.model.modes import matrix
 from harness.strategies import Program, op_for, programs, schemas, traits, unsupported
 
@@ -34,7 +34,7 @@ def examples(number):
 
 
 def a_cell(program):
-    return Trial(fuzz(), program, matrix()[0]).cell
+    return ProgramTrial(fuzz(), program, matrix()[0]).cell
 
 
 def a_call(schema):

@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from harness.graphs.canonical import Signature, numbered
+from harness.graphs.canonical import GraphSignature, numbered
 from harness.graphs.parse import UnreadableGraphError, parse_graph
 
 
@@ -18,7 +18,9 @@ def log(parameters, body):
 
 def printed(parameters, body, dynamo=None, order=()):
     source = parse_graph(log(dynamo, "return ()")) if dynamo else None
-    return numbered(parse_graph(log(parameters, body)), Signature("f", "cpu", order, source)).text
+    return numbered(
+        parse_graph(log(parameters, body)), GraphSignature("f", "cpu", order, source)
+    ).text
 
 
 PARAMETERS = 'arg0_1: "Sym(s77)", arg1_1: "f32[s77][1]cpu", arg2_1: "f32[2, s77][s77, 1]cpu"'
@@ -164,7 +166,7 @@ def test_nested_graphs_are_kept():
     )
     assert (
         "    def true_graph_0(arg0: f32[2][1]):\n        t0 = aten.sin(arg0)"
-        in numbered(parse_graph(text), Signature("f")).text
+        in numbered(parse_graph(text), GraphSignature("f")).text
     )
 
 

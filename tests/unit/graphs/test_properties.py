@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from harness.goldens.paths import file_stems
 from harness.goldens.table import Golden
 from harness.goldens.text import format_golden, parse_golden
-from harness.graphs.canonical import Signature, canonical
+from harness.graphs.canonical import GraphSignature, canonical
 from harness.graphs.diff.edits import changes_between
 from harness.graphs.diff.rows import CHANGED, side_by_side
 from harness.graphs.parse import UnreadableGraphError, parse_graph
@@ -63,7 +63,7 @@ def log(steps, names=None, symbols=("s1", "s2")):
 
 
 def text_of(*arguments):
-    return canonical(parse_graph(log(*arguments)), Signature("f"))
+    return canonical(parse_graph(log(*arguments)), GraphSignature("f"))
 
 
 NAMES = st.lists(
@@ -130,7 +130,7 @@ def test_a_damaged_graph_is_read_or_refused(steps, data):
         text[:start] + data.draw(st.text(max_size=3)) + text[start + data.draw(st.integers(0, 9)) :]
     )
     with suppress(UnreadableGraphError):
-        assert canonical(parse_graph(damaged), Signature("f")).startswith("def f(")
+        assert canonical(parse_graph(damaged), GraphSignature("f")).startswith("def f(")
 
 
 GRAPHS = st.fixed_dictionaries(

@@ -1,0 +1,218 @@
+"""Keeps a bounded number of distinct calls that a project's tests make, and audits them."""
+
+import fnmatch
+import functools
+import os
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.autograd.graph import Node
+
+from harness._torch.autograd import FunctionClass, all_function_classes, intercepting_functions
+from harness._torch.ops.interception import Args, Kwargs, intercepting, unobserved
+from harness._torch.ops.library import Op, by_name, find_op, ops_in
+from harness._torch.pytree import plain_tensors, tree_leaves
+from harness._torch.tensors import is_plain
+from harness._torch.triton.interpreter import interpreting_triton
+from harness.api.options import parse_options
+from harness.auditing.auditing import Auditor
+from harness.auditing.unsupported import Unsupported
+from harness.capture.frozen_call import CannotFreezeError, FrozenCall, would_differentiate
+from harness.capture.function_op import FunctionOp, qualified_name
+from harness.checks.contracts.formula_rules import may_have_formula
+from harness.engine.cell import Spec
+from harness.model.report import AuditReport
+from harness.system.files import claim
+
+# Calls beyond those that get a whole audit still have their contract checked, which is quick.
+_MOST_CHECKED = 20
+_MOST_BYTES = 256 << 20
+
+
+@dataclass
+class RecordedCalls:
+    to_audit: list[tuple[FrozenCall, str]] = field(
+        default_factory=list
+    )  # With the test that made it.
+    to_check: list[tuple[FrozenCall, str]] = field(default_factory=list)
+    left_out: str = ""  # Why some calls could not be kept.
+
+
+@dataclass
+class Recorder:
+    namespaces: Collection[str]  # Or packages, for their Functions.
+    most_audited: int
+    # Processes that share this folder share the bounds, and keep no call twice.
+    claims: Path
+    test: str = ""
+    calls: dict[str, RecordedCalls] = field(default_factory=dict)
+    _seen: set[tuple[str, str]] = field(default_factory=set)
+    _full: set[tuple[str, str]] = field(default_factory=set)
+    _differentiated: set[str] = field(default_factory=set)
+    _without_formula: dict[str, tuple[FrozenCall, str]] = field(default_factory=dict)
+    _process: int = field(default_factory=os.getpid)
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(
+                intercepting(lambda op: op.namespace in self.namespaces, self._around)
+            )
+            stack.enter_context(intercepting_functions(self._is_wanted, self._around_forward))
+            if not torch.accelerator.is_available():  # Then the tests' launches would only raise.
+                stack.enter_context(interpreting_triton("cpu"))
+            yield
+
+    def _is_wanted(self, function: FunctionClass) -> bool:
+        return any(f"{function.__module__}.".startswith(f"{each}.") for each in self.namespaces)
+
+    def _around_forward(
+        self, function: FunctionClass, args: Args, proceed: Callable[[], Any], node: Node
+    ) -> Any:
+        return self._around(FunctionOp.of(function, len(args), ()), args, {}, proceed, node)
+
+    def _around(
+        self,
+        op: Op | FunctionOp,
+        args: Args,
+        kwargs: Kwargs,
+        proceed: Callable[[], Any],
+        own_node: Node | None = None,
+    ) -> Any:
+        with unobserved():
+            kept = self._freeze(op, args, kwargs) if os.getpid() == self._process else None
+            self._note_lack_of_formula(op, args, kwargs)
+        result = proceed()  # A call that raises is no valid call.
+        if kept:
+            self._keep(*kept)
+        if (name := op.name()) not in self._differentiated and would_differentiate(args, kwargs):
+            nodes = [own_node] if own_node else [each.grad_fn for each in plain_tensors(result)]
+            for node in filter(None, nodes):
+                node.register_prehook(lambda _: self._differentiated.add(name))
+        return result
+
+    def _note_lack_of_formula(self, op: Op | FunctionOp, args: Args, kwargs: Kwargs) -> None:
+        """Keeps a call that shows it, whatever the bounds and whichever worker has the others."""
+        is_news = op.name() not in self._without_formula and would_differentiate(args, kwargs)
+        if is_news and not may_have_formula(op):
+            with suppress(CannotFreezeError):
+                self._without_formula[op.name()] = FrozenCall.of(op, args, kwargs), self.test
+
+    def _freeze(
+        self, op: Op | FunctionOp, args: Args, kwargs: Kwargs
+    ) -> tuple[FrozenCall, str, str] | None:
+        name = op.name()
+        values = tree_leaves(args if isinstance(op, FunctionOp) else by_name(op, args, kwargs))
+        autocast = [each for each in ("cpu", "cuda") if torch.is_autocast_enabled(each)]
+        values += [would_differentiate(values), *map(torch.get_autocast_dtype, autocast)]
+        try:
+            sort, exact = (str([_mark(each, fine) for each in values]) for fine in (False, True))
+            wanted = {(name, "audit"), (name, "check")} - self._full
+            is_news = (name, "check") in wanted or (name, sort) not in self._seen
+            if not wanted or not is_news or (name, exact) in self._seen:
+                return None
+            if sum(each.untyped_storage().nbytes() for each in plain_tensors(values)) > _MOST_BYTES:
+                raise CannotFreezeError(f"its arguments take over {_MOST_BYTES >> 20} MB")
+            if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+                raise CannotFreezeError("it was made during a CUDA graph capture")
+            return FrozenCall.of(op, args, kwargs), sort, exact
+        except CannotFreezeError as error:
+            self.calls.setdefault(name, RecordedCalls()).left_out = str(error)
+            return None
+
+    def _keep(self, call: FrozenCall, sort: str, exact: str) -> None:
+        name = call.op.name()
+        self._seen |= {(name, sort), (name, exact)}
+        calls = self.calls.setdefault(name, RecordedCalls())
+        if not claim(self.claims, f"{name} exact {exact}"):
+            return
+        is_new_sort = claim(self.claims, f"{name} sort {sort}")
+        if is_new_sort and self._take_place(name, "audit", self.most_audited):
+            calls.to_audit.append((call, self.test))
+        elif self._take_place(name, "check", _MOST_CHECKED):
+            calls.to_check.append((call, self.test))
+
+    def _take_place(self, name: str, pool: str, places: int) -> bool:
+        if any(claim(self.claims, f"{name} {pool} {index}") for index in range(places)):
+            return True
+        self._full.add((name, pool))
+        return False
+
+    def ops(self) -> list[str]:
+        functions = map(qualified_name, filter(self._is_wanted, all_function_classes()))
+        ops = (name for each in self.namespaces for name in ops_in(each))
+        return sorted({*self.calls, *functions, *ops})
+
+    def audits(
+        self, unsupported: Sequence[str], strict: bool, blame: bool, unchecked: str
+    ) -> Iterator[tuple[str, AuditReport]]:
+        def spec_for(call: FrozenCall) -> Spec:
+            options: dict[str, object] = {"blame": blame, "device": call.device}
+            options |= {"graph_breaks": "any"} if isinstance(call.op, FunctionOp) else {}
+            return parse_options(lambda: (), options, extra=())[0]
+
+        for name in self._differentiated & self._without_formula.keys():
+            self.calls.setdefault(name, RecordedCalls()).to_check.append(
+                self._without_formula[name]
+            )
+        for name, calls in sorted(self.calls.items()):
+            kept = calls.to_audit + calls.to_check
+            if not kept:
+                continue
+            op = kept[0][0].op
+            if not (isinstance(op, FunctionOp) or _is_registered(op)):
+                self.calls[name] = RecordedCalls(left_out="it was unregistered before the audit")
+                continue
+            declared = declared_unsupported([call for call, _ in kept], unsupported)
+            auditor = Auditor(declared, strict, declaration=functools.partial(_ini_line, name))
+            try:
+                for call, test in calls.to_audit:
+                    auditor.audit(self._as_used(call), spec_for(call), f"the call from {test}")
+                for call, test in calls.to_check:
+                    auditor.screen(self._as_used(call), spec_for(call), f"the call from {test}")
+            except Exception as error:  # It must not cost the other ops their audits.
+                auditor.give_up(error)
+            yield name, auditor.finish(unchecked)
+
+    def _as_used(self, call: FrozenCall) -> FrozenCall:
+        """Weights require grad by default. That asks for a formula only if a test went backward."""
+        return call if call.op.name() in self._differentiated else replace(call, grads=())
+
+
+def _is_registered(op: Op) -> bool:
+    return op.name() in ops_in(op.namespace) and find_op(op.name().replace("::", ".")) is op
+
+
+def _ini_line(name: str, words: Sequence[str]) -> str:
+    return f"`{name} {' '.join(words)}` in harness_audit_unsupported, in pytest's ini file"
+
+
+def declared_unsupported(calls: Sequence[FrozenCall], lines: Sequence[str]) -> Unsupported:
+    """Reads the ini lines: a pattern of op names, then words such as `out:strided`."""
+    arguments = [argument.name for call in calls for argument in call.schema.arguments]
+    by_argument: dict[str, list[str]] = {}
+    for pattern, *words in map(str.split, lines):
+        if fnmatch.fnmatchcase(calls[0].op.name(), pattern):
+            for argument, _, word in (each.rpartition(":") for each in words):
+                # A pattern may also cover ops that have no such argument.
+                if not argument or argument in arguments:
+                    by_argument.setdefault(argument, []).append(word)
+    return Unsupported.parse(by_argument, arguments)
+
+
+def _mark(value: object, fine: bool) -> object:
+    """What tells calls apart. Unless `fine`, sizes and numbers other than zero do not."""
+    if isinstance(value, torch.Tensor):
+        if not is_plain(value):
+            return type(value).__name__
+        detail = (tuple(value.shape), value.stride(), value.storage_offset()) if fine else ()
+        return value.dtype, value.device.type, value.dim(), value.is_contiguous(), detail
+    if isinstance(value, torch.Size):
+        return [_mark(size, fine) for size in value]
+    if type(value) in (int, float):
+        return value if fine else value == 0
+    return value if isinstance(value, str | bool | torch.dtype | None) else type(value).__name__

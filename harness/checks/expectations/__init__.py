@@ -1,0 +1,1 @@
+"""What a case can expect of its graphs and its compiles."""

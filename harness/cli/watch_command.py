@@ -1,0 +1,148 @@
+"""`harness watch`: runs a program as it is, and reports on its compiled calls."""
+
+import argparse
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from harness.goldens.updating import record_goldens
+from harness.goldens.watch_goldens import golden_file
+from harness.model.errors import display_path
+from harness.model.unchecked import POLICIES
+from harness.model.watch_options import WatchOptions, number_or_all
+from harness.reporting.causes import group_cells
+from harness.reporting.data import report_data
+from harness.reporting.report_files import why_unwritable, write_report
+from harness.reporting.watch_lines import sections
+from harness.reporting.watched_run import WatchedRun, variables_for_children
+from harness.system.files import unused_folder
+from harness.system.journal import read_journals
+
+_PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    default, add = WatchOptions(), parser.add_argument
+    add("--report", metavar="FILE", action="append", default=[], help="a .html, .json or .md file")
+    for name, text in {
+        "calls": "check the first N calls of each graph, or all (default: 3)",
+        "layouts": "and N later ones with new sizes, strides or aliasing (default: all)",
+    }.items():
+        add(f"--{name}", metavar="N", type=number_or_all, default=getattr(default, name), help=text)
+    text = "the most that the checks may hold (default: %(default)s)"
+    add("--memory", metavar="MIB", type=int, default=default.memory, help=text)
+    add("--no-blame", action="store_true", help="give findings no stage and no reproducer")
+    add("--repro", metavar="DIR", help="where reproducers go (default: a temporary folder)")
+    add("--unchecked", choices=POLICIES, default="list", help="list it (default), or fail for it")
+    add("--goldens", action="store_true", help="compare the graphs with the program's golden")
+    add("--update-goldens", action="store_true", help="record them")
+    add("--name", help="the golden's name (default: the script's or the module's)")
+    add("-v", "--verbose", action="store_true", help="cut no list short")
+    add("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, with its arguments")
+    add("program", nargs=argparse.REMAINDER, help="a script or a command, with its arguments")
+
+
+def watch(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
+    command, name = _command(arguments, parser)
+    reports = [Path(each).absolute() for each in arguments.report]
+    for problem in filter(None, map(why_unwritable, reports)):
+        parser.error(f"--report {problem}")
+    run = WatchedRun(arguments.unchecked == "fail", shlex.join(["harness", *sys.argv[1:]]))
+    reproducers = arguments.repro or unused_folder()
+    with tempfile.TemporaryDirectory(prefix="harness-watch-", ignore_cleanup_errors=True) as folder:
+        options = WatchOptions(
+            folder,
+            str(Path(reproducers).absolute()),
+            arguments.calls,
+            arguments.layouts,
+            arguments.memory,
+            not arguments.no_blame,
+            arguments.goldens or arguments.update_goldens,
+        )
+        try:
+            environment = os.environ | variables_for_children(options)
+            process = subprocess.Popen(command, env=environment, close_fds=False)
+        except OSError as error:
+            parser.error(f"cannot run {command[0]}: {error.strerror}")
+        with _passing_signals_to(process):
+            status = process.wait()
+        run.add(read_journals(Path(folder)))
+    if options.goldens and not status:  # A program that has failed has not compiled all.
+        name = arguments.name or name
+        tests = {*run.recordings, *(each.test for each in run.records)}
+        update = run.judge_golden(
+            name, tests, golden_file(Path.cwd(), name), arguments.update_goldens
+        )
+        run.accept(record_goldens([update] if update else []))
+    status = _report(run, reports, status or int(run.failed), arguments)
+    if status < 0:  # The program was killed by this signal.
+        with suppress(OSError):
+            signal.signal(-status, signal.SIG_DFL)
+        os.kill(os.getpid(), -status)
+    return status
+
+
+def _command(
+    arguments: argparse.Namespace, parser: argparse.ArgumentParser
+) -> tuple[list[str], str]:
+    """The command, and the name of its golden."""
+    rest: list[str] = arguments.program
+    if arguments.module:
+        return [sys.executable, "-m", *arguments.module, *rest], arguments.module[0]
+    rest = rest[rest[:1] == ["--"] :]
+    if not rest:
+        parser.error("name a script, a command, or with -m a module")
+    is_command = not rest[0].endswith(".py") and shutil.which(rest[0])
+    if not (is_command or Path(rest[0]).exists()):
+        parser.error(f"there is no script or command {rest[0]!r}")
+    script = Path(next((each for each in rest if each.endswith(".py")), rest[0])).absolute()
+    name = (
+        script.relative_to(Path.cwd()) if script.is_relative_to(Path.cwd()) else Path(script.name)
+    )
+    return rest if is_command else [sys.executable, *rest], name.as_posix()
+
+
+@contextmanager
+def _passing_signals_to(process: "subprocess.Popen[bytes]") -> Iterator[None]:
+    def pass_on(number: int, _: object) -> None:
+        if number != signal.SIGINT or not _has_terminal():  # Ctrl-C has reached it already.
+            process.send_signal(number)
+
+    with ExitStack() as stack:
+        for number in (getattr(signal, each) for each in _PASSED_ON if hasattr(signal, each)):
+            stack.callback(signal.signal, number, signal.signal(number, pass_on))
+        yield
+
+
+def _has_terminal() -> bool:
+    for descriptor in range(3):
+        with suppress(OSError):
+            return sys.platform == "win32" or os.tcgetpgrp(descriptor) == os.getpgrp()
+    return False
+
+
+def _report(
+    run: WatchedRun, reports: Sequence[Path], status: int, arguments: argparse.Namespace
+) -> int:
+    """Standard output stays the program's alone."""
+    width = shutil.get_terminal_size().columns
+    for title, lines in sections(run, width, arguments.verbose):
+        print(f" {title} ".center(width, "="), *lines, sep="\n", file=sys.stderr)
+    cells = run.cells()
+    for path in reports:
+        data = report_data(cells, group_cells(cells), arguments.update_goldens, status)
+        try:
+            write_report(path, data | {"watch": run.summary()})
+        except OSError as error:
+            print(f"Cannot write the report {path}: {error.strerror}.", file=sys.stderr)
+            status = status or 1
+        else:
+            print(f"report: {display_path(path)}", file=sys.stderr)
+    return status

@@ -1,0 +1,34 @@
+"""Where a task runs: here, in a fork, or in a process that is spawned for it."""
+
+import functools
+from contextlib import suppress
+
+import torch
+
+from harness._torch import devices
+from harness._torch.compiler.settings import configured
+from harness._torch.distributed import peers
+from harness._torch.isolation import isolated
+from harness.execute import spawned
+from harness.execute.executor import Executor
+from harness.execute.forking import ForkExecutor
+from harness.execute.spawning import SpawnExecutor
+
+
+def safest_executor() -> Executor:
+    """A rank's collectives work only in its own process."""
+    return Executor() if peers.current() else isolating_executor()
+
+
+@functools.cache
+def isolating_executor() -> Executor:
+    if devices.can_fork():
+        return ForkExecutor()
+    return Executor(isolates=True) if spawned.is_serving() else SpawnExecutor()
+
+
+def start_compiler(with_inductor: bool) -> None:
+    """A task for `warm_up`."""
+    backend = "inductor" if with_inductor else "aot_eager"
+    with isolated(), configured(True, 1, {}), suppress(Exception):
+        torch.compile(lambda x: x + 1, backend=backend, dynamic=True)(torch.ones(2))

@@ -1,0 +1,155 @@
+"""Runs each task on several spawned processes that have a default group."""
+
+import atexit
+import datetime
+import functools
+import socket
+import sys
+import time
+from collections.abc import Callable, Hashable, Sequence
+from concurrent import futures
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
+from harness._torch import devices
+from harness._torch.distributed import peers
+from harness._torch.isolation import seed
+from harness.execute.executor import Died
+from harness.execute.spawned import Answer
+from harness.execute.spawning import GoneError, Process, unsent
+from harness.execute.task_pickling import Surroundings, dumps
+from harness.model.errors import first_line
+
+_T = TypeVar("_T")
+_LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
+_GRACE = 3  # Seconds, for ranks that can say by themselves what has happened.
+
+
+@dataclass(frozen=True)
+class RanksDied(Died):
+    details: Sequence[str] = ()  # Where each rank stood.
+    ranks: Sequence[int] = ()
+
+
+class RankExecutor:
+    """Keeps its processes from task to task, and replaces all when one is lost."""
+
+    def __init__(self, size: int, device: str) -> None:
+        self._size, self._device = size, device
+        self._processes: list[Process] = []
+        self._store: Any = None
+        self.holds: Hashable = None  # What the last task has left there for the next.
+        atexit.register(self.close)
+
+    def close(self) -> None:
+        for each in self._processes:
+            each.kill()
+        for each in self._processes:
+            each.end()
+        self._processes, self._store, self.holds = [], None, None
+
+    def start(self) -> Died | None:
+        """Makes sure of processes that have this one's modules."""
+        now = Surroundings.here().for_ranks({"GLOO_SOCKET_IFNAME": _LOOPBACK})
+        earlier = self._processes[0].surroundings if self._processes else None
+        if earlier and not (now.extends(earlier) and all(x.is_alive for x in self._processes)):
+            self.close()
+        try:
+            if not self._processes:
+                self._launch()
+            if self._processes[0].surroundings != now:
+                for each, ops in zip(self._processes, self._ask([now] * self._size), strict=True):
+                    each.ops, each.surroundings = ops, now
+        except GoneError as gone:
+            self.close()
+            return gone.died
+        except BaseException:
+            self.close()
+            raise
+        return None
+
+    def _launch(self) -> None:
+        listener = socket.create_server(("127.0.0.1", 0))
+        port = listener.getsockname()[1]
+        self._store = TCPStore(
+            "127.0.0.1",
+            port,
+            None,
+            True,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
+        )
+        variables = {"GLOO_SOCKET_IFNAME": _LOOPBACK, "OMP_WAIT_POLICY": "PASSIVE"}
+        self._processes = [Process(variables) for _ in range(self._size)]
+        joining = (
+            functools.partial(_join, x, self._size, port, self._device) for x in range(self._size)
+        )
+        self._ask(list(joining))
+
+    def run(self, task: Callable[[], _T], timeout: float) -> list[_T] | Died:
+        """Call `start` first. `timeout` is for how long all ranks may stand still."""
+        try:
+            payload = dumps(task, self._processes[0].ops)
+        except Exception as error:
+            return unsent(first_line(error))
+        try:
+            answers: list[Answer] = self._ask([payload] * self._size, timeout)
+        except GoneError as gone:
+            self.close()
+            return gone.died
+        except BaseException:  # Ctrl-C, or pytest-timeout. The task is still running.
+            self.close()
+            raise
+        return [each.value for each in answers]
+
+    def _ask(self, messages: Sequence[object], timeout: float = peers.PATIENCE) -> list[Any]:
+        asked = [x.begin(message) for x, message in zip(self._processes, messages, strict=True)]
+        start = time.monotonic()
+        while True:
+            waiting = futures.wait(asked, 0.25, futures.FIRST_EXCEPTION).not_done
+            answers = [self._answer(rank, each) for rank, each in enumerate(asked) if each.done()]
+            if not waiting:
+                return answers
+            found = peers.positions(self._store, range(self._size))
+            still = min(time.monotonic() - start, *(each.still_for for each in found.values()))
+            is_busy = any(each.is_busy for each in found.values())
+            if still > (peers.PATIENCE if is_busy else timeout) + _GRACE:
+                how = f"No rank has moved for {still:.0f} seconds"
+                raise GoneError(RanksDied(how, peers.where_each_stands(found)))
+
+    def _answer(self, rank: int, asked: "futures.Future[Any]") -> Any:
+        try:
+            answer = self._processes[rank].answer(asked, None)
+        except GoneError as gone:
+            stood = peers.where_each_stands(peers.positions(self._store, range(self._size)))
+            raise GoneError(RanksDied(f"Rank {rank} {gone.died.how}", stood, [rank])) from None
+        if not isinstance(answer, Answer):
+            return answer
+        if answer.unreadable:
+            raise GoneError(unsent(answer.unreadable))
+        if answer.poisoned_by:
+            how = f"Rank {rank} was left unable to use the GPU ({answer.poisoned_by})"
+            raise GoneError(RanksDied(how, (), [rank]))
+        if answer.traceback:
+            raise RuntimeError(f"Rank {rank} failed:\n{answer.traceback}")
+        if isinstance(answer.value, Died):  # It has given the others up.
+            raise GoneError(answer.value)
+        return answer
+
+
+def _join(rank: int, size: int, port: int, device: str) -> None:
+    if device != "cpu":
+        devices.select_gpu(rank)
+    wait = datetime.timedelta(seconds=2 * peers.PATIENCE)
+    store = TCPStore("127.0.0.1", port, timeout=wait)
+    backend = "gloo" if device == "cpu" else "cpu:gloo,cuda:nccl"
+    torch.distributed.init_process_group(backend, None, wait, size, rank, store)
+    seed(0)  # So that the tensors which modules make as they are imported start alike.
+
+
+@functools.cache
+def rank_executor(size: int, device: str) -> RankExecutor:
+    return RankExecutor(size, device)
