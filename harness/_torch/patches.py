@@ -53,8 +53,8 @@ class Patch(Enum):
     )
     GRAPH_CODE = "torch.fx:Graph._codegen", _REQUIRED, "prints a joint graph as any other"
     SETTING = "torch.utils._config_module:_ConfigEntry.env_value_force", _REQUIRED, "stops caching"
-    READ = f"{_SETTINGS}__getattr__", _REQUIRED, "sees whether a compile depends on v1 or v2"
-    READ_ALL = f"{_SETTINGS}_get_dict", _REQUIRED, "sees that of a copy of the settings"
+    READ = f"{_SETTINGS}__getattr__", _OPTIONAL, "sees whether a compile depends on v1 or v2"
+    READ_ALL = f"{_SETTINGS}_get_dict", _OPTIONAL, "sees that of a copy of the settings"
     BISECTOR = "torch._inductor.compiler_bisector:BACKENDS", _REQUIRED, "bisects lowerings alone"
     CUDA_GRAPH = "torch.cuda:CUDAGraph.replay", _REQUIRED, "sees that a CUDA graph was recorded"
     # Watching a program.

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 
-from harness._torch.compiler.readers import noting_readers
+from harness._torch.compiler.readers import can_see_readers, noting_readers
 from harness._torch.distributed import peers
 from harness.checks.verdict import CellResult
 from harness.compare.memory import holds_large_copies
@@ -34,7 +34,7 @@ def shared_reference(cell: Cell, may_keep: Callable[[], bool]) -> Observation | 
 def run_or_serve(cell: Cell, run: Callable[[], CellResult]) -> CellResult:
     """Gives a v1 cell its v2 twin's pass, if nothing in that run has read which version it was."""
     twin = replace(cell, mode=cell.mode._replace(functionalization="v1" if cell.mode.v2 else "v2"))
-    if not _are_alike(cell, twin):
+    if not (_are_alike(cell, twin) and can_see_readers()):
         return run()
     kept = cell.shared.latest()
     if not cell.mode.v2:

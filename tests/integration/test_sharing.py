@@ -52,6 +52,19 @@ def test_a_backend_that_is_wrong_only_under_v1_is_caught(is_v2):
     assert failing_modes(report) == {"wrong-static-v1-default"}
 
 
+def test_nothing_is_served_where_torchs_own_read_cannot_be_seen(monkeypatch):
+    from harness._torch.compiler import readers
+
+    # As if torch read it through a helper that lies beside the settings' class.
+    monkeypatch.setattr(readers, "_OF_SETTINGS", torch._subclasses.functional_tensor.__file__)
+    monkeypatch.setattr(
+        "harness.checks.sharing.can_see_readers", readers.can_see_readers.__wrapped__
+    )
+    assert not served(check(in_place, vector, modes=PAIR))
+    report = check(bumped, vector, modes=PAIR)
+    assert not served(report) and len({str(each) for each in report.graphs.values()}) == 2
+
+
 def test_an_expectation_of_v1_alone_is_judged():
     report = check(in_place, vector, modes=PAIR, expect=calls(torch.sin, 2, modes="aot_eager-v1"))
     assert failing_modes(report) == {"aot_eager-static-v1-default"}

@@ -285,3 +285,16 @@ def _tapped(logger: logging.Logger, level: int, listen: _Listener) -> Iterator[N
 
     with Patch.LOG_LEVEL.replace(is_enabled, logger), Patch.LOG_RECORD.replace(handle, logger):
         yield
+
+
+@functools.cache
+def can_see_graph_breaks() -> bool:
+    """Whether a capture sees a break that is known to happen. If not, none proves nothing."""
+
+    def broken(x: torch.Tensor) -> torch.Tensor:
+        torch._dynamo.graph_break()
+        return x + 1
+
+    with capturing(allows_breaks=True) as capture:
+        torch.compile(broken, backend="eager")(torch.ones(1, device="cpu"))
+    return bool(capture.breaks)

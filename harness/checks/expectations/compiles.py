@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from harness._torch.compiler.capture import can_see_graph_breaks
 from harness.checks.expectations.counting import Counts, Times, parse_count, unmet
 from harness.engine.cell import Cell, Compiled, Expectation
 from harness.model.errors import display_path, points_at_user
@@ -58,6 +59,9 @@ class GraphBreaks(Expectation):
 
     def judge(self, cell: Cell, compiled: Compiled) -> Finding | None:
         breaks = compiled.graph_breaks
+        if not (breaks or can_see_graph_breaks()):
+            headline = "Graph breaks cannot be seen on this torch, so none was counted"
+            return Finding("crash", "lost_log", headline, at_fault="setup", subject="graph_breaks")
         if len(breaks) in self.n:
             return None
         details = [f"{display_path(Path(place))}: {reason}" for place, reason in breaks.items()]
