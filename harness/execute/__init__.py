@@ -31,4 +31,4 @@ def start_compiler(with_inductor: bool) -> None:
     """A task for `warm_up`."""
     backend = "inductor" if with_inductor else "aot_eager"
     with isolated(), configured(True, 1, {}), suppress(Exception):
-        torch.compile(lambda x: x + 1, backend=backend, dynamic=True)(torch.ones(2))
+        torch.compile(lambda x: x + 1, backend=backend, dynamic=True)(torch.ones(2, device="cpu"))

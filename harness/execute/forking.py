@@ -18,6 +18,7 @@ import torch
 
 from harness._torch.compiler.settings import CONFIGS
 from harness.execute.executor import TIMEOUT, Died, Executor
+from harness.system.processes import end_with_parent
 
 _T = TypeVar("_T")
 
@@ -71,6 +72,7 @@ def _run_in_fork(task: Callable[[], _T], timeout: int) -> _T | Died:
 
 def _serve(task: Callable[[], object], sender: Connection) -> NoReturn:
     try:
+        end_with_parent()
         faulthandler.disable()
         gc.freeze()  # A collection would touch, and so copy, every page of the heap.
         # OpenMP's and Inductor's pools have lost their threads.

@@ -107,14 +107,14 @@ class RankExecutor:
 
     def _ask(self, messages: Sequence[object], timeout: float = peers.PATIENCE) -> list[Any]:
         asked = [x.begin(message) for x, message in zip(self._processes, messages, strict=True)]
-        start = time.monotonic()
+        start = time.time()
         while True:
             waiting = futures.wait(asked, 0.25, futures.FIRST_EXCEPTION).not_done
             answers = [self._answer(rank, each) for rank, each in enumerate(asked) if each.done()]
             if not waiting:
                 return answers
             found = peers.positions(self._store, range(self._size))
-            still = min(time.monotonic() - start, *(each.still_for for each in found.values()))
+            still = time.time() - max(start, *(each.moved_at for each in found.values()))
             is_busy = any(each.is_busy for each in found.values())
             if still > (peers.PATIENCE if is_busy else timeout) + _GRACE:
                 how = f"No rank has moved for {still:.0f} seconds"
@@ -147,6 +147,7 @@ def _join(rank: int, size: int, port: int, device: str) -> None:
     store = TCPStore("127.0.0.1", port, timeout=wait)
     backend = "gloo" if device == "cpu" else "cpu:gloo,cuda:nccl"
     torch.distributed.init_process_group(backend, None, wait, size, rank, store)
+    peers.meet_through(store)
     seed(0)  # So that the tensors which modules make as they are imported start alike.
 
 

@@ -15,6 +15,7 @@ from harness._torch.ops.op_pickling import own_op_names
 from harness.execute.task_pickling import Surroundings, loads
 from harness.model.errors import first_line
 from harness.system.heap import not_collecting
+from harness.system.processes import end_with_parent
 
 _serving = threading.Event()
 
@@ -33,6 +34,7 @@ def is_serving() -> bool:
 
 def serve() -> None:
     _serving.set()
+    end_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends it.
     # The answers go to another descriptor, so that nothing a kernel prints gets among them.
     requests, answers = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")

@@ -31,10 +31,12 @@ class GoneError(Exception):
 class Process:
     def __init__(self, variables: Mapping[str, str] = {}) -> None:
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        self._process = subprocess.Popen(
-            [sys.executable, "-c", _START], env=os.environ | dict(variables), **pipes
-        )
+        command, environment = [sys.executable, "-c", _START], os.environ | dict(variables)
         self._reader = futures.ThreadPoolExecutor(1)
+        # The process ends with the thread that starts it, and the caller's may be short-lived.
+        self._process = self._reader.submit(
+            lambda: subprocess.Popen(command, env=environment, **pipes)
+        ).result()
         self._send(sys.path)
         self.surroundings: Surroundings | None = None
         self.ops: set[str] = set()  # Those that its imports have registered.

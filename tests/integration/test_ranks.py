@@ -1,5 +1,6 @@
 """Cases on two ranks: what is planted is caught, and the cell after it passes."""
 
+import ctypes
 import os
 import signal
 import subprocess
@@ -150,9 +151,20 @@ def test_a_lost_rank_fails_its_cell_and_the_next_has_new_processes(fault, said):
     before = processes()
     message = only_failure(on_two(backend=stopping, rank_timeout=2), "crash")
     assert said in message and "rank 0 " in message and "rank 1 " in message
+    assert "has not begun" not in message
     assert "exited" in said or "issued no collective, in <lambda>, at " in message
     assert not any(Path(f"/proc/{each}").exists() for each in before)
     assert_the_next_passes()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("library", [ctypes.CDLL, ctypes.PyDLL], ids=["idle", "holding the GIL"])
+def test_ranks_that_all_stand_still_time_out(library):
+    def stopping(graph, examples):
+        return lambda x: (time.sleep(1), library(None).sleep(100))
+
+    message = only_failure(on_two(backend=stopping, rank_timeout=1), "crash")
+    assert "No rank has moved" in message and message.count("in <lambda>, at ") == 2
 
 
 def test_each_rank_has_its_own_data_and_the_same_parameters():
@@ -275,7 +287,7 @@ def test_too_few_gpus_is_a_skip_with_the_reason(monkeypatch):
 
 
 SCRIPT = """\
-import os, sys, time
+import ctypes, os, sys
 import torch, torch.distributed as dist, torch.distributed._functional_collectives as collectives
 from harness import check
 
@@ -312,7 +324,7 @@ def test_no_rank_is_left_behind(project, ending):
     source = """
         def hanging(graph, examples):
             print(os.getpid(), file=sys.stderr, flush=True)
-            time.sleep(500)
+            ctypes.PyDLL(None).sleep(500)  # It holds the GIL, so no thread of Python can act.
         run(ranks=2, backend=hanging)
     """
     script = project.write("main.py", source, SCRIPT)

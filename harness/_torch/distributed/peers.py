@@ -40,11 +40,15 @@ class Position:
 
     place: str = "has not begun"
     is_busy: bool = True
-    still_for: float = 0  # Seconds.
+    moved_at: float = 0  # By the wall clock. A rank that holds the GIL says nothing new.
+
+
+def _position_key(rank: int) -> str:
+    return f"harness/position/{rank}"
 
 
 def positions(store: Any, ranks: Sequence[int]) -> dict[int, Position]:
-    keys = {rank: f"harness/position/{rank}" for rank in ranks}
+    keys = {rank: _position_key(rank) for rank in ranks}
     return {
         rank: pickle.loads(store.get(key)) if store.check([key]) else Position()
         for rank, key in keys.items()
@@ -60,7 +64,9 @@ class Peers:
         self.ranks, self.rank = list(ranks), torch.distributed.get_rank()
         self.timeout, self.names_groups = timeout, names_groups
         self.doing = ""  # The collective that it last issued, or why it waits.
-        self._store: Any = torch.distributed.distributed_c10d._get_default_store()
+        self._store: Any = (
+            _own_store[0] if _own_store else torch.distributed.distributed_c10d._get_default_store()
+        )
         _cells[tuple(ranks)] += 1
         self._prefix = f"harness/{self.ranks}/{_cells[tuple(ranks)]}"
         self._meeting = 0
@@ -129,18 +135,21 @@ class Peers:
                 raise RanksLostError(headline, *where_each_stands(found))
 
     def report_position(self, thread: int, stop: threading.Event) -> None:
-        last, since = None, time.monotonic()
+        last, since = None, time.time()
         while True:
             frames = list(traceback.walk_stack(sys._current_frames().get(thread)))
             mark = self._meeting, self._turns.total(), [(id(x), x.f_lasti) for x, _ in frames]
-            last, since = mark, since if mark == last else time.monotonic()
+            last, since = mark, since if mark == last else time.time()
             is_busy = any(frame.f_code.co_name in _SLOW for frame, _ in frames)
-            position = Position(self._place(frames), is_busy, time.monotonic() - since)
+            position = Position(self._place(frames), is_busy, since)
             del frames
-            with suppress(RuntimeError):  # The store has gone with the run.
-                self._store.set(f"harness/position/{self.rank}", pickle.dumps(position))
+            self._post_position(position)
             if stop.wait(_BEAT):
-                return
+                return self._post_position(Position("is between two cells"))
+
+    def _post_position(self, position: Position) -> None:
+        with suppress(RuntimeError):  # The store has gone with the run.
+            self._store.set(_position_key(self.rank), pickle.dumps(position))
 
     def _place(self, frames: Sequence[tuple[Any, int]]) -> str:
         if any(frame.f_code is Peers.meet.__code__ for frame, _ in frames):
@@ -156,6 +165,12 @@ class Peers:
 
 _cells = Counter[tuple[int, ...]]()
 _current: list[Peers] = []
+_own_store: list[Any] = []
+
+
+def meet_through(store: Any) -> None:
+    """Has the ranks use the very store that their launcher reads. A group's prefixes its keys."""
+    _own_store[:] = [store]
 
 
 @contextmanager
