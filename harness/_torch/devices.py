@@ -1,5 +1,6 @@
 """The device that a case runs on."""
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -18,6 +19,13 @@ def why_unavailable(device: str) -> str:
 
 def select_gpu(index: int) -> None:
     torch.cuda.set_device(index)
+
+
+def gpu_from_torchrun() -> int | None:
+    """The GPU that goes with torchrun's LOCAL_RANK, if that has started this process."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return None
+    return int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()
 
 
 def name_of(device: str) -> str:

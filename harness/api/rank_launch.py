@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from harness._torch import devices
 from harness._torch.distributed import collectives, peers
 from harness._torch.isolation import isolated
 from harness._torch.triton.interpreter import interpreting_triton
@@ -32,6 +33,8 @@ _held: list[Cell] = []  # On a rank, a cell of the latest case, with all that it
 def judge_on_ranks(cell: Cell, folder: Folder, judge: Judge) -> CellResult:
     size, world = cell.spec.ranks, peers.world_size()
     if size and not world and "TORCHELASTIC_RUN_ID" in os.environ:
+        if cell.spec.device != "cpu":
+            devices.select_gpu(devices.gpu_from_torchrun() or 0)
         torch.distributed.init_process_group("gloo" if cell.spec.device == "cpu" else None)
         world = peers.world_size()
     if not size:

@@ -3,10 +3,13 @@
 import gzip
 import io
 import json
+import os
 import sys
-from collections.abc import Iterable, Iterator
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from harness.graphs.saved import UnreadableLogError
 from harness.model import limits
@@ -30,22 +33,45 @@ def numbered_lines(name: str) -> Iterator[tuple[int, str]]:
 
 
 def _lines(name: str) -> Iterator[tuple[int, str]]:
-    too_large = UnreadableLogError(f"it is {limits.larger_than(limits.LOG_BYTES)}")
-    if name != "-" and Path(name).stat().st_size > limits.LOG_BYTES:
-        raise too_large
-    with open(sys.stdin.fileno() if name == "-" else name, "rb") as file:  # noqa: PTH123
-        data: Any = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP) else file
+    with _opened(name) as data:
         text = io.TextIOWrapper(data, json.detect_encoding(data.peek(4)), errors="replace")
-        number = total = 0  # A pipe has no size to ask for.
+        number = 0
         while line := text.readline(limits.GRAPH_BYTES + 1):
             number += 1
             if len(line) > limits.GRAPH_BYTES:
                 raise UnreadableLogError(
                     f"line {number} is {limits.larger_than(limits.GRAPH_BYTES)}"
                 )
-            if (total := total + len(line)) > limits.LOG_BYTES:
-                raise too_large
             yield number, line
+
+
+@contextmanager
+def _opened(name: str) -> Iterator[Any]:
+    """Opens the log's bytes, once they are known to fit the limit. Parsing up to it takes hours."""
+    with ExitStack() as stack:
+        file: Any = stack.enter_context(open(sys.stdin.fileno() if name == "-" else name, "rb"))  # noqa: PTH123
+        if not file.seekable():  # A pipe can be read only once.
+            pipe, file = file, stack.enter_context(tempfile.TemporaryFile())
+            _read_within_limit(pipe, file.write)
+            file.seek(0)
+        _require_within_limit(os.fstat(file.fileno()).st_size)
+        if file.peek(2).startswith(_GZIP):
+            file = gzip.GzipFile(fileobj=file, mode="rb")
+            _read_within_limit(file, len)
+            file.rewind()
+        yield file
+
+
+def _read_within_limit(file: IO[bytes], use: Callable[[bytes], object]) -> None:
+    total = 0
+    while block := file.read(limits.MIB):
+        _require_within_limit(total := total + len(block))
+        use(block)
+
+
+def _require_within_limit(size: int) -> None:
+    if size > limits.LOG_BYTES:
+        raise UnreadableLogError(f"it is {limits.larger_than(limits.LOG_BYTES)}")
 
 
 def _out_of_docker(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str]]:

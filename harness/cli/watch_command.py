@@ -51,6 +51,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def watch(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
     command, name = _command(arguments, parser)
+    name = arguments.name or name
+    try:
+        golden = golden_file(Path.cwd(), name)
+    except ValueError as error:
+        parser.error(f"--name: {error}")
     reports = [Path(each).absolute() for each in arguments.report]
     for problem in filter(None, map(why_unwritable, reports)):
         parser.error(f"--report {problem}")
@@ -75,11 +80,8 @@ def watch(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> int
             status = process.wait()
         run.add(read_journals(Path(folder)))
     if options.goldens and not status:  # A program that has failed has not compiled all.
-        name = arguments.name or name
         tests = {*run.recordings, *(each.test for each in run.records)}
-        update = run.judge_golden(
-            name, tests, golden_file(Path.cwd(), name), arguments.update_goldens
-        )
+        update = run.judge_golden(name, tests, golden, arguments.update_goldens)
         run.accept(record_goldens([update] if update else []))
     status = _report(run, reports, status or int(run.failed), arguments)
     if status < 0:  # The program was killed by this signal.

@@ -87,7 +87,11 @@ class Elements:
         return Difference(VALUES, text, [*details, *more])
 
     def _bounded(self, tolerance: Tolerance) -> Difference | None:
-        like = self.eager if self.eager.dtype == self.dtype else torch.zeros((), dtype=self.dtype)
+        like = (
+            self.eager
+            if self.eager.dtype == self.dtype
+            else self.eager.new_zeros((), dtype=self.dtype)
+        )
         rtol, atol = tolerance.bounds(self.path, like)
         if not (mask := self._differing(rtol, atol)).any():
             return None

@@ -56,7 +56,7 @@ class Drift:
     def of(
         cls, eager: Tensor, other: Tensor, before: Tensor | None, skipped: Tensor | None = None
     ) -> Drift:
-        sums = torch.zeros(8, dtype=torch.float64)
+        sums = torch.zeros(8, dtype=torch.float64, device=eager.device)
         for slab in slabs(eager):
             # A call mostly writes a small part of a cache.
             at = (before is not None and few_unequal(eager[slab], before[slab])) or ...

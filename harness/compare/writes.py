@@ -31,7 +31,7 @@ def map_writes(path: str, eager: Call, compiled: Call) -> Writes | None:
     if not spans:
         return None
     low, high = min(spans)[0], max(stop for _, stop in spans)
-    inside = torch.zeros(elements, dtype=torch.bool)
+    inside = torch.zeros(elements, dtype=torch.bool, device="cpu")
     inside.as_strided(view.shape, view.strides, view.offset).fill_(True)
     astray = _first_written_by_one(before, one, other)
     while True:

@@ -30,6 +30,13 @@ _NO_COMPILER = Finding(
     ],
     at_fault="setup",
 )
+_NO_TOOLKIT = Finding(
+    "crash",
+    "no_cuda_toolkit",
+    "No CUDA toolkit was found, and AOTInductor needs its headers to build for a GPU.",
+    ["Install one, or set CUDA_HOME to its folder. The other modes need none."],
+    at_fault="setup",
+)
 _HINTS = [
     (
         "no autograd formula was registered",
@@ -79,6 +86,8 @@ def compiled_crash(stop: PlayError, scenario: Scenario) -> Finding:
         return _own_fault(stop)
     if compiler_errors.lacks_compiler(stop.error):
         return _NO_COMPILER
+    if compiler_errors.lacks_cuda_toolkit(stop.error):
+        return _NO_TOOLKIT
     if compiler_errors.found_no_frames(stop.error):
         return NOTHING_COMPILED
     error = compiler_errors.unwrapped(stop.error)

@@ -28,6 +28,8 @@ def golden_file(project: Path, name: str, siblings: Sequence[str] = ()) -> Path:
             x.partition("::")[2] for x in siblings if x != name and x.casefold() == name.casefold()
         ]
         folders.append(file_stems([test, *alike])[0])
+    if not folders:
+        raise ValueError(f"{name!r} has nothing in it that could name a file")
     *parents, stem = folders
     return project.joinpath("goldens", GOLDEN_FOLDER, *parents, stem + SUFFIX)
 

@@ -58,9 +58,9 @@ class DeviceSession:
 
         if problem := devices.why_unavailable("cuda"):
             raise pytest.UsageError(f"--harness-device cuda cannot run: {problem}.")
-        devices.select_gpu(
-            self._worker["harness_gpu"] if self._worker else gpus.next_gpu(self._room, [])
-        )
+        chosen = self._worker["harness_gpu"] if self._worker else gpus.next_gpu(self._room, [])
+        given = devices.gpu_from_torchrun()
+        devices.select_gpu(chosen if given is None else given)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:

@@ -1,9 +1,16 @@
 """Reading the exceptions that the compiler raises."""
 
+import re
+
 from torch._dynamo.exc import Unsupported
 from torch._inductor.exc import InvalidCxxCompiler
 
 from harness._torch.moved import causes
+
+_NO_TOOLKIT = re.compile(
+    r"CUDA_HOME environment variable is not set|nvcc not found|No such file or directory: '\S*nvcc'"
+    r"|\b(cuda\w*|crt/\w+)\.h(: No such file|' file not found)"
+)
 
 
 def unwrapped(error: BaseException) -> BaseException:
@@ -18,6 +25,10 @@ def lacks_compiler(error: BaseException) -> bool:
         isinstance(cause, InvalidCxxCompiler) or "InvalidCxxCompiler" in str(cause)
         for cause in causes(error)
     )
+
+
+def lacks_cuda_toolkit(error: BaseException) -> bool:
+    return any(_NO_TOOLKIT.search(str(cause)) for cause in causes(error))
 
 
 def found_no_frames(error: BaseException) -> bool:

@@ -7,8 +7,10 @@ import sys
 
 import pytest
 
+from harness.cli.log_files import numbered_lines
 from harness.cli.main import main
 from harness.graphs.diff import partners
+from harness.graphs.saved import UnreadableLogError
 from harness.model import limits
 
 
@@ -297,3 +299,12 @@ def test_limits_on_nesting(diff, deep):
     nested = [line.replace(", 2)", f", {deep})") for line in record("cos")]
     status, output = diff(PLAIN, [*record(), *nested])
     assert status == 2 and "nested more than 50 deep" in output and len(output) < 1000
+
+
+def test_a_gzip_log_past_the_limit_is_refused_before_a_line_is_parsed(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "LOG_BYTES", 200)
+    (file := tmp_path / "log.gz").write_bytes(gzip.compress(b"\n" * 200))
+    assert len(list(numbered_lines(str(file)))) == 200
+    file.write_bytes(gzip.compress(b"\n" * 201))
+    with pytest.raises(UnreadableLogError, match="larger than the limit"):
+        next(numbered_lines(str(file)))

@@ -1,0 +1,33 @@
+"""Rules for the source that no linter knows."""
+
+import ast
+from pathlib import Path
+
+import harness
+
+ROOT = Path(harness.__file__).parent
+TREES = {
+    path.relative_to(ROOT).as_posix(): ast.parse(path.read_text()) for path in ROOT.rglob("*.py")
+}
+FACTORIES = (
+    *("empty", "empty_strided", "zeros", "ones", "full", "tensor", "arange", "eye"),
+    *("rand", "randn", "randint"),
+)
+
+
+def test_each_tensor_of_the_harness_names_its_device():
+    """The user may have set a default device."""
+    calls = [
+        (file, node)
+        for file, tree in TREES.items()
+        if file != "fuzzing/arithmetic.py"  # It is the kernels of generated programs.
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Call) and ast.unparse(node.func).removeprefix("torch.") in FACTORIES
+        if ast.unparse(node.func).startswith("torch.")
+    ]
+    unplaced = [
+        f"{file}:{node.lineno}"
+        for file, node in calls
+        if not {"device", None} & {each.arg for each in node.keywords}
+    ]
+    assert len(calls) > 20 and not unplaced
