@@ -13,10 +13,12 @@ from harness._torch import devices
 from harness._torch.distributed import collectives, peers
 from harness._torch.isolation import isolated
 from harness._torch.triton.interpreter import interpreting_triton
+from harness.api.rank_consensus import RankConsensus
 from harness.checks.cell_run import result_or_death
 from harness.checks.verdict import CellResult
 from harness.engine.cell import Cell, Shared
 from harness.engine.survey import survey
+from harness.execute import staying_in_this_process
 from harness.execute.executor import Died, Unsent
 from harness.execute.rank_executor import RanksDied, rank_executor
 from harness.model.findings import Finding
@@ -69,11 +71,16 @@ def _together(cell: Cell, ranks: Sequence[int], folder: Folder, judge: Judge) ->
         inputs = [replace(each, kwargs={**each.kwargs, **own}) for each in spec.inputs]
         cell = replace(cell, spec=replace(spec, inputs=inputs))
     try:
-        with peers.joined(ranks, spec.rank_timeout, bool(spec.ranks)), collectives.in_step():
-            result = judge(cell, folder)
+        with (
+            peers.joined(ranks, spec.rank_timeout, bool(spec.ranks)) as joined,
+            collectives.in_step(),
+            staying_in_this_process(),
+        ):
+            consensus = RankConsensus(joined)
+            result = judge(replace(cell, consensus=consensus), folder)
             failing = [x for each in result.findings for x in each.ranks]
             # What blame has added is that rank's.
-            messages = peers.gather((result.failures, result.notes))
+            messages = consensus.gather((result.failures, result.notes))
             result.failures, result.notes = messages[failing[0] if failing else ranks[0]]
             return result
     except peers.RanksLostError as error:

@@ -9,7 +9,6 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 import torch
 
 from harness._torch.devices import waiting_for
-from harness._torch.distributed import peers
 from harness._torch.ops.interception import without_modes
 from harness._torch.tensors import as_tangent, is_replicated, with_parts
 from harness.compare.leaves import outermost
@@ -37,7 +36,8 @@ class BackwardError(Exception):
 class Backward:
     """A call's backward pass. Make it before the call, which may change its arguments' history."""
 
-    def __init__(self, values: Mapping[str, object]) -> None:
+    def __init__(self, values: Mapping[str, object], seed: int) -> None:
+        self._seed = seed  # Added to those of the cotangents.
         tracked = _tracked(values)
         named = [(path, tensor) for path, tensor in tracked.items() if tensor.is_leaf]
         for path, tensor in tracked.items():
@@ -65,7 +65,7 @@ class Backward:
                 leaf.grad = None
             if roots:
                 starts = {path: _dense(root) for path, root in roots.items()}
-                cotangents = [_cotangent(root, path) for path, root in starts.items()]
+                cotangents = [_cotangent(root, path, self._seed) for path, root in starts.items()]
                 with under():
                     _backward(list(starts.values()), cotangents, retains_graph)
             return {
@@ -124,9 +124,9 @@ def cotangent_seed(path: str) -> int:
     return zlib.crc32(path.encode(errors="replace"))
 
 
-def _cotangent(root: torch.Tensor, path: str) -> torch.Tensor:
+def _cotangent(root: torch.Tensor, path: str, seed: int) -> torch.Tensor:
     """A seeded cotangent near one. Equal ones would hide a transposed or summed gradient."""
-    own = 0 if is_replicated(root) else peers.rank()
+    own = 0 if is_replicated(root) else seed
     generator = torch.Generator().manual_seed(cotangent_seed(path) + own)
 
     def draw(part: torch.Tensor) -> torch.Tensor:

@@ -9,12 +9,10 @@ from pathlib import Path
 
 from harness._torch.compiler.capture import Capture, capturing
 from harness._torch.compiler.settings import is_compiled, overridden
-from harness._torch.distributed import peers
 from harness._torch.isolation import dispatch_state_restored, isolated
 from harness._torch.triton.interpreter import interpreting_triton
 from harness.checks.contracts import rules
 from harness.checks.differences import find_differences
-from harness.checks.rank_consensus import merged_result, of_all_ranks
 from harness.checks.sharing import run_or_serve, shared_reference
 from harness.checks.side_effects import EFFECT, unwatched
 from harness.checks.verdict import CellResult
@@ -92,7 +90,7 @@ def run_cell(cell: Cell, breaches: Sequence[Finding] = (), shares: bool = False)
         except NotApplicableError as error:
             reason = str(error)
     reason = (triton.unsound and f"{triton.unsound}, so this needs a GPU.") or reason
-    if reason := peers.first(reason):
+    if reason := cell.consensus.first(reason):
         skipped = CellResult(skipped=reason, unchecked=[Unchecked("not_run", reason)])
         return skipped.judged(cell.mode, breaches, [])
     result, overruns = run.result, map(rules.triton_overrun, sorted(triton.overruns))
@@ -107,8 +105,8 @@ def run_cell(cell: Cell, breaches: Sequence[Finding] = (), shares: bool = False)
     # An op that writes behind its schema is dropped for that reason, which has been said.
     broken = {each.op for each in breaches}
     found = [each for each in found if each.code != EFFECT or each.op not in broken]
-    found = of_all_ranks([*overruns, *found])
-    result = merged_result(result, found)
+    found = cell.consensus.findings([*overruns, *found])
+    result = cell.consensus.result(result, found)
     result.notes = list(dict.fromkeys(result.notes))
     return result.judged(cell.mode, [*breaches, *found], cell.known_bugs)
 
@@ -147,7 +145,7 @@ class _CellRun:
         with dispatch_state_restored():
             if stop := self._run_compiled(eager, settings):
                 gc.collect()
-        if peers.on_any(stop and stop.at_fault == "setup"):
+        if self.cell.consensus.any(stop and stop.at_fault == "setup"):
             return [stop] if stop else []
         differences = find_differences(self.cell, eager, self.seen)
         found = differences.found
@@ -221,7 +219,9 @@ class _CellRun:
         cell, result, compilations = self.cell, self.result, self.result.compilations
         unconfirmed = list(cell.runner.confirm(compilations, settings))
         yield from unconfirmed
-        if not self.compiled or peers.on_any(any(each.kind == "crash" for each in unconfirmed)):
+        if not self.compiled or cell.consensus.any(
+            any(each.kind == "crash" for each in unconfirmed)
+        ):
             return
         result.printout = Printout(compilations, cell.name, result.argument_order, cell.spec.device)
         result.graphs = result.printout.texts()

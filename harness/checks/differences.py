@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from harness._torch.distributed import peers
 from harness.checks.side_effects import (
     EFFECT,
     effect_differences,
@@ -11,7 +10,7 @@ from harness.checks.side_effects import (
     with_remedy,
 )
 from harness.compare.comparison import FLAG, NOT_MADE, Comparison, compare_backward, place_of
-from harness.compare.reruns import Noise, Reruns, on_all_ranks
+from harness.compare.reruns import Noise, Reruns
 from harness.compare.snapshot import Call
 from harness.compare.writes import map_writes
 from harness.engine.cell import Cell
@@ -32,7 +31,7 @@ class Differences:
 def find_differences(cell: Cell, eager: Observation, compiled: Observation) -> Differences:
     """Judges the calls. A crash cuts `compiled` short."""
     first = _compare(cell, eager, compiled, None)
-    if not peers.on_any(first.found):
+    if not cell.consensus.any(first.found):
         return first
     # Only now, so that a cell which agrees does not pay for any rerun.
     listed = []
@@ -48,9 +47,10 @@ def find_differences(cell: Cell, eager: Observation, compiled: Observation) -> D
     reruns = Reruns(
         eager.passes,
         lambda mode: cell.play_eager(reference=eager, under=lambda: mode).passes,
+        cell.consensus,
         cell.shared.latest().setdefault(Noise, {}),
     )
-    with on_all_ranks(reruns):
+    with cell.consensus.voting_on(reruns):
         second = _compare(cell, eager, compiled, reruns)
     return Differences(second.found, listed + second.unchecked, first.notes + second.notes)
 

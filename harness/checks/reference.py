@@ -14,7 +14,6 @@ from harness.capture.captured import owner_of
 from harness.checks.contracts.rules import REFERENCE, Contracts
 from harness.compare.agreement import Agreement, Disagreement, Side
 from harness.compare.memory import equal
-from harness.compare.reruns import on_all_ranks
 from harness.compare.snapshot import AS_PASSED, GRADIENT, Call
 from harness.engine.cell import Cell
 from harness.engine.play import Observation, PlayError
@@ -79,7 +78,7 @@ class _Comparison:
         cell, spec = self.cell, self.cell.spec
         sides = self._side("reference", self._wrap), self._side("case", lambda plain: plain)
         agreement = Agreement(*sides, spec.tolerance, self._is_wanted, spec.autocast)
-        with on_all_ranks(*(each.reruns for each in sides)):
+        with cell.consensus.voting_on(*(each.reruns for each in sides)):
             found, listed = list(agreement.disagreements()), agreement.unchecked
         if found and all(_draws(side.calls) for side in sides):
             return Contracts([], [Unchecked(REFERENCE, f"{cell.name} was not compared. {DRAWS}.")])
@@ -104,7 +103,7 @@ class _Comparison:
         def run(mode: EveryOp) -> Sequence[Call]:
             return self.cell.play_eager(None, wrap, reference=self.eager, under=lambda: mode).passes
 
-        return Side(name, run)
+        return Side(name, run, self.cell.consensus)
 
     def _wrap(self, function: Target) -> Target:
         owner = [owner_of(function)] if _takes_self(self.reference) else []

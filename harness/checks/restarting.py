@@ -6,7 +6,6 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from harness._torch.distributed import peers
 from harness.checks.cache_keys import blind_spots
 from harness.checks.cell_run import result_or_death, run_cell, run_cell_safely
 from harness.checks.verdict import CellResult
@@ -31,7 +30,7 @@ def _second_process() -> SpawnExecutor:
 
 
 def run_and_restart(cell: Cell, breaches: Sequence[Finding]) -> CellResult:
-    if peers.current():
+    if cell.consensus.is_shared:
         why = "`restart` starts a second process, which ranks do not have."
         return CellResult(skipped=why, unchecked=[Unchecked("not_run", why)])
     marks = [(replace(bug, strict=False), [cell.mode]) for bug in cell.known_bugs]

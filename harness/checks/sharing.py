@@ -4,7 +4,6 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 
 from harness._torch.compiler.readers import can_see_readers, noting_readers
-from harness._torch.distributed import peers
 from harness.checks.verdict import CellResult
 from harness.compare.memory import holds_large_copies
 from harness.engine.cell import Cell
@@ -26,7 +25,7 @@ def shared_reference(cell: Cell, may_keep: Callable[[], bool]) -> Observation | 
         return eager
     eager = run_reference(cell)
     is_unfit = isinstance(eager, Finding) or holds_large_copies() or not may_keep()
-    if cell.spec.sharing and not peers.on_any(is_unfit):
+    if cell.spec.sharing and not cell.consensus.any(is_unfit):
         kept[key] = eager, dict(scenario.steps), cell.spec.inputs  # So that its id stays its own.
     return eager
 
@@ -42,7 +41,7 @@ def run_or_serve(cell: Cell, run: Callable[[], CellResult]) -> CellResult:
         return served or run()
     with noting_readers() as readers:
         result = run()
-    if not (peers.on_any(readers) or result.failures or result.skipped):
+    if not (cell.consensus.any(readers) or result.failures or result.skipped):
         note = f"The compile of {cell.mode} served here: nothing in it depended on v1 or v2."
         kept[SERVED, twin.mode] = replace(
             result,

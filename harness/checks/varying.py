@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
-from harness._torch.distributed import peers
 from harness._torch.isolation import isolated
 from harness._torch.triton.interpreter import interpreting_triton
 from harness.checks.cell_run import result_or_death, run_cell
@@ -35,8 +34,8 @@ class Variants:
 def choose_variants(cell: Cell) -> Variants:
     """One variant of each kind, which changes all the arguments that eager lets change."""
     chosen, by_word = Variants(), dict[str, dict[str, int]]()
-    of_ranks = list(peers.gather(_candidates(cell)).values())
-    candidates = [x for x in of_ranks[0] if all(x in each for each in of_ranks)]
+    own = {(each.title, each.shift): each for each in _candidates(cell)}
+    candidates = [own[key] for key in cell.consensus.common(own)]
     candidates = [each for each in candidates if each.word not in cell.spec.unsupported]
     for variant in candidates:
         refusal = _refusal(cell, variant)
@@ -80,7 +79,9 @@ def _refusal(cell: Cell, variant: Variant) -> str:
     if isinstance(answer, Unsent):
         return answer.how.removesuffix(".")
     return (
-        f"in eager, its process {answer.how}" if isinstance(answer, Died) else peers.first(answer)
+        f"in eager, its process {answer.how}"
+        if isinstance(answer, Died)
+        else cell.consensus.first(answer)
     )
 
 
@@ -96,7 +97,7 @@ def _try_in_eager(cell: Cell, variant: Variant) -> str:
         except PlayError as stop:
             return f"eager raises {first_line(stop.error)}"
         # Random numbers are dealt out in the order of memory.
-        if not variant.keeps_values or peers.on_any(cell.scenario.state.draws):
+        if not variant.keeps_values or cell.consensus.any(cell.scenario.state.draws):
             return ""
         plain = with_calls(cell, [], "")
         for each in find_differences(plain, plain.play_eager(), seen[0]).found:

@@ -15,6 +15,7 @@ from harness.compare.reruns import Reruns
 from harness.compare.snapshot import Call, Plain, View
 from harness.compare.tolerance import Tolerance
 from harness.compare.values import is_inexact, widened
+from harness.model.consensus import ALONE, Consensus
 from harness.model.unchecked import Unchecked
 
 # In steps of the call's coarsest dtype. A kernel whose own rounding does more is less precise than
@@ -26,6 +27,7 @@ _MOST_OWN_NOISE = 256
 class Side:
     name: str  # For messages: "reference".
     run: Callable[[EveryOp], Sequence[Call]]  # Makes the calls under the mode.
+    consensus: Consensus = ALONE
 
     @cached_property
     def calls(self) -> Sequence[Call]:
@@ -33,7 +35,7 @@ class Side:
 
     @cached_property
     def reruns(self) -> Reruns:
-        return Reruns(self.calls, self.run)
+        return Reruns(self.calls, self.run, self.consensus)
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from harness._torch.distributed import peers
 from harness._torch.ops.dispatching import EveryOp
 from harness._torch.tensors import fill_with_zeros
 from harness.compare.memory import equal, slabs
@@ -15,10 +13,10 @@ from harness.compare.noise import FIRST_RERUNS, Drift, Spread, few_steps
 from harness.compare.nudging import Nudging
 from harness.compare.snapshot import Call, View
 from harness.compare.values import differing
+from harness.model.consensus import ALONE, Consensus
 from harness.model.errors import first_line
 
 _STAGES = (FIRST_RERUNS, 8, 16, 32)
-_Wish = tuple[int, int, bool]  # Which reruns, which of them, and whether it is faithful.
 
 
 @dataclass
@@ -37,10 +35,10 @@ class Noise:
 class Reruns:
     eager: Sequence[Call]
     rerun: Callable[[EveryOp], Sequence[Call]]  # Makes the same calls under the mode.
+    consensus: Consensus = ALONE
     # By what eager gave, so that the cells of a case can share it.
     known: dict[Hashable, Noise] = field(default_factory=dict)
     _keys: list[Hashable] = field(default_factory=list)
-    _together: Sequence[Reruns] = ()  # Those that other ranks may ask for.
 
     def stages(self, call: Call, faithful: bool = False) -> Iterator[Noise]:
         """Yields the call's noise after more and more reruns. Each allows all that the last did."""
@@ -63,13 +61,9 @@ class Reruns:
         return [self.known.setdefault((key, faithful), Noise()) for key in self._keys]
 
     def _attempt(self, number: int, faithful: bool) -> None:
-        if not self._together:
-            return self._make(number, faithful)
-        wish = [id(each) for each in self._together].index(id(self)), number, faithful
-        while _grant(self._together, wish) != wish:
-            pass
+        self.consensus.rerun(self, number, faithful)
 
-    def _make(self, number: int, faithful: bool) -> None:
+    def make(self, number: int, faithful: bool) -> None:
         nudging = Nudging(number, faithful) if number >= 0 else None
         calls: Sequence[Call] = []
         problem = ""
@@ -77,7 +71,7 @@ class Reruns:
             calls = self.rerun(EveryOp(nudging, fill_with_zeros))
         except Exception as error:  # A nudged matrix may be singular, for one.
             problem = first_line(error)
-        has_rounded = nudging and (peers.on_any if self._together else bool)(nudging.has_rounded)
+        has_rounded = nudging and self.consensus.any(nudging.has_rounded)
         for index, noise in enumerate(self._noises(faithful)):
             if noise.attempts != number:
                 continue
@@ -87,26 +81,6 @@ class Reruns:
                 noise.is_exact = not has_rounded
             elif index < len(calls):
                 noise.unrepeatable = set(_unrepeatable(self.eager[index], calls[index]))
-
-
-@contextmanager
-def on_all_ranks(*reruns: Reruns) -> Iterator[None]:
-    """A rank that has no doubt left still makes the reruns that the others want."""
-    if not peers.current():
-        yield
-        return
-    for each in reruns:
-        each._together = reruns  # noqa: SLF001
-    yield
-    while _grant(reruns, None):
-        pass
-
-
-def _grant(reruns: Sequence[Reruns], wish: _Wish | None) -> _Wish | None:
-    chosen = min(filter(None, peers.gather(wish).values()), default=None)
-    if chosen:
-        reruns[chosen[0]]._make(*chosen[1:])
-    return chosen
 
 
 def _moved(eager: Call, rerun: Call) -> Iterator[str]:

@@ -9,7 +9,6 @@ from enum import Enum
 from harness._torch.compiler import passes
 from harness._torch.compiler.pass_hooks import Pass
 from harness._torch.compiler.passes import Replay, bisect_lowerings, replaying, skipping
-from harness._torch.distributed import peers
 from harness.capture.backward import Under
 from harness.checks.cell_run import result_or_death, run_cell
 from harness.checks.expectations.compiles import recompile_reason
@@ -18,10 +17,9 @@ from harness.compare.elements import ROUNDING
 from harness.diagnose.excerpts import Excerpts
 from harness.diagnose.kernel_blame import blame_kernel
 from harness.engine.cell import Cell
-from harness.engine.crashes import DIED
 from harness.execute import safest_executor
 from harness.execute.executor import Died, Executor
-from harness.model.findings import Finding
+from harness.model.findings import DIED, Finding
 from harness.runners.runner import Runner, Suspect
 from harness.runners.torch_compile import AOT_EAGER, DYNAMO_ALONE
 
@@ -67,10 +65,9 @@ class Locator:
             return self._simplest_wrong_runner(self.failed.logged_stages)
         outcome, whole = self._replay(None)
         if outcome is Rerun.RIGHT:
-            is_shown = peers.on_any(whole.graphs) and self._again() is Rerun.WRONG
+            is_shown = self.cell.consensus.any(whole.graphs) and self._again() is Rerun.WRONG
             return self._with_graphs(_CODEGEN) if is_shown else _FLAKY
-        ladders = sorted(peers.gather(whole.ladder).values(), key=len, reverse=True)
-        ladder, after = list(dict.fromkeys(step for each in ladders for step in each)), whole
+        ladder, after = self.cell.consensus.pooled(whole.ladder), whole
         for height in reversed(range(len(ladder))):
             without, before = self._replay(ladder[:height])
             if without is Rerun.RIGHT:
@@ -82,7 +79,7 @@ class Locator:
         if outcome is not Rerun.WRONG:
             return _UNCLEAR
         with replaying([]):
-            reached = {"post_grad"} if peers.on_any(after.graphs) else set()
+            reached = {"post_grad"} if self.cell.consensus.any(after.graphs) else set()
             return self._simplest_wrong_runner(self.failed.logged_stages | reached)
 
     def _step_down(self) -> Suspect:
@@ -216,7 +213,9 @@ class Locator:
     def _is_no_evidence(self, runner: Runner) -> bool:
         """Run as it is, Dynamo's graph draws anew in a checkpoint's recomputation, by design."""
         is_checkpointed = "tag_activation_checkpoint" in self.failed.log
-        draws = peers.on_any(self.cell.scenario.state.draws) and "gradient" in self._kinds
+        draws = (
+            self.cell.consensus.any(self.cell.scenario.state.draws) and "gradient" in self._kinds
+        )
         return runner.name == DYNAMO_ALONE.name and is_checkpointed and draws
 
     def _with_graphs(self, suspect: Suspect) -> Suspect:

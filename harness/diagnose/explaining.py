@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from harness._torch import devices
-from harness._torch.distributed import peers
 from harness.checks.verdict import CellResult
 from harness.compare.elements import ROUNDING, UNREPEATABLE
 from harness.diagnose.blame import CODEGEN, UNKNOWN, Locator
@@ -15,11 +14,10 @@ from harness.diagnose.kernel_blame import OP
 from harness.diagnose.reproducer.confirming import Reproducer, reproduce
 from harness.diagnose.tracing import Trace
 from harness.engine.cell import Cell
-from harness.engine.crashes import DIED
 from harness.goldens.paths import file_stems
 from harness.graphs.canonical import display_op_name
 from harness.model.errors import first_line
-from harness.model.findings import Blame, Finding, paragraph
+from harness.model.findings import DIED, Blame, Finding, paragraph
 from harness.runners.runner import Suspect
 from harness.runners.torch_compile import AOT_EAGER, INDUCTOR
 
@@ -67,7 +65,7 @@ def _explain_miscompile(
     culprit, details = suspect.culprit, list(suspect.details)
     known = _look_up(cell, result, culprit or suspect.stage, wrong) if suspect.is_torchs else []
     reproducer = Reproducer("", "")
-    if folder and not (only_if_new and peers.on_any(known)):
+    if folder and not (only_if_new and cell.consensus.any(known)):
         if suspect.stage == CODEGEN and cell.runner.can_skip_passes:
             lowering = cell.once(CODEGEN, Locator(cell, result).wrong_lowering)
             if lowering and lowering in result.log:

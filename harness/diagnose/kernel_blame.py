@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from harness._torch.distributed import peers
 from harness._torch.isolation import generators_restored, seed
 from harness._torch.ops.interception import Args, Kwargs
 from harness._torch.ops.kernels import AroundKernel, Run, around_kernels
@@ -47,7 +46,9 @@ def blame_kernel(
         ),
     ]
     for ops, curb, what, remedy in trials:
-        if not (peers.on_any(ops) and is_right(functools.partial(around_kernels, list(ops), curb))):
+        if not (
+            cell.consensus.any(ops) and is_right(functools.partial(around_kernels, list(ops), curb))
+        ):
             continue
         names = ", ".join(_names(ops))
         lines = [f"Its kernel {what}. With that ruled out, the mode is right.", f"remedy: {remedy}"]

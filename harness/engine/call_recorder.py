@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from harness._torch.distributed.collectives import is_unwaited, wait_for_all
 from harness._torch.isolation import generator_states
 from harness._torch.tensors import is_plain, storage_bytes
 from harness.capture.backward import Backward, BackwardError, ForwardOnlyError, Under
@@ -17,6 +16,7 @@ from harness.compare.memory import copy_into, equal
 from harness.compare.snapshot import AS_PASSED, Call, Flags, Snapshot
 from harness.engine.arguments import Arguments
 from harness.engine.effect_log import EffectLog
+from harness.model.consensus import Consensus
 
 
 class UnrepeatableInputsError(Exception):
@@ -36,16 +36,21 @@ class CallRecorder:
     """Records the call that is made next. Given eager's `twin`, it starts from the same bytes."""
 
     def __init__(
-        self, arguments: Arguments, twin: Call | None, memory: Memory, is_in_sequence: bool
+        self,
+        arguments: Arguments,
+        twin: Call | None,
+        memory: Memory,
+        is_in_sequence: bool,
+        consensus: Consensus,
     ) -> None:
         allocated = memory.allocated
         self._arguments, self._twin, self._allocated = arguments, twin, allocated
-        self._is_in_sequence = is_in_sequence
+        self._is_in_sequence, self._consensus = is_in_sequence, consensus
         self.effects = EffectLog(arguments.state, is_reference=twin is None)
         values, captured = arguments.reach()
         hidden = arguments.hidden(values)
         values |= hidden
-        self._backward = Backward(values)
+        self._backward = Backward(values, consensus.index)
         # State that an earlier call allocated is each side's own result, laid out as it likes.
         self._given = {p: value for p, value in values.items() if address(value) not in allocated}
         storages = _storages(values) if is_in_sequence else {}
@@ -108,12 +113,7 @@ class CallRecorder:
 
     def _record(self, before: Snapshot, values: Mapping[str, object], outputs: set[str]) -> Call:
         of_effects, now = dict(self.effects.values()), generator_states()
-        unwaited = {
-            path
-            for path, each in values.items()
-            if as_tensor(each) is not None and is_unwaited(each)
-        }
-        wait_for_all()
+        unwaited = self._consensus.unwaited(values)
         return Call(
             before,
             Snapshot.of({**values, **of_effects}.items()),

@@ -16,6 +16,7 @@ from harness.engine.play import Observation, Observer, Wrap, play
 from harness.engine.scenario import Inputs, Params, Scenario
 from harness.engine.target import Target
 from harness.graphs.compilation import Compilation
+from harness.model.consensus import ALONE, Consensus
 from harness.model.findings import Finding
 from harness.model.known_bugs import KnownBug
 from harness.model.modes import Mode, Selector, named_by
@@ -167,6 +168,7 @@ class Cell:
     mode: Mode
     runner: Runner
     shared: Shared = field(repr=False)
+    consensus: Consensus = ALONE
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "scenario"}
@@ -196,7 +198,7 @@ class Cell:
         inference = self.mode.inference
         state = self.once((State, inference), lambda: State(spec.state))
         settings = spec.device, inference, graphs, state, spec.autocast, runner.no_backward
-        return Scenario(self.target, spec.params, calls, *settings)
+        return Scenario(self.target, spec.params, calls, *settings, self.consensus)
 
     def settings(self, inputs: InputSummary) -> Settings:
         spec, scenario = self.spec, self.scenario

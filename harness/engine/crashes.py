@@ -5,17 +5,15 @@ import traceback
 from dataclasses import replace
 
 from harness._torch.compiler import compiler_errors
-from harness._torch.distributed.collectives import OutOfStepError
 from harness.engine.play import PlayError
 from harness.engine.scenario import MOST_CALLS, Scenario
-from harness.engine.together import PeerError
 from harness.execute.executor import Died
+from harness.model.consensus import FindingError
 from harness.model.errors import show_frames
-from harness.model.findings import NO_CXX_COMPILER, Finding
+from harness.model.findings import DIED, NO_CXX_COMPILER, Finding
 from harness.runners.confirm import NOTHING_COMPILED
 from harness.system.origins import Origin, frames_of
 
-DIED, OF_PEER, OUT_OF_STEP = "died", "of_peer", "out_of_step"  # The codes of findings.
 _MESSAGE_LINES = 20
 _FRAMES = 6
 # Advice that torch appends to every compiler error.
@@ -52,8 +50,7 @@ _HINTS = [
 
 
 def eager_crash(stop: PlayError, scenario: Scenario) -> Finding:
-    if isinstance(stop.error, PeerError):
-        return Finding("crash", OF_PEER, str(stop.error), at_fault="case")
+
     if stop.phase == "harness":
         return _own_fault(stop)
     size = scenario.inputs_label(stop.call)
@@ -70,18 +67,14 @@ def eager_crash(stop: PlayError, scenario: Scenario) -> Finding:
     rest += show_frames(frames_of(stop.error, Origin.TORCH)[-_FRAMES:])
     said = f"{where} raised {first}"
     headline = f"The case is at fault, not the compiler: {said}"
-    return Finding("crash", "eager_raised", headline, rest, at_fault="case", observed=said)
+    code = stop.error.finding.code if isinstance(stop.error, FindingError) else "eager_raised"
+    return Finding("crash", code, headline, rest, at_fault="case", observed=said)
 
 
 def compiled_crash(stop: PlayError, scenario: Scenario) -> Finding:
-    if isinstance(stop.error, PeerError):
-        return Finding("crash", OF_PEER, str(stop.error))
-    if isinstance(stop.error, OutOfStepError):
-        headline = "Compiled, the ranks do not issue their collectives in one order"
-        where, said = scenario.label(stop.call), str(stop.error)
-        return Finding(
-            "crash", OUT_OF_STEP, headline + where, [said], observed=said, call=stop.call
-        )
+    if isinstance(stop.error, FindingError):
+        found = stop.error.finding
+        return replace(found, headline=found.headline + scenario.label(stop.call), call=stop.call)
     if stop.phase == "harness":
         return _own_fault(stop)
     if compiler_errors.lacks_compiler(stop.error):

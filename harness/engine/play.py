@@ -9,7 +9,6 @@ from typing import Literal, cast
 import torch
 
 from harness._torch.devices import waiting_for
-from harness._torch.distributed import peers
 from harness._torch.isolation import seed
 from harness._torch.moved import raise_if_moved
 from harness.capture.backward import BackwardError, Under
@@ -24,14 +23,13 @@ from harness.engine.scenario import (
     CALL_SEEDS,
     INPUT_SEEDS,
     MODULE_SEED,
-    RANK_SEEDS,
     Given,
     Scenario,
     making_tensors,
 )
 from harness.engine.sequences import Feed
 from harness.engine.target import Target, argument_names, instantiate
-from harness.engine.together import Ending, shared_error
+from harness.model.consensus import Stop
 from harness.model.errors import NotApplicableError
 from harness.runners.runner import InputSummary
 
@@ -89,10 +87,10 @@ def play(
         raise run.stopped(error, run.phase, run.index) from error
     except BaseException as error:
         if not isinstance(error, KeyboardInterrupt):
-            shared_error(error, run.phase, run.index)
+            scenario.consensus.stop(error, run.phase, run.index)
         raise
-    if shared := shared_error(None, run.phase, run.index):
-        raise run.stopped_by_peer(*shared)
+    if other := scenario.consensus.stop(None, run.phase, run.index):
+        raise run.stopped_from_outside(other)
     return run.seen
 
 
@@ -114,13 +112,15 @@ class _Run:
     _recorder: CallRecorder | None = None
 
     def stopped(self, error: Exception, phase: Phase, call: int) -> PlayError:
-        shared = shared_error(error, phase, call)
-        return self.stopped_by_peer(*shared) if shared else PlayError(error, phase, call, self.seen)
+        other = self.scenario.consensus.stop(error, phase, call)
+        return (
+            self.stopped_from_outside(other) if other else PlayError(error, phase, call, self.seen)
+        )
 
-    def stopped_by_peer(self, error: Exception, ending: Ending) -> PlayError:
-        # What this rank has made of the other's last call is no evidence.
-        done = replace(self.seen, calls=self.seen.calls[: ending.call])
-        return PlayError(error, cast(Phase, ending.phase), ending.call, done)
+    def stopped_from_outside(self, stop: Stop) -> PlayError:
+        # What this process has made of the call that raised is no evidence.
+        done = replace(self.seen, calls=self.seen.calls[: stop.call])
+        return PlayError(stop.error, cast(Phase, stop.phase), stop.call, done)
 
     def make_calls(self, wrap: Wrap, undo: Undo, contexts: ExitStack) -> None:
         scenario, state = self.scenario, self.scenario.state
@@ -167,9 +167,7 @@ class _Run:
         # A compile leaves the last call's arguments in cycles. A sequence holds on to them anyway.
         if holds_large_copies() and not feed.is_in_sequence:
             gc.collect()
-        with making_tensors(
-            scenario.device, INPUT_SEEDS + self.index + RANK_SEEDS * peers.rank(), made
-        ):
+        with making_tensors(scenario.device, scenario.seed(INPUT_SEEDS, self.index), made):
             given = feed.advance(self.index, self._result, self._backward_of_sequence)
         self._result = self._recorder = None
         return None if is_cut else given
@@ -178,13 +176,15 @@ class _Run:
         scenario, index, seen = self.scenario, self.index, self.seen
         summary = replace(seen.inputs, order=arguments.order) if index else arguments.summary()
         self.seen = replace(seen, inputs=replace(summary, calls=index + 1))
-        seed(CALL_SEEDS + index + RANK_SEEDS * peers.rank())
+        seed(scenario.seed(CALL_SEEDS, index))
         if self.reference and index >= len(self.reference.calls):
             raise UnrepeatableInputsError(f"The sequence goes on after call {index} this time")
         twin = self.reference.calls[index] if self.reference else None
         recorder = None
         if self.records:
-            recorder = CallRecorder(arguments, twin, self._memory, is_in_sequence)
+            recorder = CallRecorder(
+                arguments, twin, self._memory, is_in_sequence, scenario.consensus
+            )
         with self.observer(arguments), recorder.effects.listening() if recorder else nullcontext():
             self.phase = "forward"
             if scenario.cuda_graphs:

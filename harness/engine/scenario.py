@@ -17,6 +17,7 @@ from harness._torch.tensors import forget_meshes
 from harness.capture.filling import fill_with_pattern
 from harness.capture.state import Made, State
 from harness.engine.target import Target
+from harness.model.consensus import ALONE, Consensus
 
 Params = Mapping[str, object]
 Given = tuple[tuple[object, ...], dict[str, object]]  # One call's arguments.
@@ -24,7 +25,7 @@ Given = tuple[tuple[object, ...], dict[str, object]]  # One call's arguments.
 # Apart, so that a `randn` in the function does not repeat one of its inputs.
 MODULE_SEED, INPUT_SEEDS, CALL_SEEDS = 0, 1000, 2000
 MOST_CALLS = CALL_SEEDS - INPUT_SEEDS
-RANK_SEEDS = 10_000  # Added for each rank, except to a module's.
+PROCESS_SEEDS = 10_000  # Added for each process that runs the case, except to a module's.
 
 
 @dataclass(frozen=True)
@@ -73,8 +74,12 @@ class Scenario:
     state: State = field(default_factory=State)
     autocast: torch.dtype | None = None
     no_backward: str = ""  # Why the calls are made under `torch.no_grad()`, if they are.
+    consensus: Consensus = ALONE
     last: int | None = None  # The call after which to stop.
     steps: dict[int, Step] = field(default_factory=dict)  # By call. `play` fills it in.
+
+    def seed(self, base: int, index: int) -> int:
+        return base + index + PROCESS_SEEDS * self.consensus.index
 
     def up_to(self, index: int) -> Scenario:
         return replace(self, last=index)

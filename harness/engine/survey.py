@@ -1,6 +1,5 @@
 """The eager runs that find a case's state, before any that is compared."""
 
-from harness._torch.distributed import peers
 from harness.compare.snapshot import unstable_bytes
 from harness.engine.cell import Cell
 from harness.engine.finding_state import StateFinder
@@ -17,7 +16,7 @@ def _survey(cell: Cell) -> PlayError | None:
     state = cell.scenario.state
     finder, first = _find(cell)
     finders = [finder]
-    if peers.on_any(finder.has_late_state or finder.changing_ops):
+    if cell.consensus.any(finder.has_late_state or finder.changing_ops):
         finder, second = _find(cell)
         finders.append(finder)
         if finders[0].changing_ops and _differ(first, second):

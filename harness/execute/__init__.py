@@ -1,23 +1,33 @@
 """Where a task runs: here, in a fork, or in a process that is spawned for it."""
 
 import functools
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 
 import torch
 
 from harness._torch import devices
 from harness._torch.compiler.settings import configured
-from harness._torch.distributed import peers
 from harness._torch.isolation import isolated
 from harness.execute import spawned
 from harness.execute.executor import Executor
 from harness.execute.forking import ForkExecutor
 from harness.execute.spawning import SpawnExecutor
 
+_stays_here = ContextVar("stays_here", default=False)
+
+
+@contextmanager
+def staying_in_this_process() -> Iterator[None]:
+    """Has every task run here, for code that talks to other processes."""
+    with ExitStack() as stack:
+        stack.callback(_stays_here.reset, _stays_here.set(True))
+        yield
+
 
 def safest_executor() -> Executor:
-    """A rank's collectives work only in its own process."""
-    return Executor() if peers.current() else isolating_executor()
+    return Executor() if _stays_here.get() else isolating_executor()
 
 
 @functools.cache

@@ -24,6 +24,7 @@ AtFault = Literal["compiler", "op", "case", "setup", "harness"]
 # The codes that a run's summary tells apart. The others stand with the checks that give them.
 NO_CXX_COMPILER, BUG_IS_GONE = "no_cxx_compiler", "bug_is_gone"
 
+DIED, OUT_OF_STEP = "died", "out_of_step"
 _FINDINGS_SHOWN = 8
 
 

@@ -6,7 +6,6 @@ from dataclasses import replace
 import torch
 
 from harness._torch.devices import as_default, is_poisoned
-from harness._torch.distributed import peers
 from harness._torch.ops.dispatching import Dispatched
 from harness.capture.filling import with_garbage
 from harness.compare.snapshot import GRADIENT, Call, Masks, Snapshot, Undefined, unstable_bytes
@@ -37,7 +36,7 @@ def run_reference(cell: Cell) -> Observation | Finding:
         return replace(found, remedy=_NAME_THE_DEVICE) if _needs_default_device(cell) else found
     paths = {path for call in eager.calls for path in call.after.leaves}
     paths |= {path + GRADIENT for path in paths}
-    paths = set().union(*peers.gather(paths).values())
+    paths = set(cell.consensus.pooled(paths))
     for name in cell.spec.tolerance.unused_names(paths):
         headline = f"tolerance= names {name!r}, which is no output or argument of the case."
         headline += did_you_mean(name, paths)
@@ -63,7 +62,7 @@ def shows_garbage(cell: Cell) -> bool:
         clean = play_with_garbage(longest, 0)
         others = (play_with_garbage(longest, byte, clean) for byte in (_NAN, *_FINITE[1:]))
         return any(
-            peers.on_any(any(unstable_bytes([one.after, two.after]) for one, two in pairs))
+            cell.consensus.any(any(unstable_bytes([one.after, two.after]) for one, two in pairs))
             for pairs in (zip(clean.passes, other.passes, strict=True) for other in others)
         )
 
@@ -73,7 +72,7 @@ def shows_garbage(cell: Cell) -> bool:
         except PlayError:  # Garbage as an index, say.
             return True
 
-    allocates = peers.on_any(cell.scenario.state.allocates)
+    allocates = cell.consensus.any(cell.scenario.state.allocates)
     return allocates and cell.once((shows_garbage, cell.mode.inference), safely)
 
 

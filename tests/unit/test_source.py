@@ -31,3 +31,25 @@ def test_each_tensor_of_the_harness_names_its_device():
         if not {"device", None} & {each.arg for each in node.keywords}
     ]
     assert len(calls) > 20 and not unplaced
+
+
+def importers(*modules):
+    """The files that import one of these modules, or from it."""
+
+    def imported(node):
+        return [node.module, *(f"{node.module}.{each.name}" for each in node.names)]
+
+    return {
+        file
+        for file, tree in TREES.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.ImportFrom) and set(imported(node)) & set(modules)
+    }
+
+
+def test_few_files_know_of_the_other_ranks():
+    own = ["_torch.distributed.peers", "_torch.distributed.collectives"]
+    own += ["execute.rank_executor", "api.rank_consensus"]
+    files = {name.replace(".", "/") + ".py" for name in own}
+    assert files <= TREES.keys()
+    assert len(files | importers(*(f"harness.{name}" for name in own))) <= 8

@@ -15,6 +15,8 @@ from harness._torch.ops.interception import without_modes
 from harness._torch.ops.library import Op, by_name, find_op, is_composite, ops_in
 from harness.graphs.collective_names import collective_of
 from harness.graphs.parse import STRING
+from harness.model.consensus import FindingError
+from harness.model.findings import OUT_OF_STEP, Finding
 
 _KEY = torch._C.DispatchKey.BackendSelect
 # Of these, every rank gives as many elements.
@@ -28,8 +30,12 @@ _withheld: weakref.WeakKeyDictionary[torch.UntypedStorage, list[tuple[_Layout, t
 _withheld = weakref.WeakKeyDictionary()
 
 
-class OutOfStepError(RuntimeError):
+class OutOfStepError(FindingError):
     """The ranks do not issue the same collective. None of them has issued it."""
+
+    def __init__(self, said: str) -> None:
+        headline = "Compiled, the ranks do not issue their collectives in one order"
+        super().__init__(said, Finding("crash", OUT_OF_STEP, headline, [said], observed=said))
 
 
 def noting_groups(groups: set[tuple[int, ...]]) -> Any:

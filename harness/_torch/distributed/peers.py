@@ -1,7 +1,7 @@
-"""The other ranks of a cell. All run the same code, and agree wherever their data could part them.
+"""Lets the ranks of a cell meet, and see where the others stand.
 
-They meet through the group's store, never through a collective, so a meeting works whatever state
-the case has left the group in. With no other ranks, each function here returns at once.
+They meet through a store, never through a collective, so a meeting works whatever state the case
+has left the group in.
 """
 
 from __future__ import annotations
@@ -174,14 +174,14 @@ def meet_through(store: Any) -> None:
 
 
 @contextmanager
-def joined(ranks: Sequence[int], timeout: float, names_groups: bool) -> Iterator[None]:
+def joined(ranks: Sequence[int], timeout: float, names_groups: bool) -> Iterator[Peers]:
     peers, stop = Peers(ranks, timeout, names_groups), threading.Event()
     beating = threading.Thread(target=peers.report_position, args=(threading.get_ident(), stop))
     beating.daemon = True
     _current.append(peers)
     beating.start()
     try:
-        yield
+        yield peers
     finally:
         _current.pop()
         stop.set()
@@ -190,32 +190,6 @@ def joined(ranks: Sequence[int], timeout: float, names_groups: bool) -> Iterator
 
 def current() -> Peers | None:
     return _current[-1] if _current else None
-
-
-def rank() -> int:
-    return _current[-1].rank if _current else 0
-
-
-def gather(value: _T) -> dict[int, _T]:
-    """Each rank's value. All must ask from the same line."""
-    return _gather(value, sys._getframe(1))
-
-
-def on_any(value: object) -> bool:
-    return any(_gather(bool(value), sys._getframe(1)).values())
-
-
-def first(value: _T) -> _T:
-    """The value of the first rank that has one."""
-    values = _gather(value, sys._getframe(1)).values()
-    return next((each for each in values if each), value)
-
-
-def _gather(value: _T, asker: Any) -> dict[int, _T]:
-    if not _current:
-        return {0: value}
-    peers, topic = _current[-1], f"{asker.f_code.co_name}:{asker.f_lineno}"
-    return dict(zip(peers.ranks, peers.meet(value, topic), strict=True))
 
 
 def world_size() -> int:

@@ -6,7 +6,6 @@ from contextlib import suppress
 from typing import Any
 
 from harness._torch.autograd import FunctionClass, intercepting_functions
-from harness._torch.distributed import peers
 from harness._torch.isolation import isolated
 from harness._torch.ops.interception import Args, Kwargs, intercepting, without_modes
 from harness._torch.ops.library import Op, is_composite, is_custom
@@ -29,7 +28,7 @@ from harness.subjects.op_call import Forward
 def doubtful_formulas(cell: Cell) -> list[Unchecked]:
     listed = []
     for call in _differentiated_calls(cell):
-        if peers.current():
+        if cell.consensus.is_shared:
             text = f"The backward formula of {call.name} is not checked on several ranks."
             listed.append(Unchecked("derivative", text))
             continue

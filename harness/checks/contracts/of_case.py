@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from harness._torch.distributed import peers
 from harness._torch.isolation import isolated
 from harness._torch.ops.interception import Args, Kwargs, intercepting
 from harness._torch.ops.library import Op, coordinates, is_composite, is_opaque
@@ -17,13 +16,13 @@ from harness.checks.contracts.examining import RefusedError, examine
 from harness.checks.contracts.formulas import doubtful_formulas
 from harness.checks.contracts.garbage import garbage_breaches
 from harness.checks.contracts.rules import Contracts, distinct
-from harness.checks.rank_consensus import of_all_ranks
 from harness.checks.reference import check_reference
 from harness.engine.cell import Cell
 from harness.engine.finding_state import StateFinder
 from harness.engine.play import PlayError
 from harness.engine.survey import survey
 from harness.graphs.canonical import display_op_name
+from harness.model.consensus import Consensus
 from harness.model.errors import first_line
 from harness.model.findings import Finding
 from harness.model.unchecked import Unchecked
@@ -40,10 +39,10 @@ def check_contracts(cell: Cell) -> Contracts:
     longest = cell.longest(inference=False)
     with collecting_only_new_objects(), isolated(), interpreting_triton(cell.spec.device) as triton:
         found, is_differentiated = _examine_calls(longest)
-        codes = {x.code for each in peers.gather(found.breaches).values() for x in each}
+        codes = set(cell.consensus.pooled(each.code for each in found.breaches))
         if not (triton.unsound or codes & rules.CORRUPTING):
             found.add(check_memory(longest))
-            if peers.on_any(is_differentiated):
+            if cell.consensus.any(is_differentiated):
                 found.unchecked += doubtful_formulas(longest)
         if (reference := cell.spec.reference) and not (
             triton.unsound or codes & rules.OUT_OF_BOUNDS
@@ -53,8 +52,8 @@ def check_contracts(cell: Cell) -> Contracts:
     if triton.unsound:  # Garbage values are no evidence of anything but where the kernel writes.
         doubtful = rules.FAKE_LIES, rules.GARBAGE, rules.REFERENCE
         found.breaches = [each for each in found.breaches if each.code not in doubtful]
-    listed = [x for each in peers.gather(found.unchecked).values() for x in each]
-    return Contracts(of_all_ranks(distinct(found.breaches)), list(dict.fromkeys(listed)))
+    listed = cell.consensus.pooled(found.unchecked)
+    return Contracts(cell.consensus.findings(distinct(found.breaches)), listed)
 
 
 def check_memory(cell: Cell) -> Contracts:
@@ -62,8 +61,8 @@ def check_memory(cell: Cell) -> Contracts:
     if survey(cell) or not shows_garbage(cell):
         return Contracts()
     try:
-        # That search goes by each rank's own bytes.
-        breaches = [] if peers.current() else list(garbage_breaches(cell))
+        # That search goes by one process's own bytes.
+        breaches = [] if cell.consensus.is_shared else list(garbage_breaches(cell))
         listed = [] if breaches else [*undefined_parts(with_undefined(cell, cell.play_eager()))]
     except PlayError as stop:
         text = f"Eager raises if uninitialised memory holds other bytes: {first_line(stop.error)}"
@@ -74,7 +73,7 @@ def check_memory(cell: Cell) -> Contracts:
 def _examine_calls(cell: Cell) -> tuple[Contracts, bool]:
     """Also tells whether the case has a backward pass."""
     finder = StateFinder(cell.scenario.state, finds_side_effects=False)
-    examiner, problem, is_differentiated = _Examiner(finder), "", False
+    examiner, problem, is_differentiated = _Examiner(finder, cell.consensus), "", False
 
     @contextmanager
     def watching() -> Iterator[None]:
@@ -92,7 +91,7 @@ def _examine_calls(cell: Cell) -> tuple[Contracts, bool]:
     finder.undo_python_values(also_set_up=bool(problem))
     if examiner.error:
         raise examiner.error
-    is_safe = not peers.on_any({each.code for each in examiner.breaches} & rules.CORRUPTING)
+    is_safe = not cell.consensus.any({each.code for each in examiner.breaches} & rules.CORRUPTING)
     if problem and is_safe and not survey(cell):  # If the case itself raises, eager will say so.
         text = f"Contracts were checked only until the kernels' extra runs led to {problem}"
         examiner.unchecked.append(Unchecked("contract", text))
@@ -102,6 +101,7 @@ def _examine_calls(cell: Cell) -> tuple[Contracts, bool]:
 @dataclass
 class _Examiner:
     finder: StateFinder
+    consensus: Consensus
     breaches: list[Finding] = field(default_factory=list)
     unchecked: list[Unchecked] = field(default_factory=list)
     error: Exception | None = None  # The harness's own, which must not pass for the case's.
@@ -120,7 +120,7 @@ class _Examiner:
             self.busy = False
 
     def _examine(self, op: Op, args: Args, kwargs: Kwargs) -> None:
-        if coordinates(op) and peers.current():  # torch's own, which are compared as they run.
+        if coordinates(op) and self.consensus.is_shared:  # These are compared as they run.
             return
         try:
             if coordinates(op):

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
-from harness._torch.distributed import peers
 from harness._torch.ops.kernels import KernelArg, watching
 from harness._torch.ops.library import (
     BUILTIN_NAMESPACES,
@@ -49,7 +48,7 @@ class NoCopies(Expectation):
         if cell.scenario.cuda_graphs:
             return self._without_cuda_graphs(cell)
         watcher: _Watcher = compiled.observed
-        if not peers.on_any(any(watcher.calls)):
+        if not cell.consensus.any(any(watcher.calls)):
             problem = "no custom op was handed a tensor, so there is nothing to check"
             return unmet("nothing_to_check", "no_copies()", problem)
         # An exported program has weights of its own.

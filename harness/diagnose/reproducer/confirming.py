@@ -7,16 +7,14 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness._torch.distributed import peers
 from harness._torch.triton.interpreter import interpreting_triton
 from harness.compare.comparison import UNWAITED
 from harness.diagnose.reproducer.python_syntax import UnportableError
 from harness.diagnose.reproducer.script import COMPILED_HAS_RUN, EAGER_IS_FINE, Script
 from harness.engine.cell import Cell
-from harness.engine.crashes import OUT_OF_STEP
 from harness.engine.play import PlayError
 from harness.model.errors import display_path
-from harness.model.findings import Finding
+from harness.model.findings import OUT_OF_STEP, Finding
 from harness.system.files import write_atomically
 
 _TIMEOUT = 600  # Seconds.
@@ -34,8 +32,8 @@ class Reproducer:
 
 
 def reproduce(cell: Cell, finding: Finding, path: Path) -> Reproducer:
-    if peers.current():
-        return _on_ranks(cell, finding, path)
+    if cell.consensus.is_shared:
+        return _reproduce_together(cell, finding, path)
     problem = ""
     for inputs_as_values in (False, True):
         try:
@@ -54,21 +52,26 @@ def reproduce(cell: Cell, finding: Finding, path: Path) -> Reproducer:
     return Reproducer("", problem)
 
 
-def _on_ranks(cell: Cell, finding: Finding, path: Path) -> Reproducer:
-    """All ranks make the runs that writing takes. It needs the factory, since values differ."""
+def _reproduce_together(cell: Cell, finding: Finding, path: Path) -> Reproducer:
+    """Has every process make the runs that writing takes, and one of them try the script."""
     if finding.code in (OUT_OF_STEP, UNWAITED):
         return Reproducer("", "No reproducer was written: in plain torch this is a hang or a race.")
-    answer = None
+    text = problem = ""
     try:
-        text = Script(cell, finding).text()
-        if peers.rank() == finding.ranks[0]:
+        text = Script(cell, finding).text()  # From the factory, since their values differ.
+    except (UnportableError, PlayError) as error:
+        problem = str(error)
+
+    def confirm() -> Reproducer:
+        try:
+            if problem:
+                raise UnportableError(problem)
             write_atomically(path, text.encode())
-            answer = _judged(path, _run(path, finding)[1])
-    except (UnportableError, OSError, PlayError) as error:
-        answer = Reproducer("", f"No reproducer was written: {error}.")
-    chosen = peers.gather(answer)[finding.ranks[0]]
-    assert chosen
-    return chosen
+        except (UnportableError, OSError) as error:
+            return Reproducer("", f"No reproducer was written: {error}.")
+        return _judged(path, _run(path, finding)[1])
+
+    return cell.consensus.where_it_shows(finding, confirm)
 
 
 def _judged(path: Path, doubt: str) -> Reproducer:

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-from harness._torch.distributed import peers
 from harness._torch.isolation import isolated
 from harness._torch.ops.definitions import Definition, watch_call
 from harness._torch.ops.interception import Args, Kwargs, intercepting
@@ -105,7 +104,7 @@ class Script:
             f"# Under torch.compile this does not do what it does in eager ({self.finding.kind}).\n"
             f"# Seen on torch {torch.__version__}. It exits with an error while that is so.\n"
             + "\n".join([*_environment(), *dict.fromkeys(source.imports)]),
-            *starting_ranks(self._scenario.device),
+            *starting_ranks(self._scenario),
             *source.body,
             "\n".join(assignments),
             f"{decorator}def run(wrap):\n" + "\n".join(f"    {line}" for line in run),
@@ -148,7 +147,7 @@ class Script:
                 yield f"{leaf}.register_hook(lambda grad: gradients.append(grad.clone()))"
             yield from ["try:", "    sequence.send(output)", "except StopIteration:", "    pass"]
             return
-        source.body.append(_OF_ANY_TENSOR if peers.current() else _COTANGENT)
+        source.body.append(_OF_ANY_TENSOR if self.cell.consensus.is_shared else _COTANGENT)
         if (subject := self.finding.subject) in eager.backward.outputs:
             leaf = self._path(source, subject.rpartition(GRADIENT)[0])
             yield f"{leaf}.grad = torch.zeros_like({leaf})"

@@ -8,12 +8,11 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from harness._torch.distributed import peers
 from harness.diagnose.reproducer.python_syntax import UnportableError
 from harness.diagnose.reproducer.source import Source
 from harness.engine.arguments import Arguments
 from harness.engine.cell import Cell
-from harness.engine.scenario import CALL_SEEDS, INPUT_SEEDS, MODULE_SEED, RANK_SEEDS, Scenario
+from harness.engine.scenario import CALL_SEEDS, INPUT_SEEDS, MODULE_SEED, PROCESS_SEEDS, Scenario
 from harness.engine.target import constructor_params, own_name
 
 _START = """\
@@ -45,7 +44,7 @@ def write_calls(
         step = scenario.steps[arguments.index]
         as_values = inputs_as_values or step.inputs.change is not None
         calls.lines += ["earlier = output"] * (keeps_earlier and arguments.index > 0)
-        if as_values and peers.current():
+        if as_values and cell.consensus.is_shared:
             raise UnportableError("a varied call's values differ by rank")
         calls.lines += (
             _values(arguments, source) if as_values else _made(arguments, cell, scenario, source)
@@ -99,7 +98,7 @@ def _made(arguments: Arguments, cell: Cell, scenario: Scenario, source: Source) 
     if step.place == 0:
         yield f"sequence = {text}"
         text = "next(sequence)"
-    yield f"torch.manual_seed({INPUT_SEEDS + arguments.index}{_of_rank()})"
+    yield f"torch.manual_seed({INPUT_SEEDS + arguments.index}{_of_rank(scenario)})"
     name = "kwargs" if arguments.kwargs else "args"
     yield _on_device(f"{name} = [{text}]" if step.is_bare else f"{name} = {text}", scenario)
 
@@ -110,21 +109,22 @@ def _call(arguments: Arguments, scenario: Scenario) -> Iterator[str]:
     )
     contexts += ["torch.no_grad()"] * bool(scenario.no_backward)
     call = f"output = function({'**kwargs' if arguments.kwargs else '*args'})"
-    yield f"torch.manual_seed({CALL_SEEDS + arguments.index}{_of_rank()})"
+    yield f"torch.manual_seed({CALL_SEEDS + arguments.index}{_of_rank(scenario)})"
     yield f"with {', '.join(contexts)}: {call}" if contexts else call
 
 
-def _of_rank() -> str:
-    return f" + {RANK_SEEDS} * RANK" if peers.current() else ""
+def _of_rank(scenario: Scenario) -> str:
+    return f" + {PROCESS_SEEDS} * RANK" if scenario.consensus.is_shared else ""
 
 
-def starting_ranks(device: str) -> list[str]:
+def starting_ranks(scenario: Scenario) -> list[str]:
     """The statements with which a script runs itself once for each rank, if it has several."""
-    if not peers.current():
+    if not scenario.consensus.is_shared:
         return []
+    device = scenario.device
     select = "" if device == "cpu" else "\ntorch.cuda.set_device(RANK)"
     backend = "gloo" if device == "cpu" else "nccl"
-    return [_START.format(size=peers.world_size(), backend=backend, select=select)]
+    return [_START.format(size=scenario.consensus.size, backend=backend, select=select)]
 
 
 def _on_device(statement: str, scenario: Scenario) -> str:
