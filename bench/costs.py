@@ -54,7 +54,7 @@ contracts = harness.checks.contracts.of_case
 timing("contracts, with the next three", harness.api.check, "check_contracts")
 timing("the search for state", contracts, "survey")
 timing("uninitialised memory", contracts, "shows_garbage")
-timing("reference=", contracts, "check_reference")
+timing("reference=", contracts, "check_case_reference")
 timing("comparing, with the noise", harness.checks.cell_run, "find_differences")
 unit = seconds(modes=DEFAULT, reference=lambda self, *args: self(*args))
 print(f"{unit:5.2f} seconds for one cell of {DEFAULT} with every check, of which:")

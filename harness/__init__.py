@@ -51,7 +51,7 @@ if not TYPE_CHECKING:  # A visible __getattr__ would hide users' typos from thei
             with import_module("harness.system.heap").not_collecting():
                 return getattr(import_module(f"harness.{_HOMES[name]}"), name)
         except (ImportError, AttributeError) as error:
-            import_module("harness._torch.moved").raise_if_moved(error)
+            import_module("harness.model.moved_names").raise_if_moved(error)
             raise
 
 

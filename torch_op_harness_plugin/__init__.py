@@ -124,7 +124,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
         config.pluginmanager.register(Sharding(shard), "torch-op-harness-shard")
     if config.getoption("--harness-audit"):
-        from harness.plugin.audit import AuditSession
+        from harness.plugin.audit_session import AuditSession
 
         config.pluginmanager.register(AuditSession(config), "torch-op-harness-audit")
     if config.getoption("--harness-watch") or config.getoption("--harness-watch-goldens"):
@@ -132,7 +132,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
         config.pluginmanager.register(WatchSession(config), "torch-op-harness-watch")
     if config.getoption("--harness-fuzz") is not None:
-        from harness.plugin.fuzz import FuzzSession
+        from harness.plugin.fuzz_session import FuzzSession
 
         config.pluginmanager.register(FuzzSession(config), "torch-op-harness-fuzz")
 
@@ -154,10 +154,11 @@ class _Gate:
 
     def pytest_sessionstart(self) -> None:
         if self._config.getoption("--harness-report") and not hasattr(self._config, "workerinput"):
+            from harness.plugin.journal_session import journal_session
             from harness.plugin.report_paths import check_report_paths
 
             check_report_paths(self._config)
-            self._start()
+            journal_session(self._config).on_findings = self._start().write_reports
         # Goldens may be all that is left of a project's cases.
         if any(map(is_golden, (self._config.rootpath / "goldens").rglob("*.golden"))):
             self._start()
@@ -185,7 +186,7 @@ class _Gate:
             from harness.plugin.collection import collect_cases
 
             self._imported.remove(collector.path)  # Its cases are not known if this fails.
-            items = collect_cases(collector, self._start())
+            items = collect_cases(collector, self._start().inventory)
             self._imported.add(collector.path)
             return items
         if "__harness_fuzz__" in vars(type(obj)):

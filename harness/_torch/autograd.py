@@ -14,6 +14,7 @@ from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
 from torch.autograd.graph import Node
 
 from harness._torch.patches import Patch
+from harness.model.raising import harness_code, run_hook
 
 FunctionClass = type[Function]
 # Gets the class, its arguments, a function that makes the call and its node. Returns the result.
@@ -80,7 +81,7 @@ def intercepting_functions(
             patch.stop()
             proceed = torch.no_grad()(functools.partial(own, *args))
             with torch.set_grad_enabled(is_enabled):
-                return around(function, args[skipped:], proceed, node)
+                return run_hook(lambda run: around(function, args[skipped:], run, node), proceed)
 
         patch = mock.patch.object(
             function, "forward", staticmethod(torch.compiler.disable(forward))
@@ -105,6 +106,12 @@ def watch_formulas(roots: Iterable[torch.Tensor], see: Callable[[RawGradient], N
 
 def _watched(node: Any, see: Callable[[RawGradient], None], *cotangents: object) -> object:
     returned = type(node).apply(node, *cotangents)
+    with harness_code():
+        _show_gradients(node, returned, see)
+    return returned
+
+
+def _show_gradients(node: Any, returned: object, see: Callable[[RawGradient], None]) -> None:
     each_one = returned if isinstance(returned, tuple) else (returned,)
     needed = [x for x, needs in zip(each_one, node.needs_input_grad, strict=False) if needs]
     edges = [(parent, index) for parent, index in node.next_functions if parent is not None]
@@ -116,4 +123,3 @@ def _watched(node: Any, see: Callable[[RawGradient], None], *cotangents: object)
                     (*gradient.shape,), gradient.dtype, (*wanted.shape,), wanted.dtype, leaf
                 )
             )
-    return returned

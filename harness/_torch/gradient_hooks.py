@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,21 +53,22 @@ class GradientHooks:
 
     @classmethod
     def of(cls, inputs: Mapping[str, torch.Tensor]) -> GradientHooks:
-        watcher = cls()
+        hooks = cls()
         for path, each in inputs.items():
             if each.grad_fn is None:
-                watcher._leaves[id(each)] = path
+                hooks._leaves[id(each)] = path
             else:
-                watcher._edges[each.grad_fn, each.output_nr] = path
-                watcher._views += [path] * each._is_view()
-        watcher._start = torch._C._autograd._get_sequence_nr()
-        return watcher
+                hooks._edges[each.grad_fn, each.output_nr] = path
+                hooks._views += [path] * each._is_view()
+        hooks._start = torch._C._autograd._get_sequence_nr()
+        return hooks
 
     def attach(
         self,
         results: Mapping[str, torch.Tensor],
         done: Callable[[SeenGradients], None],
         again: Callable[[], None],
+        guarded: Callable[[], AbstractContextManager[None]],
     ) -> None:
         """Has `done` called at the end of the first backward pass, and `again` in later ones."""
         made = range(self._start, torch._C._autograd._get_sequence_nr())
@@ -77,7 +79,9 @@ class GradientHooks:
             if each.grad_fn is not None and each.grad_fn._sequence_nr() in made:
                 roots.setdefault((each.grad_fn, each.output_nr), path)
         # The hooks must not hold the call's nodes: the collector cannot see that cycle.
-        seen = _Pass(done, again, dict.fromkeys([*self._leaves.values(), *self._edges.values()]))
+        seen = _Pass(
+            done, again, guarded, dict.fromkeys([*self._leaves.values(), *self._edges.values()])
+        )
         pending, visited = [node for node, _ in roots], set()
         while pending:
             if (node := pending.pop()) in visited:
@@ -105,13 +109,14 @@ class GradientHooks:
 class _Pass:
     done: Callable[[SeenGradients], None] | None
     again: Callable[[], None]
+    guarded: Callable[[], AbstractContextManager[None]]  # Keeps our exceptions from the program.
     inputs: dict[str, Any]  # The node behind each, or None if no gradient can reach it.
     incoming: _Tensors = field(default_factory=dict)
     inner: _Tensors = field(default_factory=dict)  # What reaches a root from inside the call.
     outgoing: _Tensors = field(default_factory=dict)
     left_out: Sequence[str] = ()
     wanted: list[str] | None = None  # Once the pass has begun.
-    doubt: str = ""
+    is_whole: bool = True
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def add(self, ends: Mapping[int, tuple[_Tensors, str]], grads: Any, *_: object) -> None:
@@ -120,22 +125,24 @@ class _Pass:
         if self.wanted is None:
             self.wanted = [path for path, node in self.inputs.items() if _is_wanted(node)]
             torch.autograd.Variable._execution_engine.queue_callback(self._finish)
-        try:
-            with disable_user_modes():
-                for index, (sums, path) in ends.items():
-                    if (grad := grads[index]) is not None:
-                        sums[path] = sums[path] + grad if path in sums else grad.detach().clone()
-        except Exception as error:
-            self.doubt = f"they could not be read: {error}"
+        was_whole, self.is_whole = self.is_whole, False
+        with self.guarded(), disable_user_modes():
+            for index, (sums, path) in ends.items():
+                if (grad := grads[index]) is not None:
+                    sums[path] = sums[path] + grad if path in sums else grad.detach().clone()
+            self.is_whole = was_whole
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _finish(self) -> None:
         done, self.done = self.done, None
-        assert done and self.wanted is not None
+        with self.guarded():
+            if done and self.is_whole:
+                done(self._seen())
+
+    def _seen(self) -> SeenGradients:
+        assert self.wanted is not None
         wanted = [path for path in self.wanted if path not in self.left_out]
-        seen = SeenGradients(
-            {}, {x: self.outgoing.get(x) for x in wanted}, self.doubt, self.left_out
-        )
+        seen = SeenGradients({}, {x: self.outgoing.get(x) for x in wanted}, left_out=self.left_out)
         seen.creates_graph = torch.is_grad_enabled()
         with disable_user_modes():
             for path, total in self.incoming.items():
@@ -146,7 +153,7 @@ class _Pass:
                     seen.doubt = f"some came in through {path}"
         for held in (self.incoming, self.inner, self.outgoing, self.inputs):
             held.clear()
-        done(seen)
+        return seen
 
 
 def _is_wanted(node: Any) -> bool:

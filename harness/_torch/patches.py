@@ -11,7 +11,7 @@ from enum import Enum
 from typing import Any
 from unittest import mock
 
-from harness._torch.moved import UnsupportedTorchError
+from harness.model.moved_names import UnsupportedTorchError
 
 _REQUIRED, _OPTIONAL = True, False
 _DYNAMO, _COMPILE_FX = "torch._dynamo", "torch._inductor.compile_fx:"

@@ -143,3 +143,7 @@ def kernel_keys(op: Any, *arguments: object) -> Any:
             keys = keys | torch._C._dispatch_keys(leaf)
     keys = keys & torch._C._dispatch_keyset_full_after(select)
     return keys.add(select) if op.has_kernel_for_dispatch_key(select) else keys
+
+
+def detached(value: object) -> object:
+    return value.detach() if isinstance(value, torch.Tensor) else value

@@ -10,12 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from harness._torch import devices
-from harness._torch.moved import unsupported
 from harness.api.options import CaseOptions, check_target, parse_options, require_device
 from harness.api.rank_launch import judge_on_ranks
 from harness.checks.cell_run import run_cell_safely
 from harness.checks.contracts.of_case import check_contracts
-from harness.checks.restarting import run_and_restart
+from harness.checks.restarting import run_with_restart
 from harness.checks.verdict import CellResult
 from harness.diagnose.explaining import explain
 from harness.diagnose.variant_faults import add_variants
@@ -23,7 +22,8 @@ from harness.engine.cell import Cell
 from harness.engine.target import Target, own_name
 from harness.graphs.compilation import Printout
 from harness.model.errors import DeclarationError, points_at_user
-from harness.model.findings import EAGER_KINDS, Failure, Finding, add_failures, failures_by_kind
+from harness.model.findings import EAGER_KINDS, Failure, add_failures, failures_by_kind
+from harness.model.outcome import Outcome, attempt
 from harness.model.report import REPLAYED, Report
 from harness.model.unchecked import Unchecked, add_unchecked
 
@@ -77,26 +77,21 @@ def _without_evidence(result: CellResult) -> CellResult:
 
 def judge_cell(cell: Cell, reproducer_folder: Callable[[], Path] | None) -> CellResult:
     """Checks the contracts of the case's ops, runs the cell, and explains what fails."""
-    return judge_on_ranks(cell, reproducer_folder, _judge_here)
+    outcome = attempt(lambda: Outcome(value=judge_on_ranks(cell, reproducer_folder, _judge_here)))
+    return outcome.value or CellResult([Failure.of(outcome.findings)])
 
 
 def _judge_here(cell: Cell, reproducer_folder: Callable[[], Path] | None) -> CellResult:
     if cell.spec.device != "cpu" and devices.is_poisoned():
-        reason = "An earlier CUDA fault has left this process unable to use the GPU."
-        return CellResult(skipped=reason, unchecked=[Unchecked("not_run", reason)])
-    try:
-        contracts = cell.once(check_contracts, lambda: check_contracts(cell))
-        run = run_and_restart if cell.runner.restarts else run_cell_safely
-        result = run(cell, contracts.breaches)
-    except Exception as error:
-        if not (moved := unsupported(error)):
-            raise
-        finding = Finding("crash", "unsupported_torch", str(moved), at_fault="harness")
-        return CellResult([Failure.of([finding])])
+        return CellResult.not_run(
+            "An earlier CUDA fault has left this process unable to use the GPU."
+        )
+    contracts = cell.once(check_contracts, lambda: check_contracts(cell))
+    result = run_with_restart(cell, contracts.findings, run_cell_safely)
     idle = [Unchecked("expectation", text) for text in cell.spec.idle_expectations()]
     result.unchecked = list(dict.fromkeys([*result.unchecked, *contracts.unchecked, *idle]))
     if cell.spec.blame and result.failures:
-        is_broken = any(each.kind == "contract" for each in contracts.breaches)
+        is_broken = any(each.kind == "contract" for each in contracts.findings)
         explain(cell, result, reproducer_folder, op_is_broken=is_broken)
     if cell.runner.varies_calls and not (result.failures or result.known or result.skipped):
         add_variants(cell, result, reproducer_folder)

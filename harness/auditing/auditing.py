@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import traceback
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -34,20 +33,20 @@ from harness.checks.contracts import rules
 from harness.compare.tolerance import Tolerance
 from harness.engine.cell import Spec
 from harness.engine.scenario import INPUT_SEEDS, Inputs, making_tensors
-from harness.execute import safest_executor, start_compiler
+from harness.execute.choosing import safest_executor, start_compiler
 from harness.model.errors import (
     DeclarationError,
     did_you_mean,
     first_line,
     points_at_user,
-    show_frames,
 )
 from harness.model.findings import Failure, Finding, add_failures, label_prefix
 from harness.model.modes import EAGER, Mode, select
+from harness.model.outcome import Outcome, Status, attempt
 from harness.model.report import AuditReport
 from harness.model.unchecked import Unchecked, add_unchecked
 from harness.runners.torch_compile import AOT_EAGER, INDUCTOR
-from harness.subjects.op_call import side_of
+from harness.subjects.eager_op_call import EagerOpCall
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -163,19 +162,34 @@ class Auditor:
     declaration: Callable[[Sequence[str]], str] = lambda words: f"unsupported={list(words)}"
     report: AuditReport = field(default_factory=AuditReport)
     _in_eager: list[EagerAudit] = field(default_factory=list)
+    on_finding: Callable[[], None] = lambda: None  # Called whenever `finish` may have more.
     _folder: Callable[[], Path] = field(default_factory=temporary_folder)
 
-    def screen(self, call: FrozenCall, spec: Spec, label: str = "") -> EagerAudit | None:
-        """Checks the call as it was given, in eager. None if that does not run."""
+    def audit(self, call: FrozenCall, spec: Spec, label: str, is_whole: bool = True) -> None:
+        """Audits the call, or checks only its contract. An internal error costs only this call."""
+
+        def task() -> Outcome:
+            eager = self._examine(call, spec, label)
+            self.on_finding()
+            if eager and is_whole:
+                self._audit(eager, spec, label)
+            return Outcome()
+
+        add_failures(self.report.failures, [Failure.of([x]) for x in attempt(task).findings], label)
+        self.on_finding()
+
+    def _examine(self, call: FrozenCall, spec: Spec, label: str) -> EagerAudit | None:
+        """Checks the call as it was given, in eager. Returns None if that does not run."""
         safest_executor().warm_up(start_compiler, False)
-        eager = EagerAudit(call, self.unsupported, spec.tolerance, spec.reference)
-        problem = eager.plain()
-        if eager.needs_gpu:
-            self.report.not_run[label_prefix(label) + "the call as given"] = problem
-            text = f"A call of {call.name} was not audited: {problem}."
+        eager = EagerAudit(call, self.unsupported, spec.tolerance, spec.reference, self.on_finding)
+        outcome = eager.examine_given()
+        if outcome.status is Status.NOT_CHECKED:
+            self.report.not_run[label_prefix(label) + "the call as given"] = outcome.reason
+            text = f"A call of {call.name} was not audited: {outcome.reason}."
             add_unchecked(self.report.unchecked, [Unchecked("not_run", text)], EAGER)
             return None
-        if problem:
+        if problem := outcome.reason:
+            problem = f"it raised {problem}" if outcome.status is Status.REFUSED else problem
             headline = f"The call is not valid in eager, so nothing was audited: {problem}"
             found = Finding("crash", "invalid", headline, [str(call)], "", "case", observed=problem)
             add_failures(self.report.failures, [Failure.of([found])], label)
@@ -183,12 +197,10 @@ class Auditor:
         self._in_eager.append(eager)
         return eager
 
-    def audit(self, call: FrozenCall, spec: Spec, label: str = "") -> None:
-        if not (eager := self.screen(call, spec, label)):
-            return
-        is_sound = not eager.breaches
+    def _audit(self, eager: EagerAudit, spec: Spec, label: str) -> None:
+        call, is_sound = eager.call, not eager.findings
         # A kernel that writes out of bounds in the given call would do so in every variant.
-        is_wild = any(each.code in rules.OUT_OF_BOUNDS for each in eager.breaches)
+        is_wild = any(each.code in rules.OUT_OF_BOUNDS for each in eager.findings)
         if not (is_wild or eager.unsent):
             eager.beyond_the_contract()
             eager.variants()
@@ -224,56 +236,59 @@ class Auditor:
                 "compiles every program."
             )
             add_unchecked(report.unchecked, [Unchecked("not_run", text)], EAGER)
-        for use in programs_for(eager):
-            if is_long and use.title not in (PLAIN, WITH_BACKWARD):
-                report.skipped[prefix + use.title] = "the function is long"
+        for program in programs_for(eager):
+            if is_long and program.title not in (PLAIN, WITH_BACKWARD):
+                report.skipped[prefix + program.title] = "the function is long"
                 continue
-            modes = _TRAINING if is_long else self._modes(use, spec)
-            if use.title == WITH_BACKWARD and not modes:
+            modes = _TRAINING if is_long else self._modes(program, spec)
+            if program.title == WITH_BACKWARD and not modes:
                 text = f"No mode has a backward pass, so that of {call.name} was not compiled."
                 add_unchecked(report.unchecked, [Unchecked("gradient", text)], EAGER)
             if set(modes) & set(spec.inductor_modes):
                 safest_executor().warm_up(start_compiler, True)
-            own = replace(spec, inputs=use.inputs, modes=modes, params={}, params_id="")
+            own = replace(spec, inputs=program.inputs, modes=modes, params={}, params_id="")
             reproducers = self._folder if self.strict else None
-            verdicts = ProgramRun(use, call, own, eager.is_repeatable, reproducers).run()
-            if verdicts.refusal:
-                report.skipped[prefix + use.title] = verdicts.refusal
-            elif modes:
-                report.variants.append(prefix + use.title)
-                report.modes = list(dict.fromkeys([*report.modes, *map(str, modes)]))
+            self._take(ProgramRun(program, call, own, eager.is_repeatable, reproducers), label)
+
+    def _take(self, run: ProgramRun, label: str) -> None:
+        report, title = self.report, label_prefix(label) + run.program.title
+        refusals: dict[Mode, str] = {}
+        for verdicts in run.run():
+            refusals |= verdicts.refusals
             for each in verdicts.unchecked:
-                for mode in each.modes:
-                    add_unchecked(report.unchecked, [replace(each, modes=())], mode)
+                add_unchecked(report.unchecked, [replace(each, modes=())], *each.modes)
             add_failures(report.failures, verdicts.ops_faults, label)
             add_failures(report.torch_faults, verdicts.torchs_faults, label)
+            if verdicts.ops_faults or verdicts.torchs_faults:
+                self.on_finding()
+        if ran := [str(mode) for mode in run.spec.modes if mode not in refusals]:
+            report.variants.append(title)
+            report.modes = list(dict.fromkeys([*report.modes, *ran]))
+            report.skipped |= {f"{title}, in {mode}": why for mode, why in refusals.items()}
+        elif refusals:
+            report.skipped[title] = next(iter(refusals.values()))
 
-    def _modes(self, use: AuditProgram, spec: Spec) -> list[Mode]:
+    def _modes(self, program: AuditProgram, spec: Spec) -> list[Mode]:
         modes = spec.modes
-        if not self.uses_every_mode and use.title != PLAIN:
-            covering = [mode for mode in _COVERING if mode.v2 or use.calls[0].mutated]
-            modes = _TRAINING if use.title == WITH_BACKWARD else covering
-        if use.title == WITH_BACKWARD:
+        if not self.uses_every_mode and program.title != PLAIN:
+            covering = [mode for mode in _COVERING if mode.v2 or program.calls[0].mutated]
+            modes = _TRAINING if program.title == WITH_BACKWARD else covering
+        if program.title == WITH_BACKWARD:
             return [x for x in modes if not (x.inference or spec.runners[x.runner].no_backward)]
-        if len(use.calls) > 1:
+        if len(program.calls) > 1:
             return [x for x in modes if x.dynamic or spec.runners[x.runner].is_automatic]
         return modes
 
-    def give_up(self, error: Exception) -> None:
-        headline = f"The harness could not finish this audit: {first_line(error)}"
-        frames = show_frames(traceback.extract_tb(error.__traceback__)[-4:])
-        found = Finding("crash", "cannot_audit", headline, frames, at_fault="harness")
-        self.report.failures.append(Failure.of([found]))
-
     def finish(self, unchecked: str | None) -> AuditReport:
+        """Returns the report of all that has been found so far."""
         found = (each for eager in self._in_eager for each in eager.faults(self.declaration))
-        self.report.failures[:0] = [Failure.of([each]) for each in rules.distinct(found)]
+        failures = [*(Failure.of([each]) for each in rules.distinct(found)), *self.report.failures]
         if self.strict:
-            self.report.failures += self.report.torch_faults
+            failures += self.report.torch_faults
         if unchecked == "fail":
             gaps = (replace(each.finding, at_fault="case") for each in self.report.unchecked)
-            self.report.failures += [Failure.of([each]) for each in gaps]
-        return self.report
+            failures += [Failure.of([each]) for each in gaps]
+        return replace(self.report, failures=failures)
 
 
 def _by_dtype(tolerance: Tolerance, call: FrozenCall) -> Tolerance:
@@ -281,7 +296,7 @@ def _by_dtype(tolerance: Tolerance, call: FrozenCall) -> Tolerance:
     if not tolerance.by_name:
         return tolerance
     with isolated():
-        results = side_of(call, "").calls[0].after.views
+        results = EagerOpCall(call, "").calls[0].after.views
     for name in tolerance.unused_names(results):
         raise DeclarationError(
             f"tolerance= names {name!r}, which the op neither writes nor returns."

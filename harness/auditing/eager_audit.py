@@ -6,20 +6,21 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from harness.auditing import arguments, eager_trials, shapes, vmap
-from harness.auditing.eager_trials import Refusal, VariantTrial, run_apart
+from harness.auditing.eager_trials import VariantTrial, eager_trial
 from harness.auditing.gradients import GradientAudit
 from harness.auditing.guess import Guess
 from harness.auditing.layouts import LAYOUT_WORDS, PIECES, movable, relaid
-from harness.auditing.reference import ReferenceRefusesError, check_reference
 from harness.auditing.unsupported import BACKWARD, DECLARED, Unsupported
 from harness.capture.frozen_call import FrozenCall, argument_of
 from harness.checks.contracts import rules
-from harness.checks.contracts.rules import Contracts, distinct
-from harness.checks.reference import reference_raised
+from harness.checks.contracts.rules import distinct
+from harness.checks.reference import ReferenceRaisedError, check_op_reference
 from harness.compare.tolerance import Tolerance
-from harness.execute import safest_executor
-from harness.execute.executor import Died, Unsent
+from harness.execute.choosing import safest_executor
+from harness.execute.executor import Executor
+from harness.execute.trials import run_trial, run_trials
 from harness.model.findings import Finding
+from harness.model.outcome import Outcome, Status
 from harness.model.unchecked import Unchecked
 
 _MOST_PER_LIST = 2
@@ -38,62 +39,61 @@ class EagerAudit:
     call: FrozenCall
     unsupported: Unsupported
     tolerance: Tolerance
-    reference: Callable[..., Any] | None = None
-    breaches: list[Finding] = field(default_factory=list)  # In the call as it was given.
+    reference: Callable[..., Any] | None
+    on_finding: Callable[[], None]
+    findings: list[Finding] = field(default_factory=list)  # In the call as it was given.
     ran: list[str] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
     # Of its backward pass, its reference and its vmap rule, none of which forbids compiling it.
-    others: Contracts = field(default_factory=Contracts)
+    others: Outcome = field(default_factory=Outcome)
     # What the op took without a fault:
     layouts: dict[str, list[str]] = field(default_factory=dict)  # By word, the tensors' paths.
     guesses: list[Guess] = field(default_factory=list)
     is_repeatable: bool = True
     unsent: str = ""  # Why nothing but the given call can be run.
-    needs_gpu: bool = False  # Even the given call.
     traced_ops: int = 1
     _is_interpreted: bool = False
     _derivatives: tuple[str, ...] = ()
     _in_variants: list[tuple[Finding, str, str]] = field(default_factory=list)  # Title and word.
 
-    def plain(self) -> str:
-        """Examines the call as it was given. Returns why it is no valid call, if it is not."""
+    def examine_given(self) -> Outcome[Any]:
+        """Examines the call as it was given. The outcome has a reason if that cannot be made."""
         call = self.call
         if self.unsupported.covers(BACKWARD, []):
             call = replace(call, grads=())
-        found = run_apart(call, lambda: eager_trials.examine_given(call))
+        trial = replace(
+            eager_trial(call, lambda: eager_trials.examine_given(call)), if_it_dies=None
+        )
+        outcome = run_trial(trial)
         # A new process has imported the op's module, but knows nothing of what ran since.
-        if isinstance(found, Unsent | Refusal) and not safest_executor().copies_process:
-            # It is the user's own call, so it can run here.
-            there, found = (
-                found,
-                eager_trials.run_here(call, lambda: eager_trials.examine_given(call)),
-            )
-            reason = "It needs a process of its own, and there it raised"
-            self.unsent = there.how if isinstance(there, Unsent) else f"{reason} {there.reason}"
-        if isinstance(found, Died):
-            return f"its process {found.how}"
-        if isinstance(found, Refusal):
-            self.needs_gpu = found.needs_gpu
-            return found.reason if found.needs_gpu else f"it raised {found.reason}"
-        self.call, breaches = call.writing(found.written), found.breaches
-        self._is_interpreted, self.traced_ops = found.is_interpreted, found.traced_ops
-        self.others.breaches += [each for each in breaches if each.code == rules.NO_FORMULA]
-        self.breaches += [each for each in breaches if each.code != rules.NO_FORMULA]
-        self.ran.append("the call as given")
-        return ""
+        is_unfit = outcome.status in (Status.REFUSED, Status.NOT_CHECKED)
+        if is_unfit and not safest_executor().copies_process:
+            self.unsent = outcome.reason
+            if outcome.status is Status.REFUSED:
+                self.unsent = f"It needs a process of its own, and there it raised {outcome.reason}"
+            outcome = run_trial(trial, Executor())  # It is the user's own call, so it can run here.
+        if found := outcome.value:
+            self.call = call.writing(found.written)
+            self._is_interpreted, self.traced_ops = found.is_interpreted, found.traced_ops
+            for each in outcome.findings:
+                (self.others.findings if each.code == rules.NO_FORMULA else self.findings).append(
+                    each
+                )
+            self.ran.append("the call as given")
+        return outcome
 
     def beyond_the_contract(self) -> None:
         """The given call's backward pass, its reference and its vmap rule."""
         call, tolerance = self.call, self.tolerance
-        self.is_repeatable = (
-            run_apart(call, lambda: eager_trials.is_repeatable(call, tolerance)) is True
-        )
+        repeated = run_trial(eager_trial(call, lambda: eager_trials.is_repeatable(call, tolerance)))
+        self.is_repeatable = bool(repeated.value)
         gradients = GradientAudit(call, self.unsupported, tolerance, self.is_repeatable)
         gradients.run()
         self.call, self._derivatives = gradients.call, gradients.right
         self.others.add(gradients.found)
         self.ran += gradients.ran
         self.skipped |= gradients.skipped
+        self.on_finding()
         if reference := self.reference:
             differentiated = self.call
             if not self._take(
@@ -106,25 +106,25 @@ class EagerAudit:
             elif self.is_repeatable:
                 self._take("vmap", lambda: vmap.check_vmap(call, tolerance))
 
-    def _take(self, title: str, task: Callable[[], Contracts]) -> bool:
-        answer = run_apart(self.call, task)
-        if isinstance(answer, Refusal | Unsent):
-            why = self.skipped[title] = answer.how if isinstance(answer, Unsent) else answer.reason
-            text = f"{self.call.name} was not checked with {title}: {why}"
+    def _take(self, title: str, task: Callable[[], Outcome]) -> bool:
+        outcome = run_trial(eager_trial(self.call, task, f" with {title}"))
+        if outcome.reason:
+            self.skipped[title] = outcome.reason
+            text = f"{self.call.name} was not checked with {title}: {outcome.reason}"
             self.others.unchecked.append(Unchecked("variant", text))
-            return False
-        if isinstance(answer, Died):
-            answer = Contracts([eager_trials.death(self.call, answer, f" with {title}")])
-        self.ran.append(title)
-        self.others.add(answer)
-        return not answer.breaches
+        else:
+            self.ran.append(title)
+            self.others.add(outcome)
+        self.on_finding()
+        return outcome.status is Status.PASSED
 
     def variants(self) -> None:
         pending = filter(self._is_undeclared, self._trials())
         at_once = max(_MOST_BYTES_AT_ONCE // max(sum(map(len, self.call.memory.storages)), 1), 1)
         while batch := list(itertools.islice(pending, at_once)):
-            for trial, answer in zip(batch, eager_trials.run_series(batch), strict=True):
-                if not self._passes(trial, answer):
+            outcomes = run_trials([each.trial for each in batch])
+            for trial, outcome in zip(batch, outcomes, strict=True):
+                if not self._passes(trial, outcome):
                     continue
                 if not trial.guess:
                     self.layouts.setdefault(trial.word, []).extend(trial.paths)
@@ -150,30 +150,28 @@ class EagerAudit:
         for guess in (*shapes.guesses(call, self._is_interpreted), *arguments.guesses(call)):
             yield VariantTrial(call, guess.call, guess.word, guess.paths, guess, *checks)
 
-    def _passes(self, trial: VariantTrial, answer: Contracts | Refusal | Died) -> bool:
+    def _passes(self, trial: VariantTrial, outcome: Outcome) -> bool:
         title, word = trial.title, trial.word
-        if isinstance(answer, Unsent):
-            self.unsent, answer = answer.how, Refusal(answer.how)
-        if isinstance(answer, Died):
-            answer = Contracts([eager_trials.death(trial.variant, answer)])
-        if isinstance(answer, Contracts) and (excuse := _excuse(answer.breaches, trial.guess)):
-            answer = Refusal(excuse)
-        if isinstance(answer, Refusal):
-            self.skipped[title] = answer.reason
+        if reason := outcome.reason or _excuse(outcome.findings, trial.guess):
+            self.skipped[title] = reason
             return False
         self.ran.append(title)
-        self.others.unchecked += [each for each in answer.unchecked if each.code == rules.REFERENCE]
-        known = {each.identity for each in self.others.breaches}
+        self.others.unchecked += [
+            each for each in outcome.unchecked if each.code in ("reference", "contract")
+        ]
+        known = {each.identity for each in self.others.findings}
         found = [
-            x for x in answer.breaches if x.code != rules.FAKE_REFUSES and x.identity not in known
+            x for x in outcome.findings if x.code != rules.FAKE_REFUSES and x.identity not in known
         ]
         self._in_variants += [(each, title, word) for each in found]
+        if found:
+            self.on_finding()
         return not found
 
     def faults(self, declaration: Callable[[Sequence[str]], str]) -> Iterator[Finding]:
         """Each fault once, with all the variants that show it, and how to declare it."""
-        yield from self.breaches
-        for each in self.others.breaches:
+        yield from self.findings
+        for each in self.others.findings:
             word = _DECLARED_BY.get(each.code)
             hint = f" If that is meant, declare it: {declaration([word])}." if word else ""
             yield replace(each, remedy=(each.remedy + hint).strip())
@@ -186,11 +184,11 @@ class EagerAudit:
             yield replace(first, details=details, remedy=first.remedy + hint)
 
 
-def _against(call: FrozenCall, reference: Callable[..., Any], tolerance: Tolerance) -> Contracts:
+def _against(call: FrozenCall, reference: Callable[..., Any], tolerance: Tolerance) -> Outcome:
     try:
-        return check_reference(call, reference, tolerance, is_made_up=False)
-    except ReferenceRefusesError as error:
-        return Contracts([reference_raised(error.__cause__ or error)])
+        return check_op_reference(call, reference, tolerance, is_made_up=False)
+    except ReferenceRaisedError as error:
+        return Outcome([error.finding])
 
 
 def _sample(paths: list[str]) -> list[str]:

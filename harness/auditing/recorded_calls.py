@@ -3,16 +3,18 @@
 import fnmatch
 import functools
 import os
+import uuid
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch.autograd.graph import Node
 
+from harness._torch import devices
 from harness._torch.autograd import FunctionClass, all_function_classes, intercepting_functions
+from harness._torch.compiler.settings import torch_version
 from harness._torch.ops.interception import Args, Kwargs, intercepting, unobserved
 from harness._torch.ops.library import Op, by_name, find_op, ops_in
 from harness._torch.pytree import plain_tensors, tree_leaves
@@ -24,8 +26,9 @@ from harness.auditing.unsupported import Unsupported
 from harness.capture.frozen_call import CannotFreezeError, FrozenCall, would_differentiate
 from harness.capture.function_op import FunctionOp, qualified_name
 from harness.checks.contracts.formula_rules import may_have_formula
-from harness.engine.cell import Spec
-from harness.model.report import AuditReport
+from harness.model.modes import AUDIT
+from harness.results.audit_record import AuditRecord
+from harness.results.journal import Journal
 from harness.system.files import claim
 
 # Calls beyond those that get a whole audit still have their contract checked, which is quick.
@@ -41,13 +44,16 @@ class RecordedCalls:
     to_check: list[tuple[FrozenCall, str]] = field(default_factory=list)
     left_out: str = ""  # Why some calls could not be kept.
 
+    @property
+    def kept(self) -> list[FrozenCall]:
+        return [call for call, _ in self.to_audit + self.to_check]
+
 
 @dataclass
 class Recorder:
     namespaces: Collection[str]  # Or packages, for their Functions.
     most_audited: int
-    # Processes that share this folder share the bounds, and keep no call twice.
-    claims: Path
+    journal: Journal  # Processes that share it share the bounds, and keep no call twice.
     test: str = ""
     calls: dict[str, RecordedCalls] = field(default_factory=dict)
     _seen: set[tuple[str, str]] = field(default_factory=set)
@@ -128,16 +134,16 @@ class Recorder:
         name = call.op.name()
         self._seen |= {(name, sort), (name, exact)}
         calls = self.calls.setdefault(name, RecordedCalls())
-        if not claim(self.claims, f"{name} exact {exact}"):
+        if not claim(self.journal.folder, f"{name} exact {exact}"):
             return
-        is_new_sort = claim(self.claims, f"{name} sort {sort}")
+        is_new_sort = claim(self.journal.folder, f"{name} sort {sort}")
         if is_new_sort and self._take_place(name, "audit", self.most_audited):
             calls.to_audit.append((call, self.test))
         elif self._take_place(name, "check", _MOST_CHECKED):
             calls.to_check.append((call, self.test))
 
     def _take_place(self, name: str, pool: str, places: int) -> bool:
-        if any(claim(self.claims, f"{name} {pool} {index}") for index in range(places)):
+        if any(claim(self.journal.folder, f"{name} {pool} {index}") for index in range(places)):
             return True
         self._full.add((name, pool))
         return False
@@ -148,42 +154,78 @@ class Recorder:
         return sorted({*self.calls, *functions, *ops})
 
     def audits(
-        self, unsupported: Sequence[str], strict: bool, blame: bool, unchecked: str
-    ) -> Iterator[tuple[str, AuditReport]]:
-        def spec_for(call: FrozenCall) -> Spec:
-            options: dict[str, object] = {"blame": blame, "device": call.device}
-            options |= {"graph_breaks": "any"} if isinstance(call.op, FunctionOp) else {}
-            return parse_options(lambda: (), options, extra=())[0]
-
+        self,
+        unsupported: Sequence[str],
+        strict: bool,
+        blame: bool,
+        unchecked: str,
+        on_saved: Callable[[], None],
+    ) -> Iterator[str]:
+        """Audits each op, saves its record whenever that has news, and then yields its name."""
         for name in self._differentiated & self._without_formula.keys():
             self.calls.setdefault(name, RecordedCalls()).to_check.append(
                 self._without_formula[name]
             )
+        own, records = uuid.uuid4().hex, {}
+        for name in self.ops():
+            calls = self.calls.get(name, RecordedCalls())
+            if calls.kept and not _is_callable(calls.kept[0].op):
+                calls = self.calls[name] = RecordedCalls(
+                    left_out="it was unregistered before the audit"
+                )
+            record = records[name] = AuditRecord(
+                name, AUDIT, reason=calls.left_out, key=f"{own} {name}"
+            )
+            self.journal.add(
+                replace(record, reason="the run ended first") if calls.kept else record
+            )
         for name, calls in sorted(self.calls.items()):
-            kept = calls.to_audit + calls.to_check
-            if not kept:
-                continue
-            op = kept[0][0].op
-            if not (isinstance(op, FunctionOp) or _is_registered(op)):
-                self.calls[name] = RecordedCalls(left_out="it was unregistered before the audit")
-                continue
-            declared = declared_unsupported([call for call, _ in kept], unsupported)
-            auditor = Auditor(declared, strict, declaration=functools.partial(_ini_line, name))
-            try:
-                for call, test in calls.to_audit:
-                    auditor.audit(self._as_used(call), spec_for(call), f"the call from {test}")
-                for call, test in calls.to_check:
-                    auditor.screen(self._as_used(call), spec_for(call), f"the call from {test}")
-            except Exception as error:  # It must not cost the other ops their audits.
-                auditor.give_up(error)
-            yield name, auditor.finish(unchecked)
+            if calls.kept:
+                declared = declared_unsupported(calls.kept, unsupported)
+                auditor = Auditor(declared, strict, declaration=functools.partial(_ini_line, name))
+                self._audit(auditor, records[name], blame, unchecked, on_saved)
+                yield name
+
+    def _audit(
+        self,
+        auditor: Auditor,
+        record: AuditRecord,
+        blame: bool,
+        unchecked: str,
+        on_saved: Callable[[], None],
+    ) -> None:
+        saved, calls = 0, self.calls[record.case]
+
+        def save() -> None:
+            self.journal.add(record.with_report(auditor.finish(unchecked)))
+            on_saved()
+
+        def save_news() -> None:
+            nonlocal saved
+            if (found := len(auditor.finish(None).failures)) > saved:
+                saved = found
+                save()
+
+        auditor.on_finding = save_news
+        record.audited, record.checked = len(calls.to_audit), len(calls.to_check)
+        record.torch, record.ran_on = str(torch_version()), devices.name_of(calls.kept[0].device)
+        for index, (call, test) in enumerate(calls.to_audit + calls.to_check):
+            options: dict[str, object] = {"blame": blame, "device": call.device}
+            options |= {"graph_breaks": "any"} if isinstance(call.op, FunctionOp) else {}
+            (spec,) = parse_options(lambda: (), options, extra=())
+            auditor.audit(
+                self._as_used(call), spec, f"the call from {test}", index < record.audited
+            )
+        save()
 
     def _as_used(self, call: FrozenCall) -> FrozenCall:
         """Weights require grad by default. That asks for a formula only if a test went backward."""
         return call if call.op.name() in self._differentiated else replace(call, grads=())
 
 
-def _is_registered(op: Op) -> bool:
+def _is_callable(op: Op | FunctionOp) -> bool:
+    if isinstance(op, FunctionOp):
+        return True
     return op.name() in ops_in(op.namespace) and find_op(op.name().replace("::", ".")) is op
 
 

@@ -1,7 +1,7 @@
 """Finds the elements that a kernel skips at some sizes, as `n // BLOCK` blocks do."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 import torch
@@ -12,9 +12,11 @@ from harness.auditing.guess import Guess
 from harness.capture.frozen_call import FrozenCall, Tensors
 from harness.checks.contracts import rules
 from harness.checks.contracts.rules import breach
-from harness.compare.values import differing, has_arithmetic, widened
-from harness.model.findings import Finding
-from harness.subjects.op_call import Forward, argument_path
+from harness.compare.values import differing, has_arithmetic, is_inexact, widened
+from harness.model.outcome import Outcome
+from harness.model.raising import UserCodeError
+from harness.model.unchecked import Unchecked
+from harness.subjects.eager_op_call import Forward, argument_path
 
 _REMEDY = (
     "Round the number of blocks up and mask the last, or refuse the sizes that the kernel cannot "
@@ -22,17 +24,24 @@ _REMEDY = (
 )
 
 
-def tail_breaches(given: FrozenCall, guess: Guess) -> Iterator[Finding]:
-    """What the kernel reaches in the given call, it must reach at the other size."""
+def check_tails(given: FrozenCall, guess: Guess) -> Outcome:
+    """Checks that the kernel reaches at the other size what it reaches in the given call."""
     # A softmax or a norm over so few elements may well not depend on them.
     if not guess.is_surely_valid or (guess.size or 0) < 3:
-        return
-    with suppress(Exception):  # It may refuse the values that this tries.
+        return Outcome()
+    try:
         before, after = (_results(each) for each in (given, guess.call))
-        if before.keys() == after.keys() and _follow(before, after, given, guess):
-            skipped = _skipped(guess.call, guess.paths)
-            for what in [each for each in skipped if each not in _skipped(given, guess.paths)][:1]:
-                yield breach(guess.call, rules.TAIL, "", f"{what} at some sizes", _REMEDY)
+        if before.keys() != after.keys() or not _follow(before, after, given, guess):
+            return Outcome()
+        new = [
+            x for x in _skipped(guess.call, guess.paths) if x not in _skipped(given, guess.paths)
+        ]
+    except UserCodeError as error:
+        text = f"Whether {given.name} skips elements at some sizes was not checked: with a large"
+        return Outcome([], [Unchecked("contract", f"{text} last element, it raises {error}")])
+    return Outcome(
+        [breach(guess.call, rules.TAIL, "", f"{x} at some sizes", _REMEDY) for x in new[:1]]
+    )
 
 
 def _follow(before: Tensors, after: Tensors, given: FrozenCall, guess: Guess) -> bool:
@@ -78,7 +87,9 @@ def _skipped(call: FrozenCall, resized: Sequence[str]) -> list[str]:
             found.append(f"leaves a part of `{path}` unwritten")
     if Forward.of(call).has_drawn:  # Dropout skips elements by chance.
         return found
-    floats = [x for x in resized if call.views[x].dtype.is_floating_point]
+    floats = [
+        x for x in resized if (dtype := call.views[x].dtype).is_floating_point and is_inexact(dtype)
+    ]
     read = [path for path in floats if path not in call.mutated]
     if read and plain and _ignores_last(call, read, plain):
         found.append(f"ignores the last element of `{read[0]}`")
@@ -98,7 +109,7 @@ def _ignores_last(call: FrozenCall, paths: Sequence[str], plain: Tensors) -> boo
 
     if shows(1) or shows(-1):
         return False
-    with suppress(Exception):  # It may refuse NaN.
+    with suppress(UserCodeError):  # It may refuse NaN.
         return not shows(math.nan)  # Only NaN survives a weight that has underflowed to zero.
     return True
 

@@ -15,13 +15,16 @@ from harness.capture.frozen_call import FrozenCall, Tensors
 from harness.capture.function_op import FunctionOp
 from harness.checks.contracts import rules
 from harness.checks.contracts.formula_rules import is_on_purpose
-from harness.checks.contracts.rules import Contracts, breach
-from harness.compare.agreement import Agreement, Side
+from harness.checks.contracts.rules import breach
+from harness.checks.judge import judge
+from harness.checks.policies import SAME_VALUES
 from harness.compare.snapshot import Call, Snapshot
 from harness.compare.tolerance import Tolerance
-from harness.model.errors import first_line
+from harness.model.outcome import Outcome
+from harness.model.raising import UserCodeError, harness_code, users_code
 from harness.model.unchecked import Unchecked
-from harness.subjects.op_call import argument_path
+from harness.subjects.eager_op_call import argument_path
+from harness.subjects.subject import Subject
 
 _MOST_ALONE = 4
 _REMEDY = "Move each argument's batch dimension, which may be None, and return the results' own."
@@ -35,34 +38,34 @@ def has_rule(call: FrozenCall) -> bool:
     return has_vmap_rule(call.op)
 
 
-def check_vmap(call: FrozenCall, tolerance: Tolerance) -> Contracts:
-    call, found = replace(call, grads=()), Contracts()
+def check_vmap(call: FrozenCall, tolerance: Tolerance) -> Outcome:
+    call, found = replace(call, grads=()), Outcome()
     for dims in _batchings(call):
         where = f"with {listed(dims)} batched at {'0' if 0 in dims.values() else 'the end'}"
         loop, rule = (
-            _side(name, call, dims, how) for name, how in (("loop", _loop), ("vmap", _vmap))
+            _Batched(name, call, dims, how) for name, how in (("loop", _loop), ("vmap", _vmap))
         )
         try:
             _ = loop.calls
-        except Exception as error:
+        except UserCodeError as error:
             text = f"The vmap rule of {call.name} was not checked {where}: a loop raises"
-            found.unchecked.append(Unchecked("variant", f"{text} {first_line(error)}"))
+            found.unchecked.append(Unchecked("variant", f"{text} {error}"))
             continue
         try:
-            if other := next(Agreement(loop, rule, tolerance).disagreements(), None):
+            for other in judge(loop, rule, SAME_VALUES, tolerance).findings[:1]:
                 headline = "has a vmap rule that does not agree with a loop"
-                details = f"Under vmap {where}, {other}", *other.details
-                found.breaches.append(
+                details = f"Under vmap {where}, {other.headline}", *other.details
+                found.findings.append(
                     breach(call, rules.VMAP, "values", headline, _REMEDY, *details)
                 )
-        except Exception as error:
-            said = f"raises {where}: {first_line(error)}"
-            if is_on_purpose(error):
+        except UserCodeError as error:
+            said = f"raises {where}: {error}"
+            if is_on_purpose(error.error):
                 found.unchecked.append(Unchecked("variant", f"The vmap rule of {call.name} {said}"))
             else:
                 headline = f"has a vmap rule that {said}"
-                found.breaches.append(breach(call, rules.VMAP, "raises", headline, _REMEDY))
-    return Contracts(rules.distinct(found.breaches), found.unchecked)
+                found.findings.append(breach(call, rules.VMAP, "raises", headline, _REMEDY))
+    return Outcome(rules.distinct(found.findings), found.unchecked)
 
 
 def _batchings(call: FrozenCall) -> Iterator[_Dims]:
@@ -75,25 +78,33 @@ def _batchings(call: FrozenCall) -> Iterator[_Dims]:
             yield {path: len(call.views[path].shape) or 0 for path in chosen}
 
 
-def _side(name: str, call: FrozenCall, dims: _Dims, how: Callable[..., Tensors]) -> Side:
-    sizes = {size for view in call.views.values() for size in view.shape}
-    batch = next(size for size in range(2, len(sizes) + 3) if size not in sizes)
+class _Batched(Subject):
+    """A batch of calls like the given one, made by `how`."""
 
-    def run(mode: EveryOp) -> list[Call]:
-        tensors = call.tensors()
-        batched = {path: _batch_of(tensors[path], batch, dim) for path, dim in dims.items()}
+    def __init__(
+        self, name: str, call: FrozenCall, dims: _Dims, how: Callable[..., Tensors]
+    ) -> None:
+        super().__init__(name)
+        self._call, self._dims, self._how = call, dims, how
+
+    def run(self, mode: EveryOp) -> list[Call]:
+        call, tensors = self._call, self._call.tensors()
+        sizes = {size for view in call.views.values() for size in view.shape}
+        batch = next(size for size in range(2, len(sizes) + 3) if size not in sizes)
+        batched = {path: _batch_of(tensors[path], batch, dim) for path, dim in self._dims.items()}
 
         def function(own: Tensors) -> Tensors:
-            args, kwargs = call.bind({**tensors, **own})
-            results = leaves_by_path(call.op(*args, **kwargs), "output").items()
-            return {path: each for path, each in results if isinstance(each, torch.Tensor)}
+            with harness_code():
+                args, kwargs = call.bind({**tensors, **own})
+                with users_code():
+                    result = call.op(*args, **kwargs)
+                results = leaves_by_path(result, "output").items()
+                return {path: each for path, each in results if isinstance(each, torch.Tensor)}
 
         with torch.no_grad(), call.autocasting(), mode:
-            results = how(function, batched, dims)
+            results = self._how(function, batched, self._dims)
         results |= {argument_path(path): batched[path] for path in call.mutated}
         return [Call(Snapshot(), Snapshot.of(results.items()), set(results))]
-
-    return Side(name, run)
 
 
 def _batch_of(tensor: torch.Tensor, batch: int, dim: int) -> torch.Tensor:
@@ -111,10 +122,12 @@ def _loop(function: Callable[[Tensors], Tensors], batched: Tensors, dims: _Dims)
         results.append(function(own))
         for entry, each in zip(entries, own.values(), strict=True):
             entry.copy_(each)
-    return {path: torch.stack([each[path] for each in results]) for path in results[0]}
+    with users_code():  # Their sizes may depend on the data.
+        return {path: torch.stack([each[path] for each in results]) for path in results[0]}
 
 
 def _vmap(function: Callable[[Tensors], Tensors], batched: Tensors, dims: _Dims) -> Any:
     # vmap wants a result, though the op may only write.
     first = next(iter(dims))
-    return torch.vmap(lambda own: (function(own), own[first]), in_dims=(dims,))(batched)[0]
+    with users_code():
+        return torch.vmap(lambda own: (function(own), own[first]), in_dims=(dims,))(batched)[0]

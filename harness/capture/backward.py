@@ -3,8 +3,9 @@
 import functools
 import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
 
 import torch
 
@@ -14,6 +15,7 @@ from harness._torch.tensors import as_tangent, is_replicated, with_parts
 from harness.compare.leaves import outermost
 from harness.compare.snapshot import GRADIENT
 from harness.compare.values import is_inexact
+from harness.model.raising import UserCodeError, harness_code, users_code
 
 # autograd's own refusals. They mean that the program is not for training, in eager either.
 _FORWARD_ONLY = re.compile(
@@ -25,12 +27,37 @@ _FORWARD_ONLY = re.compile(
 Under = Callable[[], AbstractContextManager[object]]
 
 
-class ForwardOnlyError(Exception):
-    """autograd cannot go through this program. The message is its reason."""
+class BackwardError(UserCodeError):
+    """The backward pass itself raised, not the harness's work around it."""
 
 
-class BackwardError(Exception):
-    """The backward pass itself raised, not the harness's work around it. The cause is chained."""
+def run_backward(
+    cotangents: Sequence[tuple[torch.Tensor, torch.Tensor]],
+    leaves: Mapping[str, torch.Tensor],
+    under: Under = nullcontext,
+    retains_graph: bool = False,
+    only_these: bool = False,
+) -> dict[str, torch.Tensor | None]:
+    """Sends each cotangent back from its root, and returns what reaches the leaves, by path.
+
+    Every `.grad` is left as it was. With `only_these`, no other leaf is touched at all.
+    """
+    roots = [root for root, _ in cotangents]
+    reached = [*leaves.values(), *([] if only_these else _leaves_behind(roots))]
+    earlier = [(leaf, leaf.grad) for leaf in reached]
+    options: dict[str, Any] = {"inputs": list(leaves.values())} if only_these else {}
+    try:
+        for leaf in reached:
+            leaf.grad = None
+        if roots:
+            device = "cuda" if any(each.is_cuda for each in roots) else "cpu"
+            with under(), users_code(BackwardError), waiting_for(device):
+                grads = [each for _, each in cotangents]
+                torch.autograd.backward(roots, grads, retains_graph, **options)
+        return {path: leaf.grad for path, leaf in leaves.items()}
+    finally:
+        for leaf, grad in earlier:
+            leaf.grad = grad
 
 
 class Backward:
@@ -57,24 +84,11 @@ class Backward:
     def run(
         self, roots: Mapping[str, torch.Tensor], under: Under, retains_graph: bool
     ) -> dict[str, torch.Tensor]:
-        """The gradients, by path. Every `.grad` is left as it was."""
-        reached = [*self.leaves.values(), *_leaves_behind(roots.values())]
-        earlier = [(leaf, leaf.grad) for leaf in reached]
-        try:
-            for leaf in reached:
-                leaf.grad = None
-            if roots:
-                starts = {path: _dense(root) for path, root in roots.items()}
-                cotangents = [_cotangent(root, path, self._seed) for path, root in starts.items()]
-                with under():
-                    _backward(list(starts.values()), cotangents, retains_graph)
-            return {
-                path + GRADIENT: dense_gradient(leaf, leaf.grad)
-                for path, leaf in self.leaves.items()
-            }
-        finally:
-            for leaf, grad in earlier:
-                leaf.grad = grad
+        """Returns the gradients for seeded cotangents, by path."""
+        starts = {path: _dense(root) for path, root in roots.items()}
+        cotangents = [(root, _cotangent(root, path, self._seed)) for path, root in starts.items()]
+        found = run_backward(cotangents, self.leaves, under, retains_graph)
+        return {path + GRADIENT: dense_gradient(x, found[path]) for path, x in self.leaves.items()}
 
     @contextmanager
     def gathering(self) -> Iterator[None]:
@@ -82,7 +96,7 @@ class Backward:
 
         def add(path: str, grad: torch.Tensor | None) -> None:
             if grad is not None:
-                with without_modes():
+                with without_modes(), harness_code():
                     earlier, grad = self._gathered.get(path), grad.detach()
                     self._gathered[path] = grad.clone() if earlier is None else earlier + grad
 
@@ -97,16 +111,6 @@ class Backward:
         return {
             path + GRADIENT: dense_gradient(x, found.get(path)) for path, x in self.leaves.items()
         }
-
-
-def _backward(roots: list[torch.Tensor], cotangents: list[torch.Tensor], retains: bool) -> None:
-    try:
-        with waiting_for("cuda" if any(each.is_cuda for each in roots) else "cpu"):
-            torch.autograd.backward(roots, cotangents, retain_graph=retains)
-    except Exception as error:
-        if is_forward_only(error):
-            raise ForwardOnlyError(str(error).partition("\n")[0]) from error
-        raise BackwardError from error
 
 
 def is_forward_only(error: BaseException) -> bool:

@@ -25,6 +25,7 @@ from harness.capture.function_op import FunctionOp
 from harness.compare.memory import copy_into, equal
 from harness.compare.snapshot import Snapshot, View, whole_elements
 from harness.graphs.canonical import display_op_name
+from harness.model.raising import users_code
 
 Tensors = dict[str, torch.Tensor]  # By path: `out`, `caches[1]`.
 
@@ -87,7 +88,7 @@ class FrozenCall:
             tensors[path] = _computed(tensors[path], tensors[path].clone().requires_grad_())
         versions = {path: version(each) for path, each in tensors.items()}
         args, kwargs = self.bind(tensors)
-        with self.autocasting(), torch.set_grad_enabled(bool(self.op.autograd_class)):
+        with self.autocasting(), torch.set_grad_enabled(bool(self.op.autograd_class)), users_code():
             self.op(*args, **kwargs)
         after = Snapshot.of(tensors.items())
         for path, view in self.views.items():

@@ -6,32 +6,34 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from harness._torch.compiler.capture import Capture, capturing
 from harness._torch.compiler.settings import is_compiled, overridden
 from harness._torch.isolation import dispatch_state_restored, isolated
 from harness._torch.triton.interpreter import interpreting_triton
 from harness.checks.contracts import rules
-from harness.checks.differences import find_differences
-from harness.checks.sharing import run_or_serve, shared_reference
+from harness.checks.judge import find_differences
+from harness.checks.sharing import run_or_serve, shared_eager_run
 from harness.checks.side_effects import EFFECT, unwatched
 from harness.checks.verdict import CellResult
 from harness.engine.arguments import Arguments
 from harness.engine.call_recorder import UnrepeatableInputsError
 from harness.engine.cell import Cell, Compiled, Expectation
-from harness.engine.crashes import compiled_crash, death
+from harness.engine.crashes import cell_death, compiled_crash
 from harness.engine.play import Observation, PlayError, play
 from harness.engine.survey import survey
-from harness.execute import safest_executor, start_compiler
-from harness.execute.executor import Died, Unsent
+from harness.execute.choosing import safest_executor, start_compiler
+from harness.execute.trials import Trial, run_trial
 from harness.graphs.compilation import Printout
 from harness.graphs.parse import UnreadableGraphError
 from harness.model.errors import NotApplicableError, display_path, first_line
 from harness.model.findings import Finding, paragraph
+from harness.model.outcome import Outcome
 from harness.model.report import INTERPRETED, REPLAYED, TRITON_NOTES, count
 from harness.model.unchecked import Unchecked
 from harness.runners.runner import Settings
-from harness.subjects.eager_cell import run_reference
+from harness.subjects.eager_cell import run_eager
 from harness.system.heap import collecting_only_new_objects, with_room_for_frames
 
 
@@ -49,30 +51,33 @@ def run_cell_safely(cell: Cell, breaches: Sequence[Finding]) -> CellResult:
         result = CellResult(unchecked=[Unchecked("not_run", why)])
         return result.judged(cell.mode, breaches, cell.known_bugs)
     executor.warm_up(start_compiler, cell.runner.may_use_inductor)
-    answer = executor.run(run)
-    if not (executor.copies_process or isinstance(answer, Died)):
+    outcome = run_trial(cell_trial(run), executor)
+    if outcome.value and not executor.copies_process:
         # A new process has imported the case's modules, but knows nothing of what ran since.
-        broken = next((each for each in answer.findings if each.at_fault == "case"), None)
+        broken = next((each for each in outcome.value.findings if each.at_fault == "case"), None)
         if broken and not breaches and _runs_in_eager(cell):
-            answer = Unsent(f"It needs a process of its own, and there {broken.observed}")
-    return result_or_death(cell, answer, breaches)
+            why = f"It needs a process of its own, and there {broken.observed}"
+            outcome = Outcome.not_checked(why)
+    return result_of(cell, outcome, breaches)
 
 
 def _runs_in_eager(cell: Cell) -> bool:
     with interpreting_triton(cell.spec.device), isolated():
-        return not isinstance(run_reference(cell), Finding)
+        return not isinstance(run_eager(cell), Finding)
 
 
-def result_or_death(
-    cell: Cell, answer: CellResult | Died, breaches: Sequence[Finding] = ()
-) -> CellResult:
-    if not isinstance(answer, Died):
-        return answer
-    if isinstance(answer, Unsent):
-        result = CellResult(skipped=answer.how, unchecked=[Unchecked("not_run", answer.how)])
-        return result.judged(cell.mode, breaches, cell.known_bugs if breaches else [])
-    found = [*breaches, death(answer)]
-    return CellResult().judged(cell.mode, found, cell.known_bugs)
+def cell_trial(run: Callable[[], CellResult]) -> Trial[CellResult]:
+    return Trial(lambda: Outcome(value=run()), cell_death)
+
+
+def result_of(cell: Cell, outcome: Outcome[Any], breaches: Sequence[Finding] = ()) -> CellResult:
+    """Returns the result that a cell's trial has brought, or makes one of how it ended."""
+    if isinstance(outcome.value, CellResult):
+        return outcome.value
+    if outcome.reason:
+        marks = cell.known_bugs if breaches else []
+        return CellResult.not_run(outcome.reason).judged(cell.mode, breaches, marks)
+    return CellResult().judged(cell.mode, [*breaches, *outcome.findings], cell.known_bugs)
 
 
 def run_cell(cell: Cell, breaches: Sequence[Finding] = (), shares: bool = False) -> CellResult:
@@ -82,8 +87,8 @@ def run_cell(cell: Cell, breaches: Sequence[Finding] = (), shares: bool = False)
     """
     with collecting_only_new_objects(), interpreting_triton(cell.spec.device) as triton, isolated():
         # What Triton's interpreter notes in a run is part of that cell's verdict.
-        shared = functools.partial(shared_reference, may_keep=lambda: not triton.launches)
-        run = _CellRun(cell, shared if shares else run_reference)
+        shared = functools.partial(shared_eager_run, may_keep=lambda: not triton.launches)
+        run = _CellRun(cell, shared if shares else run_eager)
         found, reason = [], ""
         try:
             found = run.findings()
@@ -91,8 +96,7 @@ def run_cell(cell: Cell, breaches: Sequence[Finding] = (), shares: bool = False)
             reason = str(error)
     reason = (triton.unsound and f"{triton.unsound}, so this needs a GPU.") or reason
     if reason := cell.consensus.first(reason):
-        skipped = CellResult(skipped=reason, unchecked=[Unchecked("not_run", reason)])
-        return skipped.judged(cell.mode, breaches, [])
+        return CellResult.not_run(reason).judged(cell.mode, breaches, [])
     result, overruns = run.result, map(rules.triton_overrun, sorted(triton.overruns))
     if triton.launches:
         result.triton = result.triton or INTERPRETED
@@ -148,7 +152,7 @@ class _CellRun:
         if self.cell.consensus.any(stop and stop.at_fault == "setup"):
             return [stop] if stop else []
         differences = find_differences(self.cell, eager, self.seen)
-        found = differences.found
+        found = differences.findings
         self.result.notes += differences.notes
         self.result.unchecked += differences.unchecked
         if stop:

@@ -3,17 +3,18 @@
 import difflib
 import functools
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from harness.checks.cache_keys import blind_spots
-from harness.checks.cell_run import result_or_death, run_cell, run_cell_safely
+from harness.checks.cell_run import cell_trial, result_of, run_cell, run_cell_safely
 from harness.checks.verdict import CellResult
 from harness.engine.cell import Cell
-from harness.execute.executor import Unsent
 from harness.execute.spawning import SpawnExecutor
+from harness.execute.trials import run_trial
 from harness.graphs.compilation import FX_CACHE, Compilation, Lookup
 from harness.model.findings import Finding
+from harness.model.outcome import Outcome
 from harness.model.report import REPLAYED
 from harness.model.unchecked import Unchecked
 from harness.runners.runner import Suspect
@@ -22,6 +23,7 @@ from harness.runners.stock import CACHE
 _WARM = "The process that filled the cache is right, and so is this one with an empty cache."
 _ELSEWHERE = "Only a second process gets this wrong, and it does so with an empty cache too."
 _WIDTH = 160
+_Run = Callable[[Cell, Sequence[Finding]], CellResult]
 
 
 @functools.cache
@@ -29,10 +31,14 @@ def _second_process() -> SpawnExecutor:
     return SpawnExecutor()
 
 
-def run_and_restart(cell: Cell, breaches: Sequence[Finding]) -> CellResult:
+def run_with_restart(
+    cell: Cell, breaches: Sequence[Finding] = (), run: _Run = run_cell
+) -> CellResult:
+    """Runs the cell with `run`, or in two processes if its runner restarts."""
+    if not cell.runner.restarts:
+        return run(cell, breaches)
     if cell.consensus.is_shared:
-        why = "`restart` starts a second process, which ranks do not have."
-        return CellResult(skipped=why, unchecked=[Unchecked("not_run", why)])
+        return CellResult.not_run("`restart` starts a second process, which ranks do not have.")
     marks = [(replace(bug, strict=False), [cell.mode]) for bug in cell.known_bugs]
     lenient = replace(cell, spec=replace(cell.spec, known_bugs=marks))
     with tempfile.TemporaryDirectory() as folder:
@@ -72,16 +78,14 @@ def _restart(cell: Cell, cold: CellResult) -> None:
 def _run_elsewhere(cell: Cell) -> CellResult:
     # The first process has judged the graphs, which a hit does not log.
     there = replace(cell, spec=replace(cell.spec, expectations=[]))
-    answer = _second_process().run(functools.partial(run_cell, there))
-    if isinstance(answer, CellResult):
-        if answer.findings:
-            _second_process().close()  # Wrong code may have harmed it.
+    outcome = run_trial(cell_trial(functools.partial(run_cell, there)), _second_process())
+    if found := outcome.value and outcome.value.findings:
+        _second_process().close()  # Wrong code may have harmed it.
         # It has imported the case's modules, but knows nothing of what ran since.
-        if broken := next((each for each in answer.findings if each.at_fault == "case"), None):
-            answer = Unsent(
-                f"It needs a second process, and there {broken.observed or broken.headline}"
-            )
-    return result_or_death(cell, answer)
+        if broken := next((each for each in found if each.at_fault == "case"), None):
+            why = f"It needs a second process, and there {broken.observed or broken.headline}"
+            outcome = Outcome.not_checked(why)
+    return result_of(cell, outcome)
 
 
 def _misses(cold: Sequence[Compilation], warm: Sequence[Compilation]) -> Iterator[str]:

@@ -9,12 +9,12 @@ from harness.compare.memory import holds_large_copies
 from harness.engine.cell import Cell
 from harness.engine.play import Observation
 from harness.model.findings import Finding
-from harness.subjects.eager_cell import run_reference
+from harness.subjects.eager_cell import run_eager
 
 SERVED = "served"  # The key of a cell's result in `latest`.
 
 
-def shared_reference(cell: Cell, may_keep: Callable[[], bool]) -> Observation | Finding:
+def shared_eager_run(cell: Cell, may_keep: Callable[[], bool]) -> Observation | Finding:
     scenario, kept = cell.scenario, cell.shared.latest()
     grad = scenario.inference, scenario.no_backward
     key: Hashable = id(cell.spec.inputs), len(scenario.calls), scenario.cuda_graphs, grad
@@ -23,7 +23,7 @@ def shared_reference(cell: Cell, may_keep: Callable[[], bool]) -> Observation | 
         scenario.steps.update(steps)
         assert isinstance(eager, Observation)
         return eager
-    eager = run_reference(cell)
+    eager = run_eager(cell)
     is_unfit = isinstance(eager, Finding) or holds_large_copies() or not may_keep()
     if cell.spec.sharing and not cell.consensus.any(is_unfit):
         kept[key] = eager, dict(scenario.steps), cell.spec.inputs  # So that its id stays its own.

@@ -1,15 +1,16 @@
 """What a call does besides computing: the ops that it calls for their effect, and its draws."""
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from harness._torch.ops.kernels import can_be_watched
 from harness._torch.ops.library import Op, has_registered_effect
 from harness.capture.state import State
-from harness.compare.snapshot import Call
+from harness.compare.snapshot import Call, Snapshot
 from harness.graphs.canonical import display_op_name
 from harness.model.findings import Finding
+from harness.model.outcome import Outcome
 from harness.model.report import count
 from harness.model.unchecked import Unchecked
 
@@ -72,9 +73,8 @@ def _blaming(finding: Finding, op: Op) -> Finding:
     return replace(finding, subject=name, op=name, remedy=DECLARE)
 
 
-def generator_differences(
-    eager: Call, compiled: Call, state: State, may_compile: bool
-) -> Iterator[Finding | Unchecked]:
+def generator_differences(eager: Call, compiled: Call, state: State, may_compile: bool) -> Outcome:
+    outcome = Outcome()
     for name, (start, expected) in eager.generators.items():
         actual = compiled.generators.get(name, (start, expected))[1]
         # A backend may draw numbers of its own while it compiles.
@@ -82,14 +82,16 @@ def generator_differences(
             continue
         if state.has_idle_draws and (actual != start or not state.draws):
             text = f"{name}'s generator: the case draws numbers that it does not use."
-            yield Unchecked("state", f"The progress of {text}")
+            outcome.unchecked.append(Unchecked("state", f"The progress of {text}"))
             continue
         how = "is left elsewhere than in eager, so later draws differ"
         if start in (actual, expected):
             how = "moves only when compiled"
         if start == actual:
             how = "does not move when compiled, so the next call draws the same numbers again"
-        yield Finding("mutation", GENERATOR, f"{name}'s random generator {how}", subject=name)
+        headline = f"{name}'s random generator {how}"
+        outcome.findings.append(Finding("mutation", GENERATOR, headline, subject=name))
+    return outcome
 
 
 def unwatched(state: State) -> Iterator[Unchecked]:
@@ -97,3 +99,17 @@ def unwatched(state: State) -> Iterator[Unchecked]:
         if not can_be_watched(op):
             text = f"The calls of {display_op_name(op.name())}, which has an effect, can't be seen."
             yield Unchecked("effect", text)
+
+
+def lost_effects(
+    eager: Sequence[tuple[Op, str]], compiled: Sequence[tuple[Op, str]], state: State
+) -> Iterator[Finding]:
+    """Compares the calls of the ops that are made for their effect alone."""
+
+    def as_call(kernels: Sequence[tuple[Op, str]]) -> Call:
+        named = [
+            (display_op_name(op.name()), words) for op, words in kernels if op in state.effects
+        ]
+        return Call(Snapshot(), Snapshot(), set(), effects=named)
+
+    return effect_differences(as_call(eager), as_call(compiled), state)

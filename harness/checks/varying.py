@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 
 from harness._torch.isolation import isolated
 from harness._torch.triton.interpreter import interpreting_triton
-from harness.checks.cell_run import result_or_death, run_cell
+from harness.checks.cell_run import cell_trial, result_of, run_cell
 from harness.checks.contracts import rules
 from harness.checks.contracts.of_case import check_contracts
-from harness.checks.differences import find_differences
+from harness.checks.judge import find_differences
 from harness.checks.verdict import CellResult
 from harness.compare.comparison import OUTSIDE_VIEW
 from harness.compare.memory import equal
@@ -18,9 +18,10 @@ from harness.engine.cell import Cell, Shared
 from harness.engine.play import Observation, PlayError
 from harness.engine.survey import survey
 from harness.engine.variants import OVERLAP, Change, Variant, overlaps, single_variants, unchanged
-from harness.execute import safest_executor, start_compiler
-from harness.execute.executor import Died, Unsent
+from harness.execute.choosing import safest_executor, start_compiler
+from harness.execute.trials import Trial, run_trial
 from harness.model.errors import first_line
+from harness.model.outcome import Outcome
 
 _TIMEOUT = 120  # Seconds, for eager. With other values, a loop may never end.
 
@@ -75,14 +76,10 @@ def _candidates(cell: Cell) -> list[Variant]:
 
 def _refusal(cell: Cell, variant: Variant) -> str:
     """Why the variant is not for this case, if it is not. It may kill the process that asks."""
-    answer = safest_executor().run(lambda: _try_in_eager(cell, variant), _TIMEOUT)
-    if isinstance(answer, Unsent):
-        return answer.how.removesuffix(".")
-    return (
-        f"in eager, its process {answer.how}"
-        if isinstance(answer, Died)
-        else cell.consensus.first(answer)
-    )
+    outcome = run_trial(Trial(lambda: Outcome(value=_try_in_eager(cell, variant))), None, _TIMEOUT)
+    if outcome.reason:
+        return f"in eager: {outcome.reason.removesuffix('.')}"
+    return cell.consensus.first(outcome.value or "")
 
 
 def _try_in_eager(cell: Cell, variant: Variant) -> str:
@@ -100,7 +97,7 @@ def _try_in_eager(cell: Cell, variant: Variant) -> str:
         if not variant.keeps_values or cell.consensus.any(cell.scenario.state.draws):
             return ""
         plain = with_calls(cell, [], "")
-        for each in find_differences(plain, plain.play_eager(), seen[0]).found:
+        for each in find_differences(plain, plain.play_eager(), seen[0]).findings:
             if each.kind in ("output", "mutation", "gradient") and each.code != OUTSIDE_VIEW:
                 return (
                     f"eager itself gives another `{each.subject}`, as if a kernel ignored layouts"
@@ -122,7 +119,7 @@ def run_variant(cell: Cell) -> CellResult:
     """Runs what `with_calls` has made. A broken contract counts if the cell is wrong too."""
 
     def task() -> CellResult:
-        breaches = check_contracts(cell).breaches
+        breaches = check_contracts(cell).findings
         if wild := next((each for each in breaches if each.code in rules.OUT_OF_BOUNDS), None):
             return CellResult(skipped=f"it could corrupt memory: {wild.headline}")
         result = run_cell(cell)
@@ -133,4 +130,4 @@ def run_variant(cell: Cell) -> CellResult:
         return result.judged(cell.mode, [*breaches, *result.findings], cell.known_bugs)
 
     safest_executor().warm_up(start_compiler, cell.runner.may_use_inductor)
-    return result_or_death(cell, safest_executor().run(task))
+    return result_of(cell, run_trial(cell_trial(task)))

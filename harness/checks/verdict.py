@@ -34,6 +34,10 @@ class CellResult:
     argument_order: Sequence[str] = ()
     suspect: Suspect | None = None  # Where the run itself has shown the stage.
 
+    @classmethod
+    def not_run(cls, reason: str) -> CellResult:
+        return cls(skipped=reason, unchecked=[Unchecked("not_run", reason)])
+
     @property
     def findings(self) -> list[Finding]:
         """The findings that no known bug covers, worst kind first."""

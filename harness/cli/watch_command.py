@@ -14,16 +14,14 @@ from pathlib import Path
 
 from harness.goldens.updating import record_goldens
 from harness.goldens.watch_goldens import golden_file
-from harness.model.errors import display_path
 from harness.model.unchecked import POLICIES
 from harness.model.watch_options import WatchOptions, number_or_all
-from harness.reporting.causes import group_cells
 from harness.reporting.data import report_data
-from harness.reporting.report_files import why_unwritable, write_report
+from harness.reporting.report_files import why_unwritable, write_reports
 from harness.reporting.watch_lines import sections
 from harness.reporting.watched_run import WatchedRun, variables_for_children
+from harness.results.journal import Journal
 from harness.system.files import unused_folder
-from harness.system.journal import read_journals
 
 _PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 
@@ -62,6 +60,7 @@ def watch(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> int
     run = WatchedRun(arguments.unchecked == "fail", shlex.join(["harness", *sys.argv[1:]]))
     reproducers = arguments.repro or unused_folder()
     with tempfile.TemporaryDirectory(prefix="harness-watch-", ignore_cleanup_errors=True) as folder:
+        journal = Journal.create(Path(folder))
         options = WatchOptions(
             folder,
             str(Path(reproducers).absolute()),
@@ -78,7 +77,7 @@ def watch(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> int
             parser.error(f"cannot run {command[0]}: {error.strerror}")
         with _passing_signals_to(process):
             status = process.wait()
-        run.add(read_journals(Path(folder)))
+        run.read(journal)
     if options.goldens and not status:  # A program that has failed has not compiled all.
         tests = {*run.recordings, *(each.test for each in run.records)}
         update = run.judge_golden(name, tests, golden, arguments.update_goldens)
@@ -137,14 +136,9 @@ def _report(
     width = shutil.get_terminal_size().columns
     for title, lines in sections(run, width, arguments.verbose):
         print(f" {title} ".center(width, "="), *lines, sep="\n", file=sys.stderr)
-    cells = run.cells()
-    for path in reports:
-        data = report_data(cells, group_cells(cells), arguments.update_goldens, status)
-        try:
-            write_report(path, data | {"watch": run.summary()})
-        except OSError as error:
-            print(f"Cannot write the report {path}: {error.strerror}.", file=sys.stderr)
-            status = status or 1
-        else:
-            print(f"report: {display_path(path)}", file=sys.stderr)
-    return status
+    if not reports:
+        return status
+    data = report_data(run.cells(), arguments.update_goldens, status) | {"watch": run.summary()}
+    written, errors = write_reports(reports, data)
+    print(*errors, *written, sep="\n", file=sys.stderr)
+    return status or int(bool(errors))

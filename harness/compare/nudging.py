@@ -20,6 +20,7 @@ from harness._torch.precision import product_step
 from harness.compare.memory import slabs
 from harness.compare.overlap import span
 from harness.compare.values import few_unequal, is_inexact, step_of
+from harness.model.raising import UserCodeError, users_code
 
 # Ops that move, select or compare numbers. One that is missing here only adds noise.
 _EXACT = re.compile(
@@ -106,7 +107,7 @@ class Nudging:
         move = self._mover(call, of_operands=True, times=1 if weight is None else 2**0.5)
         result = call.run(*call.changed(lambda each: move(each) if id(each) in movable else each))
         if decomposes and not written:
-            with suppress(Exception):  # Not every decomposition works outside the compiler.
+            with suppress(UserCodeError):  # Not every decomposition works outside the compiler.
                 self._add_inner_noise(call, result)
         move = self._mover(call, of_operands=False)
         for each in _new_floats(call, result):
@@ -122,12 +123,14 @@ class Nudging:
         """Adds what rounding does between the op's parts. A wrong decomposition cancels out."""
         if (parts := decomposition_of(call.op)) is None:
             return
-        plain = list(tensors_in(parts(*call.args, **call.kwargs)))
-        with EveryOp(Nudging(self._salts.getrandbits(32), is_nested=True)):
-            noisy = parts(*call.args, **call.kwargs)
-        for real, one, other in zip(tensors_in(result), plain, tensors_in(noisy), strict=True):
-            if is_inexact(real.dtype) and real.shape == one.shape:
-                real.add_((other - one).nan_to_num(0, 0, 0))
+        nudged = EveryOp(Nudging(self._salts.getrandbits(32), is_nested=True))
+        with users_code():
+            plain = parts(*call.args, **call.kwargs)
+            with nudged:
+                noisy = parts(*call.args, **call.kwargs)
+        for real, one, other in zip(*map(tensors_in, (result, plain, noisy)), strict=False):
+            if is_inexact(real.dtype) and real.shape == one.shape == other.shape:
+                real.copy_(_wide(real) + (_wide(other) - _wide(one)).nan_to_num(0, 0, 0))
 
     def _widened(self, call: Dispatched, rough: list[Tensor]) -> Any:
         """Runs the op in float64 too, and rounds that into the results that it really made."""

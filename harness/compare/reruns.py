@@ -14,7 +14,7 @@ from harness.compare.nudging import Nudging
 from harness.compare.snapshot import Call, View
 from harness.compare.values import differing
 from harness.model.consensus import ALONE, Consensus
-from harness.model.errors import first_line
+from harness.model.raising import UserCodeError
 
 _STAGES = (FIRST_RERUNS, 8, 16, 32)
 
@@ -69,8 +69,8 @@ class Reruns:
         problem = ""
         try:
             calls = self.rerun(EveryOp(nudging, fill_with_zeros))
-        except Exception as error:  # A nudged matrix may be singular, for one.
-            problem = first_line(error)
+        except UserCodeError as error:  # A nudged matrix may be singular, for one.
+            problem = str(error)
         has_rounded = nudging and self.consensus.any(nudging.has_rounded)
         for index, noise in enumerate(self._noises(faithful)):
             if noise.attempts != number:

@@ -188,6 +188,11 @@ class Call:
         return self.before.numbers(path) if self.start(path) else None
 
 
+def passes_of(calls: Iterable[Call]) -> list[Call]:
+    """Returns each call, followed by its backward pass if it has one."""
+    return [each for call in calls for each in (call, call.backward) if each]
+
+
 def unstable_bytes(runs: Sequence[Snapshot]) -> Masks:
     masks = {}
     for path, view in runs[0].views.items():

@@ -10,16 +10,18 @@ from harness._torch.compiler import passes
 from harness._torch.compiler.pass_hooks import Pass
 from harness._torch.compiler.passes import Replay, bisect_lowerings, replaying, skipping
 from harness.capture.backward import Under
-from harness.checks.cell_run import result_or_death, run_cell
+from harness.checks.cell_run import cell_trial, result_of, run_cell
 from harness.checks.expectations.compiles import recompile_reason
 from harness.checks.verdict import CellResult
 from harness.compare.elements import ROUNDING
 from harness.diagnose.excerpts import Excerpts
 from harness.diagnose.kernel_blame import blame_kernel
 from harness.engine.cell import Cell
-from harness.execute import safest_executor
-from harness.execute.executor import Died, Executor
+from harness.execute.choosing import safest_executor
+from harness.execute.executor import Executor
+from harness.execute.trials import Trial, run_trial
 from harness.model.findings import DIED, Finding
+from harness.model.outcome import Outcome
 from harness.runners.runner import Runner, Suspect
 from harness.runners.torch_compile import AOT_EAGER, DYNAMO_ALONE
 
@@ -38,7 +40,7 @@ _GENERATED = "Run op by op, Inductor's final graph is right. The code made from 
 _CODEGEN = Suspect(CODEGEN, "code generation", [_GENERATED], ["post_grad"])
 
 
-class Rerun(Enum):
+class RerunVerdict(Enum):
     """How a run with part of the compiler ends. A stage needs a WRONG with it, a RIGHT without."""
 
     RIGHT = "it does what eager does"
@@ -55,28 +57,30 @@ class Locator:
     failed: CellResult
 
     def locate(self) -> Suspect:
-        if habit := blame_kernel(
-            self.cell, self.failed, lambda under: self._again(under) is Rerun.RIGHT
+        if kernel := blame_kernel(
+            self.cell, self.failed, lambda under: self._again(under) is RerunVerdict.RIGHT
         ):
-            return habit
+            return kernel
         if not self.cell.runner.can_skip_passes:
             return self._step_down()
         if not self.cell.runner.may_use_inductor:
             return self._simplest_wrong_runner(self.failed.logged_stages)
         outcome, whole = self._replay(None)
-        if outcome is Rerun.RIGHT:
-            is_shown = self.cell.consensus.any(whole.graphs) and self._again() is Rerun.WRONG
+        if outcome is RerunVerdict.RIGHT:
+            is_shown = self.cell.consensus.any(whole.graphs) and self._again() is RerunVerdict.WRONG
             return self._with_graphs(_CODEGEN) if is_shown else _FLAKY
         ladder, after = self.cell.consensus.pooled(whole.ladder), whole
         for height in reversed(range(len(ladder))):
             without, before = self._replay(ladder[:height])
-            if without is Rerun.RIGHT:
+            if without is RerunVerdict.RIGHT:
                 # The pass may leave a graph that only generated code can run.
                 skipped = functools.partial(skipping, ladder[height])
-                is_shown = outcome is Rerun.WRONG or self._again(skipped) is Rerun.RIGHT
+                is_shown = (
+                    outcome is RerunVerdict.WRONG or self._again(skipped) is RerunVerdict.RIGHT
+                )
                 return self._pass(ladder[: height + 1], before, after) if is_shown else _UNCLEAR
             outcome, after = without, before
-        if outcome is not Rerun.WRONG:
+        if outcome is not RerunVerdict.WRONG:
             return _UNCLEAR
         with replaying([]):
             reached = {"post_grad"} if self.cell.consensus.any(after.graphs) else set()
@@ -87,16 +91,16 @@ class Locator:
         cell, runner = self.cell, self.cell.runner
         if runner.simpler:
             simpler = cell.under(runner.simpler)
-            result = self._run_apart(simpler)
-            if (outcome := self._outcome(result)) is Rerun.WRONG:
+            result = self._run_in_subprocess(simpler)
+            if (outcome := self._outcome(result)) is RerunVerdict.WRONG:
                 return Locator(simpler, result).locate()
-            if outcome is not Rerun.RIGHT:
+            if outcome is not RerunVerdict.RIGHT:
                 return _UNCLEAR
-        if self._again() is not Rerun.WRONG:
+        if self._again() is not RerunVerdict.WRONG:
             return _FLAKY
         if cell.spec.passes and runner.is_exported and runner.may_use_inductor:
             without = replace(cell, spec=cell.spec.without_passes()).under(runner)
-            if self._outcome(self._run_apart(without)) is Rerun.RIGHT:
+            if self._outcome(self._run_in_subprocess(without)) is RerunVerdict.RIGHT:
                 names = ", ".join(cell.spec.passes)
                 return Suspect(
                     PASS,
@@ -132,13 +136,17 @@ class Locator:
 
     def wrong_lowering(self) -> str:
         """The op whose generated code is wrong, or nothing. Each step builds kernels: seconds."""
-        executor = safest_executor()
-        if not (self.cell.runner.generates_code and executor.isolates):
+        executor, runner = safest_executor(), self.cell.runner
+        if not (runner.generates_code and executor.isolates):
             return ""
-        name = executor.run(
-            lambda: bisect_lowerings(lambda: self._rerun(self.cell.runner) is Rerun.RIGHT)
-        )
-        return "" if isinstance(name, Died) else self._excerpts.op_of(name)
+
+        def task() -> Outcome[str]:
+            return Outcome(
+                value=bisect_lowerings(lambda: self._rerun(runner) is RerunVerdict.RIGHT)
+            )
+
+        name = run_trial(Trial(task), executor).value
+        return "" if name is None else self._excerpts.op_of(name)
 
     @property
     def _kinds(self) -> set[str]:
@@ -149,13 +157,13 @@ class Locator:
         failed = self.failed
         return Excerpts(failed.compilations, failed.argument_order, "gradient" in self._kinds)
 
-    def _rerun(self, runner: Runner) -> Rerun:
+    def _rerun(self, runner: Runner) -> RerunVerdict:
         return self._outcome(run_cell(self.cell.under(runner)))
 
-    def _again(self, under: Under = nullcontext) -> Rerun:
-        return self._outcome(self._run_apart(self.cell.under(self.cell.runner), under))
+    def _again(self, under: Under = nullcontext) -> RerunVerdict:
+        return self._outcome(self._run_in_subprocess(self.cell.under(self.cell.runner), under))
 
-    def _run_apart(self, cell: Cell, under: Under = nullcontext) -> CellResult:
+    def _run_in_subprocess(self, cell: Cell, under: Under = nullcontext) -> CellResult:
         """Generated code may be wrong, so it runs in another process if that is cheap."""
         executor = safest_executor()
         if not (executor.copies_process or any(x.code == DIED for x in self.failed.findings)):
@@ -165,9 +173,9 @@ class Locator:
             with under():
                 return run_cell(cell)
 
-        return result_or_death(cell, executor.run(task))
+        return result_of(cell, run_trial(cell_trial(task), executor))
 
-    def _outcome(self, result: CellResult) -> Rerun:
+    def _outcome(self, result: CellResult) -> RerunVerdict:
         def places(findings: list[Finding]) -> set[tuple[str, str]]:
             return {("", "") if x.kind == "crash" else (x.kind, x.subject) for x in findings}
 
@@ -175,15 +183,15 @@ class Locator:
         # A wrong write may kill the process in one run, and only show in the next.
         has_died = any(each.code == DIED for each in (*found, *traced))
         if places(found) & places(traced) or (found and has_died):
-            return Rerun.WRONG
+            return RerunVerdict.WRONG
         # An interpreted graph need not keep the strides and aliases that later stages restore.
         kinds = {"crash", "output", "mutation", "gradient"}
         left = [each for each in _beyond_rounding(result.findings) if each.kind in kinds]
         if result.skipped or not all(each.is_verdict for each in left):
-            return Rerun.UNTESTED
-        return Rerun.OTHER if left else Rerun.RIGHT
+            return RerunVerdict.UNTESTED
+        return RerunVerdict.OTHER if left else RerunVerdict.RIGHT
 
-    def _replay(self, enabled: Collection[Pass] | None) -> tuple[Rerun, Replay]:
+    def _replay(self, enabled: Collection[Pass] | None) -> tuple[RerunVerdict, Replay]:
         with replaying(enabled) as replay:
             return self._rerun(self.cell.runner), replay
 
@@ -191,20 +199,24 @@ class Locator:
         """Goes down the simpler runners whose stages the failing run has `reached`."""
         if "crash" in self._kinds:  # It may have come before they were logged.
             reached = reached | {"dynamo", "aot"}
-        wrong, outcome = self.cell.runner, Rerun.WRONG
+        wrong, outcome = self.cell.runner, RerunVerdict.WRONG
         simpler = wrong.simpler
         while simpler:
             if set(simpler.stages) <= reached:
-                below = Rerun.UNTESTED if self._is_no_evidence(simpler) else self._rerun(simpler)
-                if below is Rerun.RIGHT:
+                below = (
+                    RerunVerdict.UNTESTED if self._is_no_evidence(simpler) else self._rerun(simpler)
+                )
+                if below is RerunVerdict.RIGHT:
                     break
                 wrong, outcome = simpler, below
             simpler = simpler.simpler
         # Inductor builds on aot_eager's graph, so it has any fault of that, however it shows.
-        if outcome is Rerun.UNTESTED or (outcome is Rerun.OTHER and wrong.name != AOT_EAGER.name):
+        if outcome is RerunVerdict.UNTESTED or (
+            outcome is RerunVerdict.OTHER and wrong.name != AOT_EAGER.name
+        ):
             return _UNCLEAR
         has_run_twice = wrong != self.cell.runner or wrong.may_use_inductor
-        if not has_run_twice and self._rerun(wrong) is not Rerun.WRONG:
+        if not has_run_twice and self._rerun(wrong) is not RerunVerdict.WRONG:
             return _FLAKY
         reason = f"{simpler.name if simpler else 'eager'} gets this right."
         itself = Suspect(wrong.name, f"the runner {wrong.name}", [reason], is_torchs=False)
@@ -229,7 +241,7 @@ class Locator:
         for other in earlier:
             if not other.name.startswith("decompose_"):
                 outcome, without = self._replay([each for each in ladder if each != other])
-                if outcome is Rerun.RIGHT:
+                if outcome is RerunVerdict.RIGHT:
                     lines.append(f"It is also right without {_title(other)}.")
                     before = before if other.users else without
         lines += self._excerpts.of_change(before.graphs, after.graphs)

@@ -16,8 +16,8 @@ from harness.diagnose.tracing import Trace
 from harness.engine.cell import Cell
 from harness.goldens.paths import file_stems
 from harness.graphs.canonical import display_op_name
-from harness.model.errors import first_line
-from harness.model.findings import DIED, Blame, Finding, paragraph
+from harness.model.findings import DIED, Blame, Failure, Finding, paragraph
+from harness.model.raising import InternalError, UserCodeError, harness_code
 from harness.runners.runner import Suspect
 from harness.runners.torch_compile import AOT_EAGER, INDUCTOR
 
@@ -40,22 +40,31 @@ def explain(
 
     With `only_if_new`, what looks like a known bug gets no reproducer.
     """
-    others = [each for each in result.findings if each.is_verdict and not each.is_miscompile]
     try:
-        if devices.is_poisoned():
+        with harness_code():
+            _explain(cell, result, folder, op_is_broken, only_if_new)
+    except UserCodeError as error:
+        result.notes.append(f"The failure could not be traced further: eager raises {error}")
+    except InternalError as error:  # It comes beside the failure, and not in its place.
+        result.failures.append(Failure.of([error.finding]))
+
+
+def _explain(
+    cell: Cell, result: CellResult, folder: _Folder, op_is_broken: bool, only_if_new: bool
+) -> None:
+    others = [each for each in result.findings if each.is_verdict and not each.is_miscompile]
+    if devices.is_poisoned():
+        _append(result, result.findings, [_POISONED], Blame(UNKNOWN))
+        return
+    # No stage is at fault for rounding, or for what eager itself does differently each time.
+    if any(each.code not in (ROUNDING, UNREPEATABLE) for each in result.miscompiles):
+        suspect = _OP if op_is_broken else result.suspect or Locator(cell, result).locate()
+        if devices.is_poisoned():  # By one of the reruns.
             _append(result, result.findings, [_POISONED], Blame(UNKNOWN))
             return
-        # No stage is at fault for rounding, or for what eager itself does differently each time.
-        if any(each.code not in (ROUNDING, UNREPEATABLE) for each in result.miscompiles):
-            suspect = _OP if op_is_broken else result.suspect or Locator(cell, result).locate()
-            if devices.is_poisoned():  # By one of the reruns.
-                _append(result, result.findings, [_POISONED], Blame(UNKNOWN))
-                return
-            _explain_miscompile(cell, result, suspect, folder, only_if_new)
-        if others and (known := _look_up(cell, result, "", others)):
-            _append(result, others, known, None)
-    except Exception as error:  # The failure itself must still be reported.
-        result.notes.append(f"The failure could not be traced further: {first_line(error)}")
+        _explain_miscompile(cell, result, suspect, folder, only_if_new)
+    if others and (known := _look_up(cell, result, "", others)):
+        _append(result, others, known, None)
 
 
 def _explain_miscompile(

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from harness._torch.isolation import isolated
-from harness._torch.ops.interception import Args, Kwargs, Recording
+from harness._torch.ops.dispatching import Dispatched, EveryOp
+from harness._torch.ops.interception import Args, Kwargs
 from harness._torch.ops.library import Argument, Op, by_name, is_custom, schema_of
 from harness._torch.pytree import plain_tensors
 from harness._torch.triton.interpreter import interpreting_triton
@@ -51,12 +52,13 @@ class Trace:
     constants: _Tensors = field(default_factory=list)  # No argument, parameter or buffer.
     floats: list[list[float]] = field(default_factory=list)  # The arguments of each call so far.
     configs: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
+    _is_in_kernel: bool = False
 
     @classmethod
     def of(cls, cell: Cell, call: int = 0) -> Trace:
         trace = cls(configs=cell.spec.configs)
 
-        def observer(arguments: Arguments) -> Recording:
+        def observer(arguments: Arguments) -> EveryOp:
             values = list(arguments.values().values())
             trace.inputs = _tensors(values)
             modules = (each for each in values if isinstance(each, torch.nn.Module))
@@ -66,7 +68,7 @@ class Trace:
             trace.floats.append([each for each in values if isinstance(each, float)])
             trace.first_inputs = trace.first_inputs if arguments.index else trace.inputs
             trace.steps, trace.outputs = [], []
-            return Recording(trace.record)
+            return EveryOp(trace.see)
 
         def keeping_outputs(function: Target) -> Target:
             def call(*args: object, **kwargs: object) -> object:
@@ -81,7 +83,17 @@ class Trace:
             )
         return trace
 
-    def record(self, op: Op, args: Args, kwargs: Kwargs, result: Any) -> None:
+    def see(self, call: Dispatched) -> Any:
+        is_outermost, self._is_in_kernel = not self._is_in_kernel, True
+        try:
+            result = call.run(call.args, call.kwargs)
+        finally:
+            self._is_in_kernel = not is_outermost
+        if is_outermost and isinstance(call.op, Op):
+            self._record(call.op, call.args, call.kwargs, result)
+        return result
+
+    def _record(self, op: Op, args: Args, kwargs: Kwargs, result: Any) -> None:
         named, mutated = by_name(op, args, kwargs), schema_of(op).mutated
         written = _tensors([value for name, value in named.items() if name in mutated])
         read = _tensors([value for name, value in named.items() if name not in mutated])

@@ -35,8 +35,11 @@ def add_variants(cell: Cell, result: CellResult, folder: Callable[[], Path] | No
             is_listed = is_torchs and not cell.spec.strict
             explain(replace(varied, name=name), own, folder, is_broken, only_if_new=is_listed)
         failures = _with_advice(own.failures, variant)
-        result.torch_faults += failures * is_torchs
-        result.failures += failures * (cell.spec.strict or not is_torchs)
+        ours = [each for each in failures if each.is_internal]
+        failures = [each for each in failures if not each.is_internal]
+        if is_torchs:
+            result.torch_faults += failures
+        result.failures += ours if is_torchs and not cell.spec.strict else failures + ours
     result.notes.append(f"{count(len(ran), 'variant')} ran{': ' * bool(ran)}{'; '.join(ran)}.")
     result.unchecked += [
         Unchecked("variant", f"No later call was made with {title}: {why}.")

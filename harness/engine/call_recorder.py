@@ -10,7 +10,7 @@ import torch
 
 from harness._torch.isolation import generator_states
 from harness._torch.tensors import is_plain, storage_bytes
-from harness.capture.backward import Backward, BackwardError, ForwardOnlyError, Under
+from harness.capture.backward import Backward, BackwardError, Under, is_forward_only
 from harness.compare.leaves import address, as_tensor, children, outermost, summary, walk
 from harness.compare.memory import copy_into, equal
 from harness.compare.snapshot import AS_PASSED, Call, Flags, Snapshot
@@ -137,10 +137,11 @@ class CallRecorder:
         try:
             # Until that is known, the sequence may want the graph for a backward pass of its own.
             whole = self._backward.run(roots, under, retains_graph=differentiates is None)
-        except ForwardOnlyError as error:
-            if self._twin:
-                raise BackwardError from error.__cause__ or error
-            return replace(call, remark=f"No gradient was compared, since eager has none: {error}")
+        except BackwardError as stop:
+            if self._twin or not is_forward_only(stop.error):
+                raise
+            why = str(stop.error).partition("\n")[0]
+            return replace(call, remark=f"No gradient was compared, since eager has none: {why}")
         gradients = dict(part for path, each in whole.items() for part in walk(each, path))
         values = {**self._state, **self._outputs, **gradients}
         return replace(

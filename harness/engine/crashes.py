@@ -1,13 +1,11 @@
 """Findings for exceptions: short for the case's own, with a traceback for torch's."""
 
 import re
-import traceback
 from dataclasses import replace
 
 from harness._torch.compiler import compiler_errors
 from harness.engine.play import PlayError
 from harness.engine.scenario import MOST_CALLS, Scenario
-from harness.execute.executor import Died
 from harness.model.consensus import FindingError
 from harness.model.errors import show_frames
 from harness.model.findings import DIED, NO_CXX_COMPILER, Finding
@@ -51,8 +49,6 @@ _HINTS = [
 
 def eager_crash(stop: PlayError, scenario: Scenario) -> Finding:
 
-    if stop.phase == "harness":
-        return _own_fault(stop)
     size = scenario.inputs_label(stop.call)
     context = (f" at {size}" if size else "") + " under inference mode" * scenario.inference
     context = f" on call {stop.call + 1}" * _is_in_sequence(scenario, stop.call) + context
@@ -60,6 +56,7 @@ def eager_crash(stop: PlayError, scenario: Scenario) -> Finding:
         "constructor": "building the module",
         "factory": f"its inputs factory{context}",
         "state": "its state= function",
+        "harness": f"run in eager{context}, it",
         "forward": f"run in eager{context}, it",
         "backward": f"run in eager{context}, its backward pass",
     }[stop.phase]
@@ -75,8 +72,7 @@ def compiled_crash(stop: PlayError, scenario: Scenario) -> Finding:
     if isinstance(stop.error, FindingError):
         found = stop.error.finding
         return replace(found, headline=found.headline + scenario.label(stop.call), call=stop.call)
-    if stop.phase == "harness":
-        return _own_fault(stop)
+
     if compiler_errors.lacks_compiler(stop.error):
         return _NO_COMPILER
     if compiler_errors.lacks_cuda_toolkit(stop.error):
@@ -104,17 +100,9 @@ def _is_in_sequence(scenario: Scenario, call: int) -> bool:
     return step is not None and step.place is not None
 
 
-def _own_fault(stop: PlayError) -> Finding:
-    first, *rest = _lines(stop.error)
-    frames = show_frames(traceback.extract_tb(stop.error.__traceback__)[-_FRAMES:])
-    headline = f"The harness could not record a call, so nothing was judged: {first}"
-    details = [*rest, "Neither the case nor the compiler is at fault. Please report it.", *frames]
-    return Finding("crash", "cannot_record", headline, details, at_fault="harness", observed=first)
-
-
-def death(died: Died) -> Finding:
-    headline, last = f"The process that ran this mode {died.how}", MOST_CALLS - 1
-    return Finding("crash", DIED, headline, subject="Error", observed=died.how, call=last)
+def cell_death(how: str) -> Finding:
+    headline, last = f"The process that ran this mode {how}", MOST_CALLS - 1
+    return Finding("crash", DIED, headline, subject="Error", observed=how, call=last)
 
 
 def _lines(error: BaseException) -> list[str]:

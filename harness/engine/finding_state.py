@@ -19,6 +19,7 @@ from harness.capture.restoring import Undo
 from harness.capture.state import Sighting, State
 from harness.compare.leaves import as_tensor
 from harness.engine.arguments import Arguments
+from harness.model.raising import harness_code
 from harness.system.origins import Origin, origin_of_file
 
 
@@ -159,8 +160,9 @@ class StateFinder:
             is_module = code.co_name == "<module>"
             found = () if is_module else variables_of_frame(frame, code not in self._defined_in_run)
             self._entered[code] = [x for x in found if not isinstance(x.get(), NO_STATE)]
-        for variable in self._entered[code]:
-            self._add(variable)
+        with harness_code():
+            for variable in self._entered[code]:
+                self._add(variable)
 
     def _add(self, variable: Variable) -> None:
         key, state = variable.key, self.state

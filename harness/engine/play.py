@@ -10,13 +10,12 @@ import torch
 
 from harness._torch.devices import waiting_for
 from harness._torch.isolation import seed
-from harness._torch.moved import raise_if_moved
 from harness.capture.backward import BackwardError, Under
 from harness.capture.captured import captured_variables, owner_of
 from harness.capture.restoring import Undo, save_reused
 from harness.capture.state import Made
 from harness.compare.memory import holds_large_copies
-from harness.compare.snapshot import Call
+from harness.compare.snapshot import Call, passes_of
 from harness.engine.arguments import Arguments
 from harness.engine.call_recorder import CallRecorder, Memory, UnrepeatableInputsError
 from harness.engine.scenario import (
@@ -29,14 +28,20 @@ from harness.engine.scenario import (
 )
 from harness.engine.sequences import Feed
 from harness.engine.target import Target, argument_names, instantiate
-from harness.model.consensus import Stop
+from harness.model.consensus import FindingError, Stop
 from harness.model.errors import NotApplicableError
+from harness.model.moved_names import raise_if_moved
+from harness.model.raising import InternalError, UserCodeError, harness_code, internal_finding
 from harness.runners.runner import InputSummary
 
 Wrap = Callable[[Target], Target]
 # Gets a call's arguments, and gives the context for that call and its backward pass.
 Observer = Callable[[Arguments], AbstractContextManager[object]]
 Phase = Literal["constructor", "factory", "state", "forward", "backward", "harness"]
+
+
+# What the harness's own steps raise on purpose, for something that the case does.
+_OF_THE_CASE = UnrepeatableInputsError, NotApplicableError, FindingError
 
 
 @dataclass(frozen=True)
@@ -48,16 +53,15 @@ class Observation:
 
     @property
     def passes(self) -> list[Call]:
-        """Each call, followed by its backward pass if it has one."""
-        return [each for call in self.calls for each in (call, call.backward) if each]
+        return passes_of(self.calls)
 
 
-class PlayError(Exception):
+class PlayError(UserCodeError):
     """A run raised. `done` has the calls before it."""
 
     def __init__(self, error: Exception, phase: Phase, call: int, done: Observation) -> None:
-        super().__init__(f"{type(error).__name__}: {error}")
-        self.error, self.phase, self.call, self.done = error, phase, call, done
+        super().__init__(error)
+        self.phase, self.call, self.done = phase, call, done
 
 
 def play(
@@ -80,11 +84,14 @@ def play(
     try:
         with Undo() as undo, ExitStack() as contexts:
             run.make_calls(wrap, undo, contexts)
+    except BackwardError as error:
+        raise run.stopped(error.error, "backward", max(run.made - 1, 0)) from error.error
     except Exception as error:
         raise_if_moved(error)
-        if isinstance(error, BackwardError) and isinstance(cause := error.__cause__, Exception):
-            raise run.stopped(cause, "backward", max(run.made - 1, 0)) from cause
-        raise run.stopped(error, run.phase, run.index) from error
+        stop = run.stopped(error, run.phase, run.index)
+        if run.phase == "harness" and not isinstance(error, _OF_THE_CASE):
+            raise InternalError(internal_finding(error)) from error
+        raise stop from error
     except BaseException as error:
         if not isinstance(error, KeyboardInterrupt):
             scenario.consensus.stop(error, run.phase, run.index)
@@ -210,11 +217,12 @@ class _Run:
             if scenario.inference or scenario.no_backward:
                 why = scenario.no_backward or "Inference mode has no backward pass"
                 raise NotApplicableError(f"{why}, and the sequence makes one.") from None
-            raise BackwardError from error
+            raise BackwardError(error) from error
         scenario.state.differentiates = True
         if recorder:
             *earlier, last = self.seen.calls
-            self.seen = replace(self.seen, calls=(*earlier, recorder.with_gathered(last)))
+            with harness_code():
+                self.seen = replace(self.seen, calls=(*earlier, recorder.with_gathered(last)))
         return result
 
 

@@ -17,7 +17,8 @@ from typing import NoReturn, TypeVar
 import torch
 
 from harness._torch.compiler.settings import CONFIGS
-from harness.execute.executor import TIMEOUT, Died, Executor
+from harness.execute.endings import Died
+from harness.execute.executor import TIMEOUT, Executor
 from harness.system.processes import end_with_parent
 
 _T = TypeVar("_T")

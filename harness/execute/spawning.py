@@ -10,7 +10,8 @@ from concurrent import futures
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from harness.execute.executor import TIMEOUT, Died, Executor, Unsent
+from harness.execute.endings import Died, Unsent
+from harness.execute.executor import TIMEOUT, Executor
 from harness.execute.spawned import Answer
 from harness.execute.task_pickling import Surroundings, dumps
 from harness.model.errors import first_line

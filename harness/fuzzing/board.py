@@ -1,77 +1,53 @@
-"""What the processes of one fuzzing run share, as files. Nothing here imports torch."""
+"""What the processes of one fuzzing run share. Nothing here imports torch."""
 
-import json
 import os
+import shlex
 import time
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
 
-from harness.system.files import write_atomically
+from harness.model.errors import display_path
+from harness.results.fuzz_record import FuzzRecord
+from harness.results.journal import Journal
+from harness.system.files import claim
 
 # Failures that became no finding: keys of the tally, and folders among the findings.
 UNSHRUNK, UNCONFIRMED = "unshrunk", "unconfirmed"
 BUG = "bug:"  # Before its name, the tally's key for a known bug that stood in the way.
 
 
-class Symptom(NamedTuple):
-    """How a program goes wrong. It is equal for failures that may have one cause."""
-
-    what: str
-    error: str = ""  # An exception's class and its own words, less what varies.
-
-    def __str__(self) -> str:
-        return ": ".join(filter(None, self))
-
-    @property
-    def has_own_words(self) -> bool:
-        return ": " in self.error
-
-
-@dataclass(frozen=True)
-class Cause:
-    """What a run reports as one finding."""
-
-    name: str
-    folder: str
-    symptom: Symptom
-    statements: int
-    seconds: float  # Into the run.
-    place: str = "unknown"  # The blamed stage, in words.
-    modes: Sequence[str] = ()
-    where: str = "see case.py"  # Those modes, in words.
-    traits: Sequence[str] = ()
-    looks_like: Sequence[str] = ()
-    remark: str = ""
-
-
 @dataclass(frozen=True)
 class Board:
-    """A run's clock, tally and findings. Each write is whole, so a process may die at any time."""
+    """A run's clock, and its part of the journal: its tally and its findings."""
 
-    folder: Path
+    journal: Journal
+    name: str = "timed"
     start: float = field(default_factory=time.time)  # By the wall clock, which all workers share.
 
     def elapsed(self) -> float:
         return time.time() - self.start
 
-    def publish(self, found: Cause) -> None:
-        write_atomically(self.folder / f"{found.name}.found", json.dumps(asdict(found)).encode())
+    def claim(self, key: str) -> bool:
+        """Returns True to the first worker that asks."""
+        return claim(self.journal.folder, f"{self.name} {key}")
 
-    def findings(self) -> list[Cause]:
-        saved = (json.loads(path.read_bytes()) for path in self.folder.glob("*.found"))
-        found = (Cause(**{**each, "symptom": Symptom(*each["symptom"])}) for each in saved)
+    def publish(self, found: FuzzRecord) -> None:
+        rerun = shlex.join(["pytest", display_path(Path(found.folder, "case.py"))])
+        key, outcome = f"{self.name} {found.case}", found.failures[0].kind
+        self.journal.add(replace(found, key=key, outcome=outcome, rerun=rerun))
+
+    def findings(self) -> list[FuzzRecord]:
+        found = (each for each in self.journal.records(FuzzRecord) if each.run == self.name)
         return sorted(found, key=lambda each: each.seconds)
 
     def save_tally(self, tally: Counter[str]) -> None:
-        write_atomically(self.folder / f"{os.getpid()}.tally", json.dumps(tally).encode())
+        self.journal.note(f"tally {self.name}", str(os.getpid()), dict(tally))
 
     def tally(self) -> Counter[str]:
         total: Counter[str] = Counter()
-        for path in self.folder.glob("*.tally"):
-            total.update(json.loads(path.read_bytes()))
+        for each in self.journal.notes(f"tally {self.name}").values():
+            total.update(each)
         return total
 
     def has_failures(self) -> bool:
@@ -80,5 +56,5 @@ class Board:
         return bool(self.findings() or tally[UNSHRUNK] or tally[UNCONFIRMED] or is_idle)
 
     def running(self, worker: str) -> Path:
-        """The file for the program that a worker is running, in case that kills it."""
-        return self.folder / f"{worker}.running"
+        """Returns the file for the program that a worker is running, in case that kills it."""
+        return self.journal.folder / f"{worker}.running"

@@ -8,16 +8,16 @@ from dataclasses import dataclass, replace
 from harness._torch.compiler.settings import torch_version
 from harness.diagnose.blame import UNKNOWN
 from harness.diagnose.explaining import explain
-from harness.engine.crashes import death
-from harness.execute import safest_executor
-from harness.execute.executor import Died
-from harness.fuzzing.board import Symptom
+from harness.engine.crashes import cell_death
+from harness.execute.trials import Trial, run_trial
 from harness.fuzzing.evaluating import OVERLAPPING, traits
 from harness.fuzzing.generated_kernels import helper_source, op_source
-from harness.fuzzing.program_trial import ProgramTrial, outcome_or_death, symptom_of
+from harness.fuzzing.program_trial import ProgramTrial, run_programs, symptom_of, symptoms_in
 from harness.fuzzing.syntax import LATER_CALLS
-from harness.model.findings import Blame, Finding, failures_by_kind
+from harness.model.findings import Blame, Failure, Finding, failures_by_kind
 from harness.model.modes import Mode
+from harness.model.outcome import Outcome
+from harness.results.fuzz_record import Symptom
 
 # Programs that differ only in other traits are taken to show one cause.
 _TELLING = {
@@ -31,9 +31,19 @@ _TELLING = {
 @dataclass(frozen=True)
 class Diagnosis:
     trial: ProgramTrial
-    finding: Finding
-    blame: Blame
-    message: str
+    failures: list[Failure]
+
+    @property
+    def finding(self) -> Finding:
+        return self.failures[0].findings[0]
+
+    @property
+    def blame(self) -> Blame:
+        return self.failures[0].blame or Blame(UNKNOWN)
+
+    @property
+    def message(self) -> str:
+        return "\n".join(map(str, self.failures))
 
     @property
     def symptom(self) -> Symptom:
@@ -61,31 +71,24 @@ def diagnose(trial: ProgramTrial, wanted: Symptom) -> Diagnosis | None:
     """Finds the stage of the symptom. Returns None unless the real torch.compile shows it."""
     real = replace(trial, is_cheap=False)
 
-    def examine() -> tuple[Finding, Blame, str] | None:
+    def examine() -> Outcome[list[Failure]]:
         result = real.run_here()
         shown = [each for each in result.miscompiles if symptom_of(each) == wanted]
-        if not shown:
-            return None
         result.failures = failures_by_kind(shown, real.mode)
-        explain(real.cell, result, None)
-        blame = result.failures[0].blame or Blame(UNKNOWN)
-        return shown[0], blame, "\n".join(map(str, result.failures))
+        if shown:
+            explain(real.cell, result, None)
+        return Outcome(shown, value=result.failures)
 
-    answer = safest_executor().run(examine)
-    if isinstance(answer, Died):
-        finding = death(answer)
-        return Diagnosis(real, finding, Blame(UNKNOWN), str(finding))
-    return answer and Diagnosis(real, *answer)
+    outcome = run_trial(Trial(examine, cell_death))
+    failures = outcome.value or failures_by_kind(outcome.findings, real.mode)
+    return Diagnosis(real, failures) if failures else None
 
 
 def failing_modes(diagnosis: Diagnosis) -> list[Mode]:
     trial = diagnosis.trial
     others = [replace(trial, mode=mode) for mode in trial.cell.spec.modes if mode != trial.mode]
-    outcomes = map(
-        outcome_or_death, others, safest_executor().map(ProgramTrial.outcome_here, others)
-    )
-    pairs = zip(others, outcomes, strict=True)
-    failing = [other.mode for other, outcome in pairs if diagnosis.symptom in outcome.symptoms]
+    pairs = zip(others, run_programs(others), strict=True)
+    failing = [other.mode for other, outcome in pairs if diagnosis.symptom in symptoms_in(outcome)]
     return sorted([trial.mode, *failing], key=lambda mode: mode.rank)
 
 

@@ -2,30 +2,34 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from typing import Any
 
 from harness._torch.compiler.passes import replaying
-from harness.checks.cell_run import run_cell
-from harness.checks.restarting import run_and_restart
+from harness.checks.restarting import run_with_restart
 from harness.checks.side_effects import EFFECT
 from harness.checks.verdict import CellResult
 from harness.engine.cell import Cell
-from harness.engine.crashes import death
-from harness.execute import safest_executor
-from harness.execute.executor import Died, Unsent
-from harness.fuzzing.board import Symptom
+from harness.engine.crashes import cell_death
+from harness.execute.choosing import safest_executor
+from harness.execute.trials import Trial, run_trials
 from harness.fuzzing.fuzz_target import FuzzTarget, fuzz
 from harness.fuzzing.syntax import Expr, Input, OpCall, Program
 from harness.fuzzing.vocabulary import COMPUTED
 from harness.model.findings import Finding
 from harness.model.modes import Mode
+from harness.model.outcome import Outcome, Status
+from harness.results.fuzz_record import Symptom
 from harness.runners.confirm import NO_GRAPH, SHAPES
 from harness.runners.torch_compile import INDUCTOR
 
 _TIMEOUT = 120  # Seconds.
+_TOO_LATE = "the series has been ended"
 _FAMILIES = {"output": "wrong values", "mutation": "wrong values"}
 # Wherever anything can be tested, this can.
 _PLAIN = Program(
@@ -37,13 +41,6 @@ _PLAIN = Program(
 
 class UntestableError(Exception):
     """No program can be judged on this machine, or with these options."""
-
-
-@dataclass(frozen=True)
-class Outcome:
-    symptoms: list[Symptom]  # Empty if the program is compiled correctly.
-    is_judged: bool = True  # False if its mode did not take effect on this program.
-    generated_code: bool = False
 
 
 @dataclass(frozen=True)
@@ -63,27 +60,31 @@ class ProgramTrial:
 
     def run_here(self) -> CellResult:
         with replaying(None) if self.is_cheap else nullcontext():
-            cell = self.cell
-            result = run_and_restart(cell, ()) if cell.runner.restarts else run_cell(cell)
+            result = run_with_restart(self.cell)
         # Shrinking can leave an op that writes and returns nothing. It has no effect to lose.
         found = [each for each in result.findings if each.code != EFFECT]
         return result.judged(self.mode, found, [])
 
-    def outcome_here(self) -> Outcome:
+    def outcome_here(self) -> Outcome[bool]:
+        """Returns its miscompiles, with whether it went through code generation.
+
+        It is refused if the mode took no effect on this program, and not checked if on none.
+        """
         result = self.run_here()
         untested = [each for each in result.findings if not each.is_verdict]
         for each in untested:
             if each.code not in (NO_GRAPH, SHAPES) or self.program == _PLAIN:
                 program = f"\n{self.program!r}" if each.at_fault == "case" else ""
-                raise UntestableError(f"{each}{program}")
-        if untested:  # It may be this program's doing. If not, the next line raises.
-            replace(self, program=_PLAIN).outcome_here()
-        symptoms = list(dict.fromkeys(map(symptom_of, result.miscompiles)))
+                return Outcome.not_checked(f"{each}{program}")
+        if untested and (plain := replace(self, program=_PLAIN).outcome_here()).ending:
+            return plain
+        if not result.miscompiles and (untested or result.skipped):
+            return Outcome.refused(result.skipped or untested[0].headline)
         generated_code = "post_grad" in result.logged_stages and not self.is_cheap
-        return Outcome(symptoms, not (untested or result.skipped), generated_code)
+        return Outcome(result.miscompiles, value=generated_code)
 
     def symptoms(self) -> list[Symptom]:
-        return run_all([self])[0].symptoms
+        return symptoms_in(next(run_programs([self])))
 
 
 def symptom_of(finding: Finding) -> Symptom:
@@ -93,44 +94,34 @@ def symptom_of(finding: Finding) -> Symptom:
     return Symptom("crash", " ".join(words)[:80])
 
 
-def outcome_or_death(trial: ProgramTrial, answer: Outcome | Died) -> Outcome:
-    if isinstance(answer, Unsent):
-        raise UntestableError(answer.how)
-    if not isinstance(answer, Died):
-        return answer
-    return Outcome([symptom_of(death(answer))])
+def symptoms_in(outcome: Outcome[Any]) -> list[Symptom]:
+    return list(dict.fromkeys(map(symptom_of, outcome.findings)))
 
 
-def run_all(
-    trials: list[ProgramTrial], starting: Callable[[int], bool] | None = None
-) -> list[Outcome]:
-    """Runs the trials, up to the first that goes wrong, which may have harmed its process.
+def run_programs(
+    programs: Sequence[ProgramTrial], starting: Callable[[int], bool] | None = None
+) -> Iterator[Outcome[bool]]:
+    """Yields each program's outcome. Raises UntestableError.
 
-    `starting` is told of each trial's index, and can end the series by returning False.
+    `starting` is told of each one's index, and ends the series by returning False.
     """
 
-    def series() -> list[Outcome] | UntestableError:
-        found: list[Outcome] = []
-        for index, trial in enumerate(trials):
-            if (found and found[-1].symptoms) or (starting and not starting(index)):
-                break
-            try:
-                found.append(trial.outcome_here())
-            except UntestableError as error:
-                return error
-        return found
+    def task(index: int) -> Outcome[bool]:
+        if starting and not starting(index):
+            return Outcome.refused(_TOO_LATE)
+        return programs[index].outcome_here()
 
     if starting and not safest_executor().copies_process:  # So it must be told from here.
-        starting(0)
-        return run_all(trials[:1])
-    answer = safest_executor().run(series, _TIMEOUT)
-    if isinstance(answer, UntestableError):
-        raise answer
-    if not isinstance(answer, Died):
-        return answer
-    if len(trials) == 1:
-        return [outcome_or_death(trials[0], answer)]
-    return run_all(trials[:1], starting)  # The caller comes back for the rest.
+        for index in itertools.takewhile(starting, range(len(programs))):
+            yield from run_programs([programs[index]])
+        return
+    trials = [Trial(functools.partial(task, index), cell_death) for index in range(len(programs))]
+    for outcome in run_trials(trials, timeout=_TIMEOUT):
+        if outcome.status is Status.NOT_CHECKED:
+            raise UntestableError(outcome.reason)
+        if outcome.reason == _TOO_LATE:
+            return
+        yield outcome
 
 
 def compile_a_program() -> None:

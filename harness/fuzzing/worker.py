@@ -5,27 +5,31 @@ import itertools
 import json
 import random
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from hypothesis.database import ExampleDatabase
 
+from harness._torch import devices
+from harness._torch.compiler.settings import torch_version
 from harness.diagnose.catalogue import entries
 from harness.diagnose.reproducer.confirming import reproduce
-from harness.execute import safest_executor
-from harness.fuzzing.board import BUG, UNCONFIRMED, UNSHRUNK, Board, Cause, Symptom
+from harness.execute.choosing import safest_executor
+from harness.fuzzing.board import BUG, UNCONFIRMED, UNSHRUNK, Board
 from harness.fuzzing.diagnosis import Diagnosis, case_text, diagnose, failing_modes
 from harness.fuzzing.drawing_programs import batch
 from harness.fuzzing.evaluating import evaluate, traits
 from harness.fuzzing.fuzz_target import FuzzTarget
-from harness.fuzzing.program_trial import ProgramTrial, compile_a_program, run_all
+from harness.fuzzing.program_trial import ProgramTrial, compile_a_program, run_programs, symptoms_in
 from harness.fuzzing.shrinking import shrink
 from harness.fuzzing.steering import Steering, plan
 from harness.fuzzing.syntax import Program
-from harness.model.modes import Mode, describe
-from harness.system.files import claim, write_atomically
+from harness.model.modes import FUZZ, Mode, describe
+from harness.model.outcome import Outcome
+from harness.results.fuzz_record import FuzzRecord, Symptom
+from harness.system.files import write_atomically
 
 _SERIES = 12  # Trials to one fork.
 
@@ -56,7 +60,7 @@ class Worker:
         for number in itertools.count():
             if self._is_done:
                 break
-            if claim(self.board.folder, f"batch {number}"):
+            if self.board.claim(f"batch {number}"):
                 target, seed = self.targets[number % len(self.targets)], f"{self.seed} {number}"
                 chance = random.Random(seed)
                 drawn = [
@@ -96,7 +100,7 @@ class Worker:
                 self._note_running(series[index])
                 return not (index and self._is_late)
 
-            results = run_all(series, starting) if series else []
+            results = _up_to_a_failure(run_programs(series, starting))
             for first, detour in steered:
                 if detour and not results:
                     break
@@ -106,9 +110,9 @@ class Worker:
                 self._count("generated", *fate, *bugs)
                 if detour:
                     outcome = results.pop(0)
-                    self.tally["generated code"] += outcome.generated_code
-                    self._count(*["not judged"] * (not outcome.is_judged))
-                    self._look_into(detour, outcome.symptoms)
+                    self.tally["generated code"] += bool(outcome.value)
+                    self._count(*(["not judged"] if outcome.reason else []))
+                    self._look_into(detour, symptoms_in(outcome))
 
     def _note_running(self, trial: ProgramTrial) -> None:
         text = case_text(trial, "The process died while it ran this program.")
@@ -186,26 +190,35 @@ class Worker:
         is_repeat = {*known} & {name for each in self.board.findings() for name in each.looks_like}
         modes = [] if is_repeat else failing_modes(diagnosis)
         name = diagnosis.name(modes)
-        if is_repeat or not claim(self.board.folder, f"finding {name}"):
+        if is_repeat or not self.board.claim(f"finding {name}"):
             self._count("repeats")
             return
         folder, where = self.out / name, describe(modes, trial.cell.spec.modes)
-        found = Cause(
-            *(name, str(folder), diagnosis.symptom, len(trial.program.statements)),
+        found = FuzzRecord(
+            name,
+            FUZZ,
+            diagnosis.failures,
+            torch=str(torch_version()),
+            ran_on=devices.name_of(trial.target.device),
+            run=self.board.name,
+            folder=str(folder),
+            symptom=diagnosis.symptom,
+            statements=len(trial.program.statements),
             seconds=self.board.elapsed(),
             place=diagnosis.place,
             modes=list(map(str, modes)),
             where=where,
             traits=sorted(traits(trial.program)),
             looks_like=known,
-            remark="The run ended before its reproducer was tried.",
+            reason="The run ended before its reproducer was tried.",
         )
         story = f"It fails in: {where}\n{diagnosis.message}"
         write_atomically(folder / "case.py", case_text(trial, story).encode())
         self._remember(trial)
         self.board.publish(found)
+        self.on_progress()
         script = reproduce(trial.cell, diagnosis.finding, folder / "repro.py")
-        self.board.publish(replace(found, remark="" if script.path else script.remark))
+        self.board.publish(replace(found, reason="" if script.path else script.remark))
 
     def _remember(self, trial: ProgramTrial) -> None:
         if self.database:
@@ -219,7 +232,7 @@ class Worker:
         for target in self.targets if self.database else []:
             assert self.database
             for value in sorted(self.database.fetch(_key(target)), key=len):
-                if self._is_done or not claim(self.board.folder, f"saved {target.home} {value!r}"):
+                if self._is_done or not self.board.claim(f"saved {target.home} {value!r}"):
                     continue
                 with suppress(ValueError, KeyError, TypeError):  # From another release.
                     mode, _, data = value.partition(b" ")
@@ -228,6 +241,16 @@ class Worker:
                     )
                     if evaluate(trial.program) and trial.mode in target.spec(trial.program).modes:
                         yield trial
+
+
+def _up_to_a_failure(outcomes: Iterable[Outcome[bool]]) -> list[Outcome[bool]]:
+    """Takes no more after one, since its cause may change which programs are run."""
+    taken = []
+    for each in outcomes:
+        taken.append(each)
+        if each.findings:
+            break
+    return taken
 
 
 def _key(target: FuzzTarget) -> bytes:

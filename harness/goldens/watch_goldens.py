@@ -13,8 +13,8 @@ from harness.goldens.store import Slot
 from harness.graphs.compilation import Compilation, Printout
 from harness.graphs.parse import UnreadableGraphError
 from harness.model.findings import Failure, Finding
-from harness.model.modes import Mode
-from harness.model.watch_options import GOLDEN_FOLDER, WATCH
+from harness.model.modes import WATCH, Mode
+from harness.model.watch_options import GOLDEN_FOLDER
 
 
 def golden_file(project: Path, name: str, siblings: Sequence[str] = ()) -> Path:
@@ -35,29 +35,29 @@ def golden_file(project: Path, name: str, siblings: Sequence[str] = ()) -> Path:
 
 
 def judge_recordings(
-    recordings: Sequence[Mapping[str, Any]],
+    recordings: Sequence[Sequence[Mapping[str, Any]]],
     file: Path,
     failures: Sequence[Failure],
     is_update: bool,
 ) -> GoldenVerdict | None:
     """Takes what each process has compiled. Returns None if there is nothing to judge."""
-    slot, recordings = Slot(str(file)), [each for each in recordings if each["compilations"]]
+    slot = Slot(str(file))
     if not recordings:
         headline = (
             f"Nothing is compiled any more for the golden {slot}. If that is right, delete it."
         )
         return GoldenVerdict([Finding("golden", MISSING, headline)]) if file.exists() else None
-    device = max(each["device"] for each in recordings)
+    device = max(each["device"] for recording in recordings for each in recording)
     by_text = {}
     try:
         # Processes end in any order, and ranks mostly compile the same.
-        for each in recordings:
-            compilations = list(map(Compilation.from_dict, each["compilations"]))
+        for recording in recordings:
+            compilations = [Compilation.from_dict(each["graphs"]) for each in recording]
             by_text[str(Printout(compilations, device=device).texts())] = compilations
     except UnreadableGraphError as error:
         headline = f"The harness cannot read a graph for the golden {slot}: {error}"
         return GoldenVerdict([Finding("golden", UNREADABLE, headline)])
     printout = Printout([x for text in sorted(by_text) for x in by_text[text]], device=device)
-    version = Version(recordings[0]["torch"])
+    version = Version(recordings[0][0]["torch"])
     cell = CellGraphs(slot, Mode(WATCH), (version.major, version.minor), device, printout.texts())
     return judge_golden(cell, printout, failures, [], is_update, lambda _: False)

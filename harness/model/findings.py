@@ -18,7 +18,7 @@ EAGER_KINDS = ("contract", "reference")
 KINDS = (*EAGER_KINDS, *WRONG_KINDS, *KINDS_WITH_RIGHT_VALUES)  # Worst first.
 
 # "compiler" includes the user's passes and backend. With "setup", the machine or a setting kept the
-# mode from being tested; with "harness", it cannot work on this torch at all.
+# mode from being tested; with "harness", it has raised, or cannot work on this torch at all.
 AtFault = Literal["compiler", "op", "case", "setup", "harness"]
 
 # The codes that a run's summary tells apart. The others stand with the checks that give them.
@@ -129,6 +129,10 @@ class Failure:
 
     def __str__(self) -> str:
         return f"[{self.kind}] {self.message}"
+
+    @property
+    def is_internal(self) -> bool:
+        return any(each.at_fault == "harness" for each in self.findings)
 
     def labelled(self, label: str) -> Failure:
         return replace(self, message=label_prefix(label) + self.message, label=label)

@@ -13,6 +13,7 @@ EAGER = "eager"
 STANDARD = ("aot_eager", "inductor")
 PRODUCTION = ("stock", "restart", "export", "aoti")
 OWN = "own"  # The runner of a case's `compile=`.
+WATCH, AUDIT, FUZZ = "watch", "audit", "fuzz"  # In reports, in the place of a mode.
 SETS = ("standard", "production", "quick")
 # torch's default mode, and three with which it shows the most of the catalogue's bugs.
 QUICK = (

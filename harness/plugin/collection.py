@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import pytest
 
@@ -16,6 +15,7 @@ from harness.api.check import temporary_folder
 from harness.api.inputs import with_fixtures
 from harness.engine.cell import Spec
 from harness.engine.target import own_name
+from harness.goldens.inventory import Inventory
 from harness.goldens.paths import SUFFIX, file_stems, golden_folder
 from harness.goldens.store import Slot
 from harness.model.errors import DeclarationError
@@ -24,11 +24,8 @@ from harness.plugin.item import CellTest, make_items, marks_of
 from harness.plugin.mode_selection import modes_of_run
 from torch_op_harness_plugin.discovery import cases_folder, root_of
 
-if TYPE_CHECKING:
-    from harness.plugin.session import HarnessSession
 
-
-def collect_cases(module: pytest.Module, session: HarnessSession) -> list[pytest.Item]:
+def collect_cases(module: pytest.Module, inventory: Inventory) -> list[pytest.Item]:
     cases = _by_name(module)
     project = _project_of(module.path, module.config)
     folder = golden_folder(module.path, project)
@@ -37,7 +34,7 @@ def collect_cases(module: pytest.Module, session: HarnessSession) -> list[pytest
     cells: dict[str, list[CellTest]] = {name: [] for name in cases}
     for (name, case, spec), stem in zip(variants, file_stems(titles), strict=True):
         slot = _slot(case, folder / f"{stem}{SUFFIX}")
-        if slot and not session.inventory.claim(slot, spec.possible_modes):
+        if slot and not inventory.claim(slot, spec.possible_modes):
             raise module.CollectError(
                 case.location.annotate(f"Another case already keeps its graphs in {slot}.")
             )
@@ -50,7 +47,7 @@ def collect_cases(module: pytest.Module, session: HarnessSession) -> list[pytest
         for mode, cell in chosen.cells(case.target, name).items():
             own_slot = slot if cell.runner.has_golden else None
             cells[name].append(CellTest(case, cell, own_slot, scripts, mode not in in_run))
-    session.inventory.add_module(module.path, project, cases)
+    inventory.add_module(module.path, project, cases)
     return [item for of_case in cells.values() for item in make_items(module, of_case)]
 
 

@@ -1,6 +1,6 @@
 """Fuzzing as pytest tests: a short run of one target, and a worker's share of a timed run."""
 
-import tempfile
+import uuid
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -12,9 +12,14 @@ from harness.fuzzing.board import Board
 from harness.fuzzing.fuzz_target import FuzzTarget
 from harness.fuzzing.program_trial import UntestableError
 from harness.fuzzing.worker import Worker
+from harness.model.findings import Finding
+from harness.model.modes import FUZZ
+from harness.model.outcome import Outcome, attempt
+from harness.plugin.journal_session import journal_session
 from harness.plugin.mode_selection import modes_of_run
 from harness.plugin.stash import IS_LEFT_OUT
-from harness.reporting.fuzz_summary import summary
+from harness.reporting.fuzz_summary import save_unexplained, summary
+from harness.results.record import Record
 
 
 def for_run(target: FuzzTarget, config: pytest.Config) -> FuzzTarget:
@@ -24,13 +29,18 @@ def for_run(target: FuzzTarget, config: pytest.Config) -> FuzzTarget:
 
 class _FuzzItem(pytest.Item):
     def run_worker(self, worker: Worker) -> None:
-        try:
-            worker.run()
-        except UntestableError as error:
-            message = f"Fuzzing stopped, since nothing could be judged: {error}"
-        else:
-            return
-        pytest.fail(message, pytrace=False)
+
+        def task() -> Outcome:
+            try:
+                worker.run()
+            except UntestableError as error:
+                headline = f"Fuzzing stopped, since nothing could be judged: {error}"
+                return Outcome([Finding("crash", "untestable", headline, at_fault="setup")])
+            return Outcome()
+
+        for each in attempt(task).findings:
+            worker.board.journal.add(Record.of_finding(self.nodeid, FUZZ, each))
+            pytest.fail(str(each), pytrace=False)
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
         if isinstance(excinfo.value, pytest.fail.Exception):
@@ -53,14 +63,17 @@ class ShortFuzz(_FuzzItem):
         config, target = self.config, self.target
         out = config.invocation_params.dir / config.getoption("--harness-fuzz-out")
         known = config.getoption("--harness-fuzz-known")
-        with tempfile.TemporaryDirectory() as folder:
-            board = Board(Path(folder))
-            worker = Worker("short", [target], board, out, target.seed, known)
-            worker.most_programs = target.programs
-            self.run_worker(worker)
-            lines = summary(board, out)
-            if board.has_failures():
-                pytest.fail("\n".join(lines), pytrace=False)
+        session = journal_session(config)
+        board = Board(session.journal, uuid.uuid4().hex)
+        worker = Worker(board.name, [target], board, out, target.seed, known)
+        worker.most_programs, worker.on_progress = target.programs, session.look
+        self.run_worker(worker)
+        lines = summary(board, out)
+        save_unexplained(board, out, self.nodeid)
+        if not (is_whole := session.journal.is_whole()):
+            lines.append(session.journal.problems(FUZZ)[-1].failures[0].message)
+        if board.has_failures() or not is_whole:
+            pytest.fail("\n".join(lines), pytrace=False)
         self.add_report_section("call", "fuzzing", "\n".join(lines))
 
 

@@ -23,7 +23,7 @@ from harness.model.report import REPLAYED, TRITON_NOTES
 from harness.plugin.faults import default_timeout, under_name
 from harness.plugin.stash import IS_LEFT_OUT, RECORD, SHARD_KEY
 from harness.plugin.update_goldens import is_update
-from harness.reporting.cells import CellRecord
+from harness.results.record import Record
 
 
 @dataclass(frozen=True, repr=False)
@@ -84,7 +84,7 @@ class CellTest:
             graphs, result.printout, result.failures, result.known, updating, is_stated
         )
 
-    def _explain(self, item: pytest.Item, record: CellRecord) -> str:
+    def _explain(self, item: pytest.Item, record: Record) -> str:
         flags = ["--harness-unchecked=fail"] * any(x.kind == "unchecked" for x in record.failures)
         flags += ["--harness-strict"] * item.config.getoption("--harness-strict")
         record.rerun = self._rerun(item, *flags)
@@ -149,7 +149,7 @@ def make_items(module: pytest.Module, cells: Sequence[CellTest]) -> list[pytest.
             )
         params = f"[{params_id}]" if params_id else ""
         item.stash[IS_LEFT_OUT] = each.is_left_out
-        item.stash[RECORD] = CellRecord(f"{module.nodeid}::{name}{params}", str(each.cell.mode))
+        item.stash[RECORD] = Record(f"{module.nodeid}::{name}{params}", str(each.cell.mode))
         is_inline = not isinstance(case.golden, bool)
         item.stash[SHARD_KEY] = module.nodeid if is_inline else item.stash[RECORD].case
         if not item.get_closest_marker("timeout"):

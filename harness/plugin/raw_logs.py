@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from harness.goldens.paths import file_stems
-from harness.reporting.cells import CellRecord
+from harness.results.record import Record
 from harness.system.files import write_atomically
 
 
-def save_log(folder: Path, record: CellRecord) -> None:
+def save_log(folder: Path, record: Record) -> None:
     module, _, case = record.case.partition("::")
     case = case.replace("[", "-").removesuffix("]")
     names = [*module.removesuffix(".py").split("/"), case, record.mode]

@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Generator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,22 +10,23 @@ import pytest
 
 from harness.goldens.inventory import Inventory
 from harness.goldens.updating import GoldenNews, settle_goldens
-from harness.model.errors import display_path
 from harness.model.report import REPLAYED, VARIANTS_HEADING, count
 from harness.plugin.faults import Faults
+from harness.plugin.journal_session import journal_session
+from harness.plugin.outcomes import add_report
 from harness.plugin.raw_logs import save_log
 from harness.plugin.report_paths import report_paths
 from harness.plugin.stash import RECORD, WATCHED
 from harness.plugin.update_goldens import is_update, runs_whole
 from harness.plugin.workers import replace_workers
 from harness.reporting.causes import group_cells
-from harness.reporting.cells import CellRecord, CellReport
 from harness.reporting.data import report_data
 from harness.reporting.grid import grid
 from harness.reporting.group_lines import group_lines
 from harness.reporting.groups import Group
-from harness.reporting.report_files import write_report
+from harness.reporting.report_files import write_reports
 from harness.reporting.terminal import each_failure_once, not_checked, torch_faults, what_ran
+from harness.results.record import Record
 from harness.system.heap import stop_collecting
 from torch_op_harness_plugin.discovery import root_of
 
@@ -35,7 +37,7 @@ class HarnessSession:
         self._config = config
         self._imported = imported  # It goes on growing, as collection looks into modules.
         self._is_worker = hasattr(config, "workerinput")
-        self._cells: dict[str, CellReport] = {}
+        self._cells: dict[str, Record] = {}
         self._news = GoldenNews()
         self._groups: list[Group] = []
         self._reports: list[str] = []
@@ -56,7 +58,7 @@ class HarnessSession:
         if record and call.when != "teardown":
             # Set-up's report names the cell, in case the worker dies before it sends another.
             vars(report)["harness_cell"] = record.to_wire(root_of(self._config))
-            item.stash[RECORD] = CellRecord(record.case, record.mode)
+            item.stash[RECORD] = Record(record.case, record.mode)
             if record.failures and (crash := getattr(report.longrepr, "reprcrash", None)):
                 # On CI, pytest's short summary would print the whole message for each mode.
                 crash.message = str(record.failures[0]).partition("\n")[0]
@@ -71,11 +73,10 @@ class HarnessSession:
         if self._is_worker:
             return
         if data := getattr(report, "harness_cell", None):
-            self._cells[report.nodeid] = CellReport(
-                report.nodeid, CellRecord.from_wire(data, self._config.rootpath)
-            )
+            record = Record.from_wire(data, self._config.rootpath)
+            self._cells[report.nodeid] = replace(record, nodeid=report.nodeid)
         if cell := self._cells.get(report.nodeid):
-            cell.add(report)
+            add_report(cell, report)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
@@ -86,7 +87,7 @@ class HarnessSession:
             vars(self._config)["workeroutput"]["harness_inventory"] = inventory
             stop_collecting()
             return
-        records = [cell.record for cell in self._cells.values()]
+        records = list(self._cells.values())
         passed = exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
         self._settle_goldens(records, may_remove=passed and is_update(self._config))
         self._save_logs([record for record in records if record.log])
@@ -95,9 +96,12 @@ class HarnessSession:
             session.exitstatus = pytest.ExitCode.INTERRUPTED
         elif self._news.errors and passed:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
-        self._write_reports(session)
+        self._reports, errors = self.write_reports(session.exitstatus)
+        if errors:
+            self._news.errors += errors
+            session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
 
-    def _settle_goldens(self, records: list[CellRecord], may_remove: bool) -> None:
+    def _settle_goldens(self, records: list[Record], may_remove: bool) -> None:
         self.inventory.projects.add(self._config.rootpath)
         updates = [record.update for record in records if record.update]
         self._news = settle_goldens(
@@ -114,22 +118,19 @@ class HarnessSession:
             if update := record.update:
                 record.changes = self._news.accepted.get((update.slot, update.mode), [])
 
-    def _write_reports(self, session: pytest.Session) -> None:
-        for path in report_paths(self._config):
-            watched = self._config.stash.get(WATCHED, None)
-            cells = [*self._cells.values(), *(watched.cells() if watched else ())]
-            groups = group_cells(cells) if watched else self._groups
-            data = report_data(cells, groups, is_update(self._config), session.exitstatus)
-            data |= {"watch": watched.summary()} if watched else {}
-            try:
-                write_report(path, data)
-            except OSError as error:
-                self._news.errors.append(f"Cannot write the report {path}: {error.strerror}.")
-                session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
-            else:
-                self._reports.append(f"report: {display_path(path)}")
+    def write_reports(
+        self, status: int = pytest.ExitCode.INTERRUPTED
+    ) -> tuple[list[str], list[str]]:
+        """Writes all that is known so far. Until the run ends, it counts as interrupted."""
+        if not (paths := report_paths(self._config)):
+            return [], []
+        records = [*list(self._cells.values()), *journal_session(self._config).records()]
+        data = report_data(records, is_update(self._config), status)
+        if watched := self._config.stash.get(WATCHED, None):
+            data["watch"] = watched.summary()
+        return write_reports(paths, data)
 
-    def _save_logs(self, records: list[CellRecord]) -> None:
+    def _save_logs(self, records: list[Record]) -> None:
         if not records:
             return
         name = self._config.getoption("--harness-logs")
@@ -182,7 +183,7 @@ class HarnessSession:
         width, is_verbose = shutil.get_terminal_size().columns, self._config.option.verbose > 0
         for line, style in group_lines(self._groups, width, whole=is_verbose):
             terminalreporter.line(line, **{style: True} if style else {})
-        if changed := sum(len(cell.record.changes) for cell in self._cells.values()):
+        if changed := sum(len(cell.changes) for cell in self._cells.values()):
             advice = "changed. See each with --harness-report=r.html; accept with --update-goldens"
             ending = "changed, and accepted" if is_update(self._config) else advice
             terminalreporter.line(f"{count(changed, 'graph')} {ending}.")

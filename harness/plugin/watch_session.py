@@ -2,10 +2,8 @@
 
 import argparse
 import shutil
-import tempfile
 from collections.abc import Generator
 from contextlib import ExitStack, nullcontext
-from pathlib import Path
 from typing import Any
 
 import pytest
@@ -14,42 +12,32 @@ import wrapt
 from harness.goldens.updating import record_goldens
 from harness.goldens.watch_goldens import golden_file
 from harness.model.watch_options import WatchOptions, number_or_all
+from harness.plugin.journal_session import WayIn
 from harness.plugin.stash import RECORD, WATCHED
 from harness.plugin.update_goldens import is_update
 from harness.reporting.watch_lines import sections
 from harness.reporting.watched_run import WatchedRun, variables_for_children
+from harness.results.record import Record
 from harness.system.files import unused_folder
-from harness.system.journal import read_journals
 from harness.watching.start import Watch
 
 
-class WatchSession:
+class WatchSession(WayIn):
+    title = "the watch"
+
     def __init__(self, config: pytest.Config) -> None:
-        self._config, self._cleanup = config, ExitStack()
+        super().__init__(config)
+        self._cleanup = ExitStack()
         config.add_cleanup(self._cleanup.close)
         self._run = WatchedRun(config.getoption("--harness-unchecked") == "fail")
         self._passed: list[str] = []
-        folder = getattr(config, "workerinput", {}).get("harness_journals", "")
-        # A worker on another machine has no such folder, and sends its journals at its end.
-        self._owns_folder = not (folder and Path(folder).is_dir())
-        if self._owns_folder:
-            folder = tempfile.mkdtemp(prefix="harness-watch-")
-            self._cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
-        self._options = _options(config, folder)
+        self._options = _options(config, str(self.journal.folder))
         patch = self._cleanup.enter_context(pytest.MonkeyPatch.context())
         for name, text in variables_for_children(self._options).items():
             patch.setenv(name, text)
         self._watch = Watch(self._options, records_process=False)
         self._cleanup.callback(self._watch.end)
         wrapt.register_post_import_hook(self._watch.begin, "torch._dynamo")
-
-    @pytest.hookimpl(optionalhook=True)
-    def pytest_configure_node(self, node: Any) -> None:
-        node.workerinput["harness_journals"] = self._options.folder
-
-    @pytest.hookimpl(optionalhook=True)
-    def pytest_testnodedown(self, node: Any) -> None:
-        self._run.add(getattr(node, "workeroutput", {}).get("harness_watch", ()))
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
@@ -61,27 +49,18 @@ class WatchSession:
         if report.when == "call" and report.passed:
             self._passed.append(report.nodeid)
 
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> Generator[None]:
-        config, entries = self._config, read_journals(Path(self._options.folder))
+    def end(self) -> None:
         self._watch.end()
-        if hasattr(config, "workerinput"):
-            vars(config)["workeroutput"]["harness_watch"] = [*entries] if self._owns_folder else []
-        elif not config.option.collectonly:
-            self._run.add(entries)
-            if self._options.goldens:
-                self._judge_goldens()
-            config.stash[WATCHED] = self._run
-            if self._run.failed and not exitstatus:
-                session.exitstatus = pytest.ExitCode.TESTS_FAILED
-        yield
-        # pytest's own last line counts only the tests.
-        if (
-            session.exitstatus
-            and not exitstatus
-            and (terminal := config.pluginmanager.get_plugin("terminalreporter"))
-        ):
-            terminal.line("The tests passed, but the watch fails the run.", red=True)
+
+    def judge(self) -> bool:
+        self._run.read(self.journal)
+        if self._options.goldens:
+            self._judge_goldens()
+        self.config.stash[WATCHED] = self._run
+        return self._run.failed
+
+    def records(self) -> list[Record]:
+        return self._run.cells()
 
     def _judge_goldens(self) -> None:
         """A test that has failed, or was skipped, has not compiled all."""
@@ -90,13 +69,13 @@ class WatchSession:
             alike.setdefault(test.casefold(), []).append(test)
         updates = []
         for test in sorted(set(self._passed)):
-            file = golden_file(self._config.rootpath, test, alike[test.casefold()])
-            updates.append(self._run.judge_golden(test, [test], file, is_update(self._config)))
+            file = golden_file(self.config.rootpath, test, alike[test.casefold()])
+            updates.append(self._run.judge_golden(test, [test], file, is_update(self.config)))
         self._run.accept(record_goldens(list(filter(None, updates))))
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if WATCHED in self._config.stash:
-            width, whole = shutil.get_terminal_size().columns, self._config.option.verbose > 0
+        if WATCHED in self.config.stash:
+            width, whole = shutil.get_terminal_size().columns, self.config.option.verbose > 0
             for title, lines in sections(self._run, width, whole):
                 terminalreporter.section(title)
                 terminalreporter.line("\n".join(lines))

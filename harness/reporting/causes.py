@@ -7,8 +7,8 @@ from harness.goldens.judging import LOST_EDIT, MISSING, UNREADABLE
 from harness.model.findings import BUG_IS_GONE, NO_CXX_COMPILER, WRONG_KINDS, Failure
 from harness.model.unchecked import CAUSES
 from harness.reporting import groups
-from harness.reporting.cells import CellReport
 from harness.reporting.groups import Group, Member
+from harness.results.record import Record
 
 _Cause = tuple[str, str, str]  # The severity, the title, and what this cell says.
 _OF_GOLDENS = {
@@ -18,26 +18,24 @@ _OF_GOLDENS = {
 }
 
 
-def group_cells(cells: Iterable[CellReport]) -> list[Group]:
+def group_cells(cells: Iterable[Record]) -> list[Group]:
     changed = []
     failed: defaultdict[tuple[str, str], list[Member]] = defaultdict(list)
     for cell in cells:
-        record = cell.record
-        changed += [Member(record.case, record.mode, change) for change in record.changes]
+        changed += [Member(cell.case, cell.mode, change) for change in cell.changes]
         for severity, title, text in _causes(cell):
-            failed[severity, title].append(Member(record.case, record.mode, text=text))
+            failed[severity, title].append(Member(cell.case, cell.mode, text=text))
     others = [Group(severity, [title], members) for (severity, title), members in failed.items()]
     return groups.worst_first([*others, *groups.group_changes(changed)])
 
 
-def _causes(cell: CellReport) -> Iterator[_Cause]:
-    record = cell.record
-    if cell.outcome in ("crash", "error") and not record.failures:
+def _causes(cell: Record) -> Iterator[_Cause]:
+    if cell.outcome in ("crash", "error") and not cell.failures:
         what = "the worker died" if cell.outcome == "crash" else "the cell did not finish"
-        yield groups.WRONG, what, cell.text
-    if wrong := [each for each in record.failures if each.kind in WRONG_KINDS]:
+        yield groups.WRONG, what, cell.reason
+    if wrong := [each for each in cell.failures if each.kind in WRONG_KINDS]:
         yield groups.WRONG, _title_of_wrong(wrong), "\n".join(map(str, wrong))
-    for failure in record.failures:
+    for failure in cell.failures:
         first = failure.findings[0]
         if failure.kind == "contract":
             yield groups.WRONG, f"{first.op} breaks its contract", ""
@@ -52,7 +50,7 @@ def _causes(cell: CellReport) -> Iterator[_Cause]:
         elif failure.kind == "unchecked":
             for code in dict.fromkeys(each.code for each in failure.findings):
                 yield groups.EXPECTATION, f"not checked: {CAUSES[code]}", failure.message
-        elif failure.kind == "golden" and not record.changes:
+        elif failure.kind == "golden" and not cell.changes:
             yield (*_OF_GOLDENS[first.code], failure.message)
 
 

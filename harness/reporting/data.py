@@ -9,19 +9,19 @@ from harness.graphs.diff.places import place_lines
 from harness.graphs.notes import Place
 from harness.model.findings import Failure, Finding
 from harness.model.unchecked import count_by_cause
-from harness.reporting.cells import CellReport
-from harness.reporting.groups import Group, Member
+from harness.reporting.causes import group_cells
+from harness.reporting.groups import Member
+from harness.results.record import Record
 
 FORMAT = 1
 
 
-def report_data(
-    cells: Iterable[CellReport], groups: Sequence[Group], is_update: bool, status: int
-) -> dict[str, Any]:
-    ordered = sorted(cells, key=lambda cell: (cell.record.case, cell.mode.rank))
+def report_data(cells: Sequence[Record], is_update: bool, status: int) -> dict[str, Any]:
+    groups = group_cells(cells)
+    ordered = sorted(cells, key=lambda cell: (cell.case, cell.parsed_mode.rank))
     diffs: dict[GraphChange, int] = {}
     for cell in ordered:
-        for change in cell.record.changes:
+        for change in cell.changes:
             diffs.setdefault(change, len(diffs))
 
     def member(each: Member) -> dict[str, Any]:
@@ -30,11 +30,11 @@ def report_data(
 
     return {
         "format": FORMAT,
-        "torch": sorted({cell.record.torch for cell in ordered} - {""}),
-        "devices": sorted({cell.record.ran_on for cell in ordered} - {""}),
+        "torch": sorted({cell.torch for cell in ordered} - {""}),
+        "devices": sorted({cell.ran_on for cell in ordered} - {""}),
         "update": is_update,
         "exit_status": int(status),
-        "unchecked": count_by_cause(cell.record.unchecked for cell in ordered),
+        "unchecked": count_by_cause(cell.unchecked for cell in ordered),
         "groups": [
             {
                 "severity": group.severity,
@@ -48,20 +48,20 @@ def report_data(
         ],
         "cells": [
             {
-                "id": cell.nodeid,
-                "case": cell.record.case,
-                "mode": cell.record.mode,
+                "id": cell.nodeid or f"{cell.case}[{cell.mode}]",
+                "case": cell.case,
+                "mode": cell.mode,
                 "outcome": cell.outcome,
-                "reason": cell.text,
-                "served_by": cell.record.served_by,
-                "rerun": cell.record.rerun,
-                "failures": list(map(_failure, cell.record.failures)),
-                "torch_faults": list(map(_failure, cell.record.torch_faults)),
+                "reason": cell.reason,
+                "served_by": cell.served_by,
+                "rerun": cell.rerun,
+                "failures": list(map(_failure, cell.failures)),
+                "torch_faults": list(map(_failure, cell.torch_faults)),
                 "unchecked": [
-                    {"code": each.code, "sentence": each.sentence} for each in cell.record.unchecked
+                    {"code": each.code, "sentence": each.sentence} for each in cell.unchecked
                 ],
-                "diffs": [diffs[change] for change in cell.record.changes],
-                "writes": _writes(cell.record.findings),
+                "diffs": [diffs[change] for change in cell.changes],
+                "writes": _writes(cell.findings),
             }
             for cell in ordered
         ],

@@ -4,22 +4,22 @@ import itertools
 from collections.abc import Mapping, Sequence
 
 from harness.model.modes import Mode, columns_for, describe
-from harness.reporting.cells import FINE_OUTCOMES, OUTCOME_LETTERS, CellReport
+from harness.results.record import FINE_OUTCOMES, OUTCOME_LETTERS, Record
 
 _ROWS_OF_CHANGES, _FINE = 8, set(FINE_OUTCOMES)
 # For each word of a mode: how much of it is shown, and the space after its columns.
 _LETTERS, _GAPS = (20, None, None, 1), (1, 0, 1, 1)
 
 
-def grid(cells: Mapping[str, CellReport]) -> list[str]:
+def grid(cells: Mapping[str, Record]) -> list[str]:
     """A row for each failing case, a column for each mode."""
     rows: dict[str, dict[Mode, str]] = {}
     for cell in cells.values():
         if not cell.lacks_compiler and cell.outcome != "not run":
-            rows.setdefault(cell.record.case, {})[cell.mode] = cell.outcome
+            rows.setdefault(cell.case, {})[cell.parsed_mode] = cell.outcome
     failing = {case: rows[case] for case in sorted(rows) if {*rows[case].values()} - _FINE}
     # After an upgrade these may be hundreds, and the groups say more.
-    worse = {cell.record.case for cell in cells.values() if _is_worse_than_a_change(cell)}
+    worse = {cell.case for cell in cells.values() if _is_worse_than_a_change(cell)}
     if len(failing) - len(worse) > _ROWS_OF_CHANGES:
         failing = {case: row for case, row in failing.items() if case in worse}
     if not failing:
@@ -35,7 +35,7 @@ def grid(cells: Mapping[str, CellReport]) -> list[str]:
     return [*itertools.chain(*tables.values()), f"{legend}  (d default, i inference)"]
 
 
-def _is_worse_than_a_change(cell: CellReport) -> bool:
+def _is_worse_than_a_change(cell: Record) -> bool:
     return cell.outcome not in (*FINE_OUTCOMES, "not run") and not cell.only_changed
 
 

@@ -14,7 +14,7 @@ from harness.reporting.watch_lines import summary_lines
 _Data = Mapping[str, Any]
 
 _MOST_BYTES = 60_000  # GitHub takes 65,536 characters in a comment, and more in a job's summary.
-_LINES, _COLUMNS, _CASES = 30, 200, 10
+_LINES, _COLUMNS, _CASES, _SENTENCES = 30, 200, 10, 3
 
 
 def render(data: _Data) -> str:
@@ -85,9 +85,13 @@ def _torch_faults(data: _Data) -> Iterator[str]:
 def _gaps(data: _Data) -> Iterator[str]:
     if data["unchecked"]:
         yield "### Not checked\n"
-        yield from (
-            f"- {CAUSES[code]}: {count(n, 'cell')}" for code, n in data["unchecked"].items()
-        )
+        for code, number in data["unchecked"].items():
+            yield f"- {CAUSES[code]}: {count(number, 'cell')}"
+            entries = (x for cell in data["cells"] for x in cell["unchecked"] if x["code"] == code)
+            sentences = list(dict.fromkeys(each["sentence"] for each in entries))
+            yield from (f"  - {_span(each)}" for each in sentences[:_SENTENCES])
+            if rest := sentences[_SENTENCES:]:
+                yield f"  - and {len(rest)} more"
         yield ""
 
 

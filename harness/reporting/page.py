@@ -15,9 +15,9 @@ from harness.graphs.diff.rows import marked, side_by_side
 from harness.model.modes import Mode, columns_for, describe
 from harness.model.report import VARIANTS_HEADING, count
 from harness.model.unchecked import CAUSES
-from harness.reporting.cells import FINE_OUTCOMES, OUTCOME_LETTERS
 from harness.reporting.data import edit_places, torch_faults
 from harness.reporting.watch_lines import summary_lines
+from harness.results.record import FINE_OUTCOMES, OUTCOME_LETTERS
 
 _Data = Mapping[str, Any]
 

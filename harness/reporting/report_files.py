@@ -2,9 +2,11 @@
 
 import json
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from harness.model.errors import display_path
 from harness.reporting import markdown
 from harness.system.files import write_atomically
 
@@ -31,3 +33,16 @@ def write_report(path: Path, data: dict[str, Any]) -> None:
 
         text = render(data)
     write_atomically(path, text.encode(errors="backslashreplace"))
+
+
+def write_reports(paths: Sequence[Path], data: dict[str, Any]) -> tuple[list[str], list[str]]:
+    """Writes each report. Returns a line for each that is written, and for each that is not."""
+    written, errors = [], []
+    for path in paths:
+        try:
+            write_report(path, data)
+        except OSError as error:
+            errors.append(f"Cannot write the report {path}: {error.strerror}.")
+        else:
+            written.append(f"report: {display_path(path)}")
+    return written, errors

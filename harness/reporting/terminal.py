@@ -13,8 +13,8 @@ from harness.model.limits import NEWEST_TESTED_TORCH
 from harness.model.modes import describe
 from harness.model.report import INTERPRETED, REPLAYED, count
 from harness.model.unchecked import CAUSES, count_by_cause
-from harness.reporting.cells import CellReport
 from harness.reporting.groups import Group
+from harness.results.record import Record
 
 _DIFF_COLOURS = {"  +": "green", "  -": "red", "  @@": "cyan"}
 
@@ -36,7 +36,7 @@ class _Explanation:
 
 
 def each_failure_once(
-    reports: Sequence[Any], cells: Mapping[str, CellReport], causes: Sequence[Group]
+    reports: Sequence[Any], cells: Mapping[str, Record], causes: Sequence[Group]
 ) -> list[Any]:
     """One report for the cells that fail, or change, alike. Other tests' stay as they are."""
     groups_of = collections.defaultdict(list)
@@ -50,45 +50,45 @@ def each_failure_once(
         if cell and cell.lacks_compiler:
             key = NO_CXX_COMPILER
         elif cell and cell.only_changed and report.when == "call":
-            key = frozenset(groups_of[cell.record.case, cell.record.mode])
-        elif cell and cell.record.failures and report.when == "call":
+            key = frozenset(groups_of[cell.case, cell.mode])
+        elif cell and cell.failures and report.when == "call":
             # However a broken contract shows in each mode, it is read once.
-            failures = cell.record.failures
+            failures = cell.failures
             telling = failures[:1] if failures[0].kind in EAGER_KINDS else failures
-            key = cell.record.case, tuple(failure.identity for failure in telling)
+            key = cell.case, tuple(failure.identity for failure in telling)
         groups.setdefault(key, []).append(report)
     shown = [x[0] if isinstance(key, int) else _stand_in(x, cells) for key, x in groups.items()]
 
     # Cells run in the order that shares most, and are read in the order of the grid.
-    cases = [cells[x.nodeid].record.case if x.nodeid in cells else x.nodeid for x in shown]
+    cases = [cells[x.nodeid].case if x.nodeid in cells else x.nodeid for x in shown]
     first = {case: at for at, case in reversed(list(enumerate(cases)))}
-    ranks = [cells[x.nodeid].mode.rank if x.nodeid in cells else ("", []) for x in shown]
+    ranks = [cells[x.nodeid].parsed_mode.rank if x.nodeid in cells else ("", []) for x in shown]
     order = sorted(range(len(shown)), key=lambda at: (first[cases[at]], ranks[at]))
     return [shown[at] for at in order]
 
 
-def _stand_in(group: list[Any], cells: Mapping[str, CellReport]) -> Any:
-    cases = {cells[each.nodeid].record.case for each in group}
+def _stand_in(group: list[Any], cells: Mapping[str, Record]) -> Any:
+    cases = {cells[each.nodeid].case for each in group}
     shown = min(cases)
-    first = [each for each in group if cells[each.nodeid].record.case == shown]
-    report = copy.copy(min(first, key=lambda each: cells[each.nodeid].mode.rank))
+    first = [each for each in group if cells[each.nodeid].case == shown]
+    report = copy.copy(min(first, key=lambda each: cells[each.nodeid].parsed_mode.rank))
     cell = cells[report.nodeid]
     text = str(report.longrepr)
     if cell.lacks_compiler:
-        text = f"{cell.record.failures[-1].message}\n{count(len(group), 'cell')} could not run."
+        text = f"{cell.failures[-1].message}\n{count(len(group), 'cell')} could not run."
     elif len(cases) > 1:
         text += f"\n{len(group)} cells of {len(cases)} cases change alike."
     elif len(group) > 1:
-        modes = [cells[each.nodeid].mode for each in group]
-        ran = [each.mode for each in cells.values() if each.record.case == cell.record.case]
+        modes = [cells[each.nodeid].parsed_mode for each in group]
+        ran = [each.parsed_mode for each in cells.values() if each.case == cell.case]
         text += f"\n{len(group)} modes fail alike: {describe(modes, ran)}"
     report.longrepr = _Explanation(text, getattr(report.longrepr, "reprcrash", None))
     return report
 
 
-def not_checked(cells: Mapping[str, CellReport], whole: bool) -> Iterator[str]:
+def not_checked(cells: Mapping[str, Record], whole: bool) -> Iterator[str]:
     """Each cause with its number of cells, and one example or with `whole` all."""
-    records = sorted((cell.record for cell in cells.values()), key=lambda record: record.case)
+    records = sorted(cells.values(), key=lambda record: record.case)
     for code, number in count_by_cause(record.unchecked for record in records).items():
         said = {(r.case, str(x)): None for r in records for x in r.unchecked if x.code == code}
         cases = count(len({case for case, _ in said}), "case")
@@ -98,13 +98,12 @@ def not_checked(cells: Mapping[str, CellReport], whole: bool) -> Iterator[str]:
             yield f"  and {len(said) - 1} more; -v lists them"
 
 
-def torch_faults(cells: Mapping[str, CellReport], whole: bool) -> Iterator[str]:
+def torch_faults(cells: Mapping[str, Record], whole: bool) -> Iterator[str]:
     """What the varied calls of each case have shown: in a line, or with `whole` in full."""
     seen = set()
-    for cell in sorted(cells.values(), key=lambda cell: (cell.record.case, cell.mode.rank)):
-        record = cell.record
-        new = [each for each in record.torch_faults if (record.case, each.identity) not in seen]
-        seen |= {(record.case, each.identity) for each in new}
+    for cell in sorted(cells.values(), key=lambda cell: (cell.case, cell.parsed_mode.rank)):
+        new = [each for each in cell.torch_faults if (cell.case, each.identity) not in seen]
+        seen |= {(cell.case, each.identity) for each in new}
         for each in new:
             known = ", ".join(each.blame.looks_like if each.blame else ())
             brief = each.findings[0].headline.partition("\n")[0] + f"; looks like {known}" * bool(
@@ -115,9 +114,9 @@ def torch_faults(cells: Mapping[str, CellReport], whole: bool) -> Iterator[str]:
         yield "No cell fails for these. -v shows them whole, and --harness-strict fails on them."
 
 
-def what_ran(cells: Mapping[str, CellReport]) -> list[str]:
+def what_ran(cells: Mapping[str, Record]) -> list[str]:
     """Where and how the cells ran, so that a run on the CPU is never taken for one on a GPU."""
-    records = [cell.record for cell in cells.values() if cell.record.ran_on]
+    records = [cell for cell in cells.values() if cell.ran_on]
     places = collections.Counter(record.ran_on for record in records)
     lines = [f"{count(number, 'cell')} ran on {place}." for place, number in places.items()]
     lines += [

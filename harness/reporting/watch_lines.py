@@ -6,10 +6,10 @@ from typing import Any
 from harness.model.findings import Failure
 from harness.model.report import count
 from harness.model.unchecked import CAUSES
-from harness.model.watch_options import GraphRecord
 from harness.reporting.causes import group_cells
 from harness.reporting.group_lines import group_lines
 from harness.reporting.watched_run import WatchedRun
+from harness.results.graph_record import GraphRecord
 
 _SHOWN = 5
 
@@ -20,6 +20,7 @@ def sections(run: WatchedRun, width: int, whole: bool) -> Iterator[tuple[str, li
         changes.append("Accept the graphs with --update-goldens.")
     parts = {
         "watch: findings": list(_findings(run)),
+        "watch: errors": [str(x) for each in run.problems for x in each.failures],
         "watch: goldens": [*changes, *run.news.lines, *run.news.errors],
         "watch: not checked": list(_not_checked(run, whole)),
         "watch": [*summary_lines(run.summary(), whole), _verdict(run)],
@@ -45,7 +46,7 @@ def _cause(record: GraphRecord, failure: Failure) -> Hashable:
         return tuple((each.op, each.code, each.subject) for each in failure.findings)
     if blame and (blame.looks_like or blame.culprit):  # One bug or pass, whichever graph it meets.
         return blame.stage, blame.culprit, *blame.looks_like
-    return record.title, blame and blame.stage, first.observed * (first.code == "guards")
+    return record.case, blame and blame.stage, first.observed * (first.code == "guards")
 
 
 def _findings(run: WatchedRun) -> Iterator[str]:
@@ -54,7 +55,7 @@ def _findings(run: WatchedRun) -> Iterator[str]:
         if where := _where(record):
             yield f"seen in {where}"
         if others:
-            names = [*dict.fromkeys(f"{x.title} {_where(x)}".strip() for x, _ in others)]
+            names = [*dict.fromkeys(f"{x.case} {_where(x)}".strip() for x, _ in others)]
             listed = "; ".join(names[:_SHOWN]) + "; ..." * (len(names) > _SHOWN)
             yield f"The same in {count(len(others), 'more graph')}: {listed}"
         yield ""
@@ -99,6 +100,8 @@ def summary_lines(summary: Mapping[str, Any], whole: bool = True) -> Iterator[st
 
 
 def _verdict(run: WatchedRun) -> str:
+    if run.problems and not _causes(run):
+        return "The watch itself has failed. That is no pass."
     if not run.graphs:
         return "Nothing was compiled with torch.compile, so nothing was checked. That is no pass."
     if causes := _causes(run):

@@ -1,11 +1,11 @@
-"""A watched run, put together from the journals of its processes."""
+"""A watched run, put together from its journal."""
 
 from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,12 @@ from harness.goldens.updating import GoldenNews
 from harness.goldens.watch_goldens import judge_recordings
 from harness.model.errors import display_path
 from harness.model.findings import failures_by_kind
-from harness.model.modes import Mode
+from harness.model.modes import WATCH, Mode
 from harness.model.unchecked import Unchecked
-from harness.model.watch_options import VARIABLE, WATCH, GraphRecord, WatchOptions
-from harness.reporting.cells import CellRecord, CellReport
+from harness.model.watch_options import VARIABLE, WatchOptions
+from harness.results.graph_record import BREAKS, COMPILATIONS, UNWATCHED, GraphRecord
+from harness.results.journal import Journal
+from harness.results.record import Record
 from harness.system.namesakes import OWN_FOLDER
 
 _COPIES_SHOWN = 5
@@ -38,20 +40,21 @@ class WatchedRun:
     rerun: str = ""
     graphs: dict[str, GraphRecord] = field(default_factory=dict)
     breaks: dict[str, str] = field(default_factory=dict)  # The reason, by file and line.
-    problems: dict[str, None] = field(default_factory=dict)
-    recordings: dict[str, list[Mapping[str, Any]]] = field(default_factory=dict)  # By test.
-    golden_cells: list[CellReport] = field(default_factory=list)
+    unwatched: list[str] = field(default_factory=list)  # Processes, and compiles that raised.
+    problems: list[Record] = field(default_factory=list)  # Internal errors, and lost results.
+    recordings: dict[str, list[list[Any]]] = field(default_factory=dict)  # By test, then process.
+    golden_cells: list[Record] = field(default_factory=list)
     news: GoldenNews = field(default_factory=GoldenNews)
 
-    def add(self, entries: Iterable[Mapping[str, Any]]) -> None:
-        for entry in entries:
-            if graph := entry.get("graph"):  # The last of a key is the newest.
-                self.graphs[graph["key"]] = GraphRecord.from_dict(graph)
-            if golden := entry.get("golden"):
-                self.recordings.setdefault(golden["test"], []).append(golden)
-            for place, reason in entry.get("breaks", {}).items():
-                self.breaks.setdefault(display_path(Path(place)), reason)
-            self.problems |= dict.fromkeys(filter(None, [entry.get("problem")]))
+    def read(self, journal: Journal) -> None:
+        self.graphs = {each.key: each for each in journal.records(GraphRecord)}
+        self.breaks = {display_path(Path(at)): why for at, why in journal.notes(BREAKS).items()}
+        self.unwatched, self.problems = list(journal.notes(UNWATCHED)), journal.problems(WATCH)
+        by_recorder: dict[str, list[Any]] = {}
+        for key, each in journal.notes(COMPILATIONS).items():
+            by_recorder.setdefault(key.partition(" ")[0], []).append(each)
+        for compilations in by_recorder.values():
+            self.recordings.setdefault(compilations[0]["test"], []).append(compilations)
 
     def judge_golden(
         self, name: str, tests: Iterable[str], file: Path, is_update: bool
@@ -63,17 +66,17 @@ class WatchedRun:
         verdict = judge_recordings(recordings, file, failures, is_update)
         if verdict is None:
             return None
-        record = CellRecord(name, WATCH, failures_by_kind(verdict.findings, Mode(WATCH)))
+        record = Record(name, WATCH, failures_by_kind(verdict.findings, Mode(WATCH)))
         record.changes, record.update, record.rerun = verdict.changes, verdict.update, self.rerun
-        outcome = "golden" if verdict.findings else "passed"
-        self.golden_cells.append(CellReport(f"{name}[{WATCH}]", record, outcome))
+        record.outcome = "golden" if verdict.findings else "passed"
+        self.golden_cells.append(record)
         return verdict.update
 
     def accept(self, news: GoldenNews) -> None:
         self.news = news
         for cell in self.golden_cells:
-            if update := cell.record.update:
-                cell.record.changes = news.accepted.get((update.slot, update.mode), [])
+            if update := cell.update:
+                cell.changes = news.accepted.get((update.slot, update.mode), [])
 
     @property
     def records(self) -> list[GraphRecord]:
@@ -81,41 +84,45 @@ class WatchedRun:
             self.graphs.values(), key=lambda x: (x.test, x.place, x.process, x.compile_id)
         )
 
-    def cells(self) -> list[CellReport]:
-        """A cell for each graph, and one for each golden."""
-        cells, taken = [], Counter[str]()
+    def cells(self) -> list[Record]:
+        """Returns a record for each graph and each golden, and for what belongs to neither."""
+        cells, taken = list[Record](), Counter[str]()
         for each in self.records:
             where = ", ".join(filter(None, [f"graph {each.compile_id}", each.process, each.test]))
-            name = f"{each.title}, {where}"
-            taken[name] += 1
-            name += f" #{taken[name]}" * (taken[name] > 1)
-            record = CellRecord(name, WATCH, list(each.failures), each.unchecked, rerun=self.rerun)
-            record.ran_on, record.torch = each.device, each.torch
-            if self.fails_unchecked:
-                gaps = [entry.finding for entry in each.unchecked]
-                record.failures += failures_by_kind(gaps, Mode(WATCH))
-            outcome = "passed" if each.checked else "skipped"
-            outcome = record.failures[0].kind if record.failures else outcome
-            reason = "" if each.checked else " ".join(map(str, each.unchecked[:1]))
-            cells.append(CellReport(f"{name}[{WATCH}]", record, outcome, reason))
-        return [*cells, *self.golden_cells]
+            taken[name := f"{each.case}, {where}"] += 1
+            name += f" #{taken[name]}" if taken[name] > 1 else ""
+            cells.append(self._judged(replace(each, case=name), each.checked > 0))
+        if gaps := [Unchecked("process", text) for text in self.unwatched]:
+            cells.append(self._judged(Record("the program", WATCH, unchecked=gaps), False))
+        return [*cells, *self.golden_cells, *self.problems]
+
+    def _judged(self, record: Record, is_checked: bool) -> Record:
+        gaps = [entry.finding for entry in record.unchecked] if self.fails_unchecked else []
+        failures = record.failures + failures_by_kind(gaps, Mode(WATCH))
+        outcome = "passed" if is_checked else "skipped"
+        return replace(
+            record,
+            failures=failures,
+            outcome=failures[0].kind if failures else outcome,
+            reason="" if is_checked else " ".join(map(str, record.unchecked[:1])),
+            rerun=self.rerun,
+        )
 
     @property
     def unchecked(self) -> list[tuple[str, Unchecked]]:
-        listed = [(each.title, entry) for each in self.records for entry in each.unchecked]
-        return [*dict.fromkeys(listed), *(("", Unchecked("process", x)) for x in self.problems)]
+        listed = [(each.case, entry) for each in self.records for entry in each.unchecked]
+        return [*dict.fromkeys(listed), *(("", Unchecked("process", x)) for x in self.unwatched)]
 
     @property
     def failed(self) -> bool:
-        is_wrong = any(each.record.failures for each in self.cells()) or bool(self.news.errors)
-        has_gaps = self.fails_unchecked and bool(self.problems)
-        return is_wrong or has_gaps or not any(each.checked for each in self.records)
+        is_wrong = any(each.failures for each in self.cells()) or bool(self.news.errors)
+        return is_wrong or not any(each.checked for each in self.records)
 
     def summary(self) -> dict[str, Any]:
         """The value of `watch` in a report."""
         records = self.records
-        copies = {(x.title, what): size for x in records for what, size in x.copies.items()}
-        recompiles = Counter((x.title, x.recompile_reason) for x in records if x.recompile_reason)
+        copies = {(x.case, what): size for x in records for what, size in x.copies.items()}
+        recompiles = Counter((x.case, x.recompile_reason) for x in records if x.recompile_reason)
         return {
             "graphs": len(records),
             "graphs_checked": sum(bool(each.checked) for each in records),
@@ -133,5 +140,5 @@ class WatchedRun:
                 {"function": function, "argument": what, "bytes": size}
                 for (function, what), size in Counter(copies).most_common(_COPIES_SHOWN)
             ],
-            "problems": list(self.problems),
+            "problems": self.unwatched,
         }

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from typing import Any
 
 from harness.graphs.compilation import Compilation
 from harness.model.findings import Finding
@@ -120,6 +121,11 @@ class Export(Runner):
         calls = ", ".join(str(each.call + 1) for each in compilations[1:])
         times = count(len(compilations), "time")
         return [f"The case was exported {times}, since no earlier program fits call {calls}."]
+
+    def exemption(self, finding: Finding, eager: Any, compiled: Any) -> Unchecked | None:
+        from harness.runners.export_exemption import export_exemption
+
+        return export_exemption(finding, eager, compiled)
 
     def unchecked(self, compilations: Sequence[Compilation], mode: Mode) -> Iterable[Unchecked]:
         from harness.runners.confirm import overridden_by_torch

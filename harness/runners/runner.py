@@ -112,3 +112,7 @@ class Runner(ABC):
     def unchecked(self, compilations: Sequence[Compilation], mode: Mode) -> Iterable[Unchecked]:
         """Yields each part of the mode that did not apply, by nobody's fault."""
         return ()
+
+    def exemption(self, finding: Finding, eager: Any, compiled: Any) -> Unchecked | None:
+        """Returns an entry in the place of a difference between two calls that it has by design."""
+        return None

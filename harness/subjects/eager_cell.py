@@ -1,31 +1,86 @@
-"""The eager runs of a case: the reference, and what it leaves undefined."""
+"""A cell in eager: the run that its compiled calls are held against."""
 
-from collections.abc import Callable, Iterator
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-
-import torch
+from typing import Any
 
 from harness._torch.devices import as_default, is_poisoned
-from harness._torch.ops.dispatching import Dispatched
+from harness._torch.ops.dispatching import Dispatched, EveryOp
+from harness._torch.pytree import leaves_by_path, tree_flatten, tree_unflatten
+from harness._torch.tensors import detached
 from harness.capture.filling import with_garbage
-from harness.compare.snapshot import GRADIENT, Call, Masks, Snapshot, Undefined, unstable_bytes
+from harness.compare.reruns import Noise, Reruns
+from harness.compare.snapshot import GRADIENT, Call, unstable_bytes
 from harness.engine.cell import Cell
 from harness.engine.crashes import eager_crash
-from harness.engine.play import Observation, PlayError
+from harness.engine.play import Observation, PlayError, Wrap
+from harness.engine.target import Target
 from harness.model.errors import NotApplicableError, did_you_mean
 from harness.model.findings import Finding
-from harness.model.unchecked import Unchecked
+from harness.subjects.subject import Replaceable
+from harness.subjects.undefined import FINITE_BYTES, NAN_BYTE
 
-# As floats: zero, positive, negative and NaN, so that `relu`, `< 0` or `* 0` of garbage shows too.
-_FINITE, _NAN = (0x00, 0x41, 0xC1), 0xFF
-GARBAGE = (0, *_FINITE, _NAN)
 _NAME_THE_DEVICE = (
     "It runs with the GPU as the default device, which only the factory and the constructor have. "
     "Pass device=x.device where the function or a kernel makes a tensor."
 )
 
 
-def run_reference(cell: Cell) -> Observation | Finding:
+class EagerCell(Replaceable):
+    """A cell's calls in eager, each from the bytes that it had in `observation`."""
+
+    def __init__(
+        self, cell: Cell, observation: Observation, name: str = "eager", wrap: Wrap = lambda x: x
+    ) -> None:
+        super().__init__(name, cell.scenario.state, cell.consensus)
+        self._cell, self._observation, self._wrap = cell, observation, wrap
+
+    @classmethod
+    def observed(cls, cell: Cell, observation: Observation) -> EagerCell:
+        """Returns the subject whose compared run is the observation itself."""
+        subject = cls(cell, observation)
+        subject.calls = observation.calls
+        return subject
+
+    def run(self, mode: EveryOp) -> Sequence[Call]:
+        options: dict[str, Any] = {"reference": self._observation, "under": lambda: mode}
+        return self._cell.play_eager(wrap=self._wrap, **options).calls
+
+    def reruns(self, calls: Sequence[Call]) -> Reruns:
+        reruns = super().reruns(calls)
+        if self.calls is self._observation.calls:  # The other cells of the case have it too.
+            reruns.known = self._cell.shared.latest().setdefault(Noise, {})
+        return reruns
+
+    def may_show_garbage(self) -> bool:
+        return shows_garbage(self._cell)
+
+    def label(self, index: int) -> str:
+        return self._cell.scenario.label(index)
+
+    def with_function(self, wrap: Wrap, name: str) -> EagerCell:
+        return EagerCell(self._cell, self._observation, name, lambda x: wrap(self._wrap(x)))
+
+    def with_roots(self, roots: Sequence[Collection[str]]) -> EagerCell:
+        def wrap(function: Target) -> Target:
+            each = iter(roots)
+            return lambda *args, **kwargs: _only_roots(function(*args, **kwargs), next(each))
+
+        return self.with_function(wrap, self.name)
+
+
+def _only_roots(result: object, roots: Collection[str]) -> object:
+    """Detaches the other results, unless that is all of them."""
+    named = leaves_by_path(result, "output")
+    if not set(named) & set(roots):
+        return result
+    kept = [each if path in roots else detached(each) for path, each in named.items()]
+    return tree_unflatten(kept, tree_flatten(result)[1])
+
+
+def run_eager(cell: Cell) -> Observation | Finding:
     """Runs the cell in eager. Returns a finding if the case itself is at fault."""
     try:
         eager = cell.play_eager()
@@ -60,7 +115,7 @@ def shows_garbage(cell: Cell) -> bool:
     def look() -> bool:
         longest = cell.longest(cell.mode.inference)
         clean = play_with_garbage(longest, 0)
-        others = (play_with_garbage(longest, byte, clean) for byte in (_NAN, *_FINITE[1:]))
+        others = (play_with_garbage(longest, byte, clean) for byte in (NAN_BYTE, *FINITE_BYTES[1:]))
         return any(
             cell.consensus.any(any(unstable_bytes([one.after, two.after]) for one, two in pairs))
             for pairs in (zip(clean.passes, other.passes, strict=True) for other in others)
@@ -74,67 +129,6 @@ def shows_garbage(cell: Cell) -> bool:
 
     allocates = cell.consensus.any(cell.scenario.state.allocates)
     return allocates and cell.once((shows_garbage, cell.mode.inference), safely)
-
-
-def with_undefined(cell: Cell, eager: Observation) -> Observation:
-    """Reruns eager with other garbage in `torch.empty`'s memory, and sees which bytes follow it.
-
-    Each call comes back as it would be with zeros there, since its own garbage may have been NaN.
-    """
-    probes = [play_with_garbage(cell, byte, eager) for byte in GARBAGE]
-    calls = []
-    for index, call in enumerate(eager.calls):
-        twins = [probe.calls[index] for probe in probes]
-        later = (each.backward or each for each in twins)
-        backward = call.backward and marked_undefined(call.backward, *later)
-        calls.append(replace(marked_undefined(call, *twins), backward=backward))
-    return replace(eager, calls=tuple(calls))
-
-
-def marked_undefined(call: Call, again: Call, *others: Call) -> Call:
-    """The call, with what its reruns under each of `GARBAGE` have left open."""
-    reference = Snapshot(call.after.leaves, list(call.after.storages))
-    filled = [each.after for each in others]
-    # What varies even with the same garbage must not pass as uninitialised.
-    unrepeatable = set(unstable_bytes([again.after, filled[0]]))
-
-    def usable(masks: Masks) -> Masks:
-        return {
-            path: mask
-            for path, mask in masks.items()
-            if path not in unrepeatable
-            and (view := reference.view(path))
-            and len(reference.storage(view)) == len(mask)
-        }
-
-    open_to_nan = usable(unstable_bytes(filled))
-    for path, mask in open_to_nan.items():
-        clean = filled[0].storage(filled[0].views[path])
-        index = reference.views[path].storage
-        reference.storages[index] = torch.where(mask, clean, reference.storages[index])
-    undefined = Undefined(usable(unstable_bytes(filled[:-1])), open_to_nan)
-    return replace(call, after=reference, undefined=undefined)
-
-
-def undefined_parts(eager: Observation) -> Iterator[Unchecked]:
-    """Lists what `with_undefined` has found."""
-    for call in eager.passes:
-        for path, around in call.undefined.open_to_nan.items():
-            view = call.after.views[path]
-            sure, possible = (
-                call.undefined.elements(path, view) if view.fits(around) else (None, None)
-            )
-            if sure is not None and sure.any():
-                text = f"`{path}` holds uninitialised memory; those elements were not compared."
-            elif possible is not None and possible.any():
-                text = f"`{path}` is NaN if uninitialised memory is; a NaN there was let pass."
-            elif path in call.in_place:
-                text = (
-                    f"The storage of `{path}` holds uninitialised memory, which was not compared."
-                )
-            else:
-                continue
-            yield Unchecked("uninitialised", text)
 
 
 def play_with_garbage(

@@ -34,6 +34,7 @@ from harness.compare.leaves import as_tensor
 from harness.compare.memory import copy_into, equal, kept
 from harness.engine.effect_log import words_of
 from harness.graphs.canonical import display_op_name
+from harness.model.raising import harness_code
 from harness.system.origins import Origin, origin_of_file
 
 _WRITES = ("write", "writelines", "send", "sendall", "sendto")
@@ -215,7 +216,7 @@ class TwinBounds:
         is_graph = code.co_filename.startswith("<eval_with_key")
         if event == "call" and origin.is_under_test and not (is_graph or code in self._entered):
             self._entered.add(code)
-            with without_modes():
+            with without_modes(), harness_code():
                 self._add_variables(frame)
 
     def _add_variables(self, frame: types.FrameType) -> None:

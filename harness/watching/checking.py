@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 import re
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -26,19 +26,24 @@ from harness._torch.ops.kernels import Run, around_kernels, can_be_watched
 from harness._torch.ops.library import Op, by_name, is_custom, schema_of
 from harness._torch.pytree import plain_tensors
 from harness.capture.frozen_args import CannotCheckError, leaves, plain_tensors_in
+from harness.checks.judge import judge
+from harness.checks.policies import WATCHED_GRAPH
+from harness.checks.side_effects import lost_effects
+from harness.compare.comparison import Comparison
 from harness.compare.leaves import address, as_tensor
 from harness.compare.snapshot import Call
+from harness.compare.tolerance import Tolerance
 from harness.engine.effect_log import words_of
 from harness.graphs.canonical import display_op_name
 from harness.model.errors import Location, first_line
 from harness.model.findings import Finding
 from harness.model.limits import MIB
+from harness.model.moved_names import causes
+from harness.model.raising import InternalError, UserCodeError
 from harness.model.watch_options import COPIES_PER_CHECK
-from harness.watching.judging import differs_in, judge, lost_effects
+from harness.subjects.subject import Recorded
+from harness.watching.graph import WatchedGraph
 from harness.watching.twin import Twin, gradients_call
-
-if TYPE_CHECKING:
-    from harness.watching.graph import WatchedGraph
 
 _LIKE_EAGER = ("eager", "aot_eager")  # Backends that draw eager's random numbers.
 _SECOND_PASS = "Only the first backward pass through a call is checked."
@@ -57,7 +62,7 @@ class CheckedCall:
         self._in_place: set[tuple[Op, str]] = set()
 
     def make(self, compiled: Callable[..., Any], args: Sequence[object]) -> Any:
-        named, eager, watcher = dict(zip(self._graph.names, args, strict=True)), None, None
+        named, eager, hooks = dict(zip(self._graph.names, args, strict=True)), None, None
         with self._working():
             given = dict(leaves(named))
             addresses = {path: address(each) for path, each in given.items()}
@@ -66,7 +71,7 @@ class CheckedCall:
         if not twin:
             return compiled(*args)
         with self._working():
-            watcher = self._watch_backward(twin, given) if eager else None
+            hooks = self._watch_backward(twin, given) if eager else None
         try:
             with self._listening(twin, set(addresses.values())):
                 result = compiled(*args)
@@ -82,35 +87,43 @@ class CheckedCall:
                 actual, values = twin.record(given, addresses, result)
                 actual = replace(actual, recycled=self._recycled(twin, actual, values))
                 found += [_other_grad_mode(is_grad_on)] * (is_grad_on != twin.leaves_grad_on)
-                if not self._judge(twin, eager, actual, found) and watcher:
+                if not self._judge(twin, eager, actual, found) and hooks:
                     results = {p: x for p, x in values.items() if isinstance(x, torch.Tensor)}
                     later = functools.partial(self._graph.leave_out, "gradient", _SECOND_PASS)
-                    watcher.attach(results, self._check_backward, later)
-                    self._graph.watcher.waiting.add(self)
+                    hooks.attach(results, self._check_backward, later, self._graph.state.guarded)
+                    self._graph.state.waiting[self] = self.nbytes
             else:
                 self._report(twin, found)
         return result
 
     @contextmanager
     def _working(self) -> Iterator[None]:
-        """The harness's own work, of which nothing may reach the program."""
-        try:
-            with self._graph.watcher.busy(), disable_user_modes():
-                yield
-        except CannotCheckError as error:
-            self._graph.leave_out(error.code, f"A call was not checked, since {error}.")
-        except Exception as error:
-            self._graph.leave_out("twin", f"A call could not be checked: {first_line(error)}")
-        finally:
-            self._graph.save()
+        """Marks the harness's own work, of which nothing may reach the program."""
+        graph = self._graph
+        with graph.state.guarded():
+            try:
+                with graph.state.busy(), disable_user_modes():
+                    yield
+            except CannotCheckError as error:
+                graph.leave_out(error.code, f"A call was not checked, since {error}.")
+            except UserCodeError as error:
+                graph.leave_out("twin", f"A call was not checked, since eager raises {error}.")
+            except (Exception, InternalError) as error:
+                if not any(
+                    isinstance(x, MemoryError | torch.OutOfMemoryError) for x in causes(error)
+                ):
+                    raise
+                graph.leave_out("memory", "A call was not checked, since memory ran out.")
+            finally:
+                graph.save()
 
     def _spend(self, nbytes: int) -> None:
-        watcher = self._graph.watcher
-        held = sum(each.nbytes for each in watcher.waiting if each is not self)
+        state = self._graph.state
+        held = sum(each for call, each in state.waiting.items() if call is not self)
         self.nbytes += nbytes
-        if COPIES_PER_CHECK * self.nbytes + held > watcher.options.memory * MIB:
+        if COPIES_PER_CHECK * self.nbytes + held > state.options.memory * MIB:
             need = -(-(COPIES_PER_CHECK * self.nbytes + held) // MIB)
-            why = f"it needs {need:,} MiB or more, and the budget is {watcher.options.memory:,}"
+            why = f"it needs {need:,} MiB or more, and the budget is {state.options.memory:,}"
             raise CannotCheckError("memory", why)
 
     def _run_twin(self, named: Mapping[str, object]) -> Call | None:
@@ -119,7 +132,7 @@ class CheckedCall:
         tensors = plain_tensors_in(named)
         self._spend(sum({address(x): x.untyped_storage().nbytes() for x in tensors}.values()))
         if devices := {each.device.type for each in tensors} - {"cpu"}:
-            self._graph.record.device = min(devices)
+            self._graph.record.ran_on = min(devices)
         self._twin = Twin(
             self._graph.traced, named, self._call_state, self._spend, self._see_kernel
         )
@@ -127,21 +140,19 @@ class CheckedCall:
         return self._first_run(self._twin, self._twin.forward)
 
     def _first_run(self, twin: Twin, run: Any) -> Call:
-        contracts = self._graph.watcher.contracts
+        contracts = self._graph.state.contracts
         try:
             call = twin.first(run)
-        except BaseException as error:
+        except BaseException:
             contracts.forget()
-            if isinstance(error, Exception):
-                raise CannotCheckError("twin", f"eager raises {first_line(error)}") from None
             raise
         checked = contracts.check()
         self._graph.add_unchecked(checked.unchecked)
-        self._graph.report(checked.breaches, self._index, self._caller)
+        self._graph.report(checked.findings, self._index, self._caller)
         return call
 
     def _see_kernel(self, call: Dispatched) -> None:
-        self._graph.watcher.contracts.see(call)
+        self._graph.state.contracts.see(call)
         assert self._twin
         for name, tensor in _written(call.op, call.args, call.kwargs):
             if self._twin.is_argument(tensor):
@@ -154,8 +165,8 @@ class CheckedCall:
 
         def around(op: Op, run: Run, args: Args, kwargs: Kwargs) -> Any:
             if threading.get_ident() == thread:
-                self._kernels.append((op, words_of(args, kwargs)))
-                with unobserved():
+                with self._graph.state.guarded(), unobserved():
+                    self._kernels.append((op, words_of(args, kwargs)))
                     for name, tensor in _written(op, args, kwargs):
                         if (op, name) in self._in_place and address(tensor) not in callers:
                             key = f"`{name}` of {display_op_name(op.name())}"
@@ -183,11 +194,11 @@ class CheckedCall:
         """Returns whether the sides have parted, so that gradients would say nothing new."""
         is_other = twin.bounds.draws and not self._draws_alike(twin, eager, compiled)
         left_out = twin.random if is_other else ()
-        rerun = functools.partial(twin.again, twin.forward)
-        judged = judge(eager, compiled, rerun, twin.bounds.state, left_out)
+        policy = replace(WATCHED_GRAPH, wanted=lambda path, *_: path not in left_out)
+        judged = judge(twin.subject(eager, twin.forward), Recorded([compiled]), policy)
         self._graph.record.checked += 1
         self._graph.add_unchecked(judged.unchecked)
-        self._report(twin, [*found, *judged.found])
+        self._report(twin, [*found, *judged.findings])
         if is_other and not self._graph.is_wrong:
             self._graph.check_with_eagers_draws(twin, self._index, self._caller)
         return is_other or self._graph.is_wrong
@@ -213,7 +224,7 @@ class CheckedCall:
         # Inductor's own seeds may move the generator just as far.
         traced = self._graph.traced
         is_known = traced.backend in _LIKE_EAGER or traced.setting("fallback_random")
-        return bool(is_known) or not differs_in(twin.random, eager, compiled)
+        return bool(is_known) or not _differs_in(twin.random, eager, compiled)
 
     def _watch_backward(
         self, twin: Twin, given: Mapping[str, Any]
@@ -231,7 +242,7 @@ class CheckedCall:
         twin, call_state = self._twin, replace(GradAndAutocastState.here(), grad=False)
         assert twin
         with self._working():
-            self._graph.watcher.waiting.discard(self)
+            self._graph.state.waiting.pop(self, None)
             if seen.creates_graph:
                 self._graph.leave_out("gradient", "Gradients of gradients are not checked.")
             for path in seen.left_out:
@@ -243,14 +254,13 @@ class CheckedCall:
                 run = functools.partial(twin.backward, seen, call_state)
                 eager = self._first_run(twin, run)
                 compiled = gradients_call(seen.gradients, twin.arguments.twins()[1])
-                rerun = functools.partial(twin.again, run)
-                judged = judge(eager, compiled, rerun, twin.bounds.state)
-                if judged.found and self._has_own_hooks:
+                judged = judge(twin.subject(eager, run), Recorded([compiled]), WATCHED_GRAPH)
+                if judged.findings and self._has_own_hooks:
                     self._graph.leave_out("gradient", _OWN_HOOKS)
                     return
                 self._graph.record.backward_passes += 1
                 self._graph.add_unchecked(judged.unchecked)
-                self._report(twin, [replace(each, kind="gradient") for each in judged.found])
+                self._report(twin, [replace(each, kind="gradient") for each in judged.findings])
 
     def _report(self, twin: Twin, found: Sequence[Finding]) -> None:
         placed = [self._with_place(each) for each in found]
@@ -266,7 +276,7 @@ class CheckedCall:
 
 
 def _effects(twin: Twin) -> dict[Op, bool]:
-    """With those that eager had to stop at. A registered effect cannot be dropped."""
+    """Returns the ops with side effects that eager has reached, even if it had to stop there."""
     schemas = {op: schema_of(op) for op, _ in twin.bounds.kernels if is_custom(op)}
     idle = {op: True for op, each in schemas.items() if each.returns_nothing and not each.mutated}
     return {op: x for op, x in (idle | twin.bounds.state.effects).items() if can_be_watched(op)}
@@ -287,3 +297,10 @@ def _raised(error: Exception) -> Finding:
 def _other_grad_mode(is_on: bool) -> Finding:
     headline = f"The compiled graph leaves grad mode {'on' if is_on else 'off'}, and eager does not"
     return Finding("metadata", "grad_mode", headline)
+
+
+def _differs_in(paths: Collection[str], eager: Call, compiled: Call) -> bool:
+    """Whether any of these values differs by more than a few steps of its dtype."""
+    return any(
+        each.subject in paths for each in Comparison(eager, compiled, Tolerance()).run().found
+    )

@@ -1,5 +1,6 @@
 """The contracts of the ops that a watched program calls, once for each distinct call."""
 
+import functools
 from dataclasses import replace
 
 import torch
@@ -10,12 +11,11 @@ from harness._torch.pytree import tree_leaves
 from harness._torch.tensors import is_plain
 from harness.capture.frozen_call import CannotFreezeError, FrozenCall
 from harness.checks.contracts import rules
-from harness.checks.contracts.examining import RefusedError, examine
-from harness.checks.contracts.rules import Contracts
-from harness.execute import safest_executor
-from harness.execute.executor import Died, Unsent
+from harness.checks.contracts.examining import examine
+from harness.execute.trials import Trial, run_trials
 from harness.graphs.canonical import display_op_name
-from harness.model.errors import first_line
+from harness.model.outcome import Outcome
+from harness.model.raising import UserCodeError
 from harness.model.unchecked import Unchecked
 
 
@@ -39,32 +39,27 @@ class ContractChecker:
         """Drops the calls of a run that had to stop, of which one has an effect."""
         self._pending.clear()
 
-    def check(self) -> Contracts:
+    def check(self) -> Outcome:
         """Examines the new calls in another process, where kernels cannot touch the program."""
-        calls, found = list(self._pending.values()), Contracts([], self._unchecked)
+        calls, found = list(self._pending.values()), Outcome([], self._unchecked)
         self._seen.update(self._pending)
         self._pending, self._unchecked = {}, []
-        answers = safest_executor().map(_examine, calls) if calls else []
-        for call, answer in zip(calls, answers, strict=True):
-            if isinstance(answer, Unsent):
-                found.unchecked.append(_not_checked(call.name, answer.how))
-            elif isinstance(answer, Died):
-                found.unchecked.append(_not_checked(call.name, f"its process {answer.how}"))
-            else:
-                found.add(answer)
-        new = [x for x in rules.distinct(found.breaches) if x.identity not in self._broken]
+        outcomes = run_trials([Trial(functools.partial(_examine, call)) for call in calls])
+        for call, outcome in zip(calls, outcomes, strict=True):
+            found.add(outcome)
+            if outcome.reason:
+                found.unchecked.append(_not_checked(call.name, outcome.reason))
+        new = [x for x in rules.distinct(found.findings) if x.identity not in self._broken]
         self._broken.update(each.identity for each in new)
-        return Contracts(new, found.unchecked)
+        return Outcome(new, found.unchecked)
 
 
-def _examine(call: FrozenCall) -> Contracts:
+def _examine(call: FrozenCall) -> Outcome:
     try:
         with torch.compiler.set_stance("force_eager"):
-            return Contracts(examine(call))
-    except RefusedError as error:
-        return Contracts([], [_not_checked(call.name, error)])
-    except Exception as error:
-        return Contracts([], [_not_checked(call.name, first_line(error))])
+            return Outcome(examine(call))
+    except UserCodeError as error:
+        return Outcome.refused(error)
 
 
 def _not_checked(op: str, why: object) -> Unchecked:

@@ -1,38 +1,31 @@
-"""What the program calls in the place of a compiled graph: it counts, chooses and reports."""
+"""One compiled graph of a watched program: counts its calls, chooses some, and reports."""
 
 from __future__ import annotations
 
-import inspect
 import re
 import time
 import traceback
 import types
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import asdict, replace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
 
 import torch
 
 from harness._torch.call_context import layout_key
 from harness._torch.compiler.frames import TracedGraph
-from harness._torch.ops.dispatching import is_tracing
 from harness.capture.frozen_args import FrozenArgs
 from harness.graphs.placeholders import source_path
-from harness.model.errors import Location, first_line
+from harness.model.errors import Location
 from harness.model.findings import Blame, Failure, Finding, failures_by_kind, paragraph
-from harness.model.modes import Mode
+from harness.model.modes import WATCH, Mode
 from harness.model.unchecked import Unchecked
-from harness.model.watch_options import WATCH, GraphRecord
+from harness.results.graph_record import GraphRecord
 from harness.system.origins import Origin, origin_of_file
-from harness.watching.checking import CheckedCall
-from harness.watching.judging import has_wrong_values
+from harness.watching.process_state import ProcessState
 from harness.watching.replay import GraphReplay
 from harness.watching.twin import Twin
-
-if TYPE_CHECKING:
-    from harness.watching.watcher import Watcher
 
 GUARDS = "guards"  # The code of a finding, and its stage.
 _SMALL_CALL = 1 << 20  # Bytes. A first call is kept up to this size, to explain a later one.
@@ -43,16 +36,15 @@ _SAVE_EVERY = 5  # Seconds, for a process that is killed.
 class WatchedGraph:
     def __init__(
         self,
-        watcher: Watcher,
+        state: ProcessState,
         traced: TracedGraph,
-        compiled: Callable[..., Any],
         record: GraphRecord,
     ) -> None:
-        self.watcher, self.traced, self.record = watcher, traced, record
+        self.state, self.traced, self.record = state, traced, record
         self.names = _names(traced.sources)
         self.is_wrong = False  # Then later calls would only say so again.
         self.returned: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # When checked.
-        self._compiled = compiled
+
         self._layouts: set[int] = set()
         self._checked_layouts = 0
         self._first: FrozenArgs | None = None
@@ -61,28 +53,18 @@ class WatchedGraph:
         self._refusals: set[str] = set()
         self._saved_at = time.monotonic()
 
-    def call(self, args: Sequence[object], caller: types.FrameType) -> Any:
-        """`caller` is the frame of Dynamo's that calls the graph."""
-        watcher = self.watcher
-        if watcher.is_paused or is_tracing():
-            return self._compiled(*args)
-        watcher.note_use(self)
+    def choose(self, args: Sequence[object], caller: types.FrameType) -> tuple[int, str] | None:
+        """Counts a call. If it is to be checked, returns its index and where it was made."""
         index = self.record.calls
         self.record.calls += 1
-        try:
-            is_chosen = self._guards_hold(caller, index) and self._is_chosen(args, index)
-        except Exception as error:
-            self.leave_out("twin", f"A call could not be checked: {first_line(error)}")
-            is_chosen = False
-        if is_chosen:
-            frame = self._own_frame(caller)
-            return CheckedCall(self, index, _called_at(frame)).make(self._compiled, args)
+        if self._guards_hold(caller, index) and self._is_chosen(args, index):
+            return index, _called_at(self._own_frame(caller))
         if time.monotonic() > self._saved_at + _SAVE_EVERY:
             self.save()
-        return self._compiled(*args)
+        return None
 
     def _is_chosen(self, args: Sequence[object], index: int) -> bool:
-        options = self.watcher.options
+        options = self.state.options
         if self.is_wrong or options.calls is None:
             return not self.is_wrong
         has_room = options.layouts is None or self._checked_layouts < options.layouts
@@ -128,7 +110,7 @@ class WatchedGraph:
         return not refusal
 
     def keep_if_first(self, arguments: FrozenArgs, index: int) -> None:
-        if index == 0 and arguments.nbytes <= _SMALL_CALL and self.watcher.options.blame:
+        if index == 0 and arguments.nbytes <= _SMALL_CALL and self.state.options.blame:
             self._first = arguments
 
     def report(
@@ -144,7 +126,7 @@ class WatchedGraph:
         self.record.failures += [self._introduced(each, index, caller) for each in plain]
         self.is_wrong |= has_wrong_values(found)
         self.save()
-        if not (twin and self.watcher.options.blame):
+        if not (twin and self.state.options.blame):
             return
         calls = [*([self._first] if self._first and index else []), twin.arguments]
         replayed = self._replay(twin).run(calls, [replace(x, findings=found) for x in plain[:1]])
@@ -174,11 +156,11 @@ class WatchedGraph:
             self.is_wrong |= has_wrong_values(each.findings)
 
     def _replay(self, twin: Twin) -> GraphReplay:
-        options = self.watcher.options
+        options = self.state.options
         return GraphReplay.of(self.traced, twin.call_state, options.reproducers, options.blame)
 
     def _introduced(self, failure: Failure, index: int, caller: str) -> Failure:
-        where = f"In {self.record.title}, call {index + 1} of its graph{caller}:"
+        where = f"In {self.record.case}, call {index + 1} of its graph{caller}:"
         return replace(failure, message=f"{where}\n{failure.message}")
 
     def leave_out(self, code: str, sentence: str) -> None:
@@ -193,18 +175,7 @@ class WatchedGraph:
 
     def save(self) -> None:
         self._saved_at = time.monotonic()
-        self.watcher.journal.add({"graph": asdict(self.record)})
-
-
-def stand_in(graph: WatchedGraph) -> Callable[..., Any]:
-    def watched_graph(*args: object) -> Any:
-        frame = inspect.currentframe()
-        assert frame and frame.f_back
-        caller = frame.f_back
-        del frame  # Or it would keep itself, and so the arguments, alive.
-        return graph.call(args, caller)
-
-    return watched_graph
+        self.state.journal.add(self.record)
 
 
 def _names(sources: Sequence[str]) -> list[str]:
@@ -220,3 +191,8 @@ def _called_at(own: types.FrameType | None) -> str:
         if origin_of_file(frame.f_code.co_filename) is Origin.USER and line:
             return f", made at {Location(frame.f_code.co_filename, line)}"
     return ""
+
+
+def has_wrong_values(found: Sequence[Finding]) -> bool:
+    """Returns whether later checks would say nothing new, as they do after a wrong layout."""
+    return any(each.kind in ("crash", "output", "mutation", "gradient") for each in found)

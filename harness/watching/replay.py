@@ -27,16 +27,19 @@ from harness._torch.tensors import is_plain, storage_bytes
 from harness.api.check import judge_cell
 from harness.api.options import parse_options
 from harness.capture.frozen_args import FrozenArgs
+from harness.capture.frozen_call import CannotFreezeError
 from harness.checks.verdict import CellResult
 from harness.diagnose.blame import UNKNOWN
 from harness.diagnose.explaining import explain
 from harness.engine.cell import Cell
 from harness.engine.generated_code import run_source
-from harness.execute import safest_executor
-from harness.execute.executor import Died
+from harness.execute.trials import Trial, run_trial
 from harness.goldens.paths import file_stems
+from harness.model.errors import DeclarationError, first_line
 from harness.model.findings import Blame, Failure
 from harness.model.modes import Mode
+from harness.model.outcome import Outcome
+from harness.model.raising import InternalError
 from harness.model.watch_options import VARIABLE
 from harness.runners.runner import Suspect
 from harness.runners.stock import RESTART
@@ -131,14 +134,17 @@ class GraphReplay:
         """Replays the last call. If that is right, tries what else explains what was `found`."""
         try:
             described = [_describe(each, self.has_gradients) for each in calls]
-        except ValueError as error:
+        except CannotFreezeError as error:
             return Replayed(problem=str(error))
-        task = functools.partial(_in_new_thread, functools.partial(self._run, described, found))
+        task = functools.partial(_in_new_thread, functools.partial(self._try, described, found))
+        outcome = run_trial(Trial(task))
+        return outcome.value or Replayed(problem=outcome.reason.removesuffix("."))
+
+    def _try(self, calls: Sequence[Any], found: Sequence[Failure]) -> Outcome[Replayed]:
         try:
-            answer = safest_executor().run(task)
-        except RuntimeError as error:
-            return Replayed(problem="it raised " + str(error).strip().rpartition("\n")[2])
-        return Replayed(problem=f"its process {answer.how}") if isinstance(answer, Died) else answer
+            return Outcome(value=self._run(calls, found))
+        except (OSError, DeclarationError) as error:  # Not every compile is one that a case can be.
+            return Outcome.not_checked(f"it raised {first_line(error)}")
 
     def _run(self, calls: Sequence[Any], found: Sequence[Failure]) -> Replayed:
         os.environ.pop(VARIABLE, None)
@@ -163,7 +169,7 @@ class GraphReplay:
     ) -> Replayed:
         for tried in [files[-1:], files][: len(files)]:
             cell = self._cell(tried, is_traced)
-            result = judge_cell(cell, lambda: folder)
+            result = _unless_internal(judge_cell(cell, lambda: folder))
             if problem := _problem_of(result, found):
                 return Replayed(problem=problem)
             if wrong := [each for each in result.failures if each.findings[0].is_miscompile]:
@@ -176,7 +182,7 @@ class GraphReplay:
             cell = replace(cell, mode=Mode(RESTART.name, grad=cell.mode.grad), runner=RESTART)
         result = CellResult(list(found), log=result.log, suspect=suspect)
         explain(cell, result, None)
-        return replace(_explained(result.failures), failures=())
+        return replace(_explained(_unless_internal(result).failures), failures=())
 
     def _cell(self, files: Sequence[Path], is_traced: bool) -> Cell:
         wrapper, allow = (
@@ -195,6 +201,13 @@ class GraphReplay:
         return cell
 
 
+def _unless_internal(result: CellResult) -> CellResult:
+    for failure in result.failures:
+        if failure.is_internal:
+            raise InternalError(failure.findings[0])
+    return result
+
+
 def _problem_of(result: CellResult, found: Sequence[Failure]) -> str:
     """Why the replay is no evidence: not every graph can be traced a second time."""
     crash = next((each for each in result.findings if each.kind == "crash"), None)
@@ -209,7 +222,7 @@ def _explained(failures: Sequence[Failure]) -> Replayed:
     return Replayed(failures, "", "".join(added).strip(), failures[0].blame)
 
 
-def _in_new_thread(task: Callable[[], Replayed]) -> Replayed:
+def _in_new_thread(task: Callable[[], Outcome[Replayed]]) -> Outcome[Replayed]:
     """A thread has none of the modes of the call that this process is in the middle of."""
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(contextvars.copy_context().run, task).result()
@@ -240,5 +253,5 @@ def _describe(arguments: FrozenArgs, has_gradients: bool) -> Any:
                 }
             )
         else:
-            raise ValueError(f"`{name}` is a {type(value).__name__}, which cannot be saved")
+            raise CannotFreezeError(f"`{name}` is a {type(value).__name__}, which cannot be saved")
     return list(storages.values()), described

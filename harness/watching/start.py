@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 from contextlib import ExitStack
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from harness._torch.patches import Patch
-from harness.model.errors import first_line
 from harness.model.watch_options import WatchOptions
-from harness.system.journal import Journal
+from harness.results.journal import Journal
+from harness.watching.internal_errors import reporting_internal_errors
 
 if TYPE_CHECKING:
     from harness.watching.watcher import Watcher
@@ -21,6 +22,7 @@ class Watch:
     def __init__(self, options: WatchOptions, records_process: bool) -> None:
         self._options, self._records_process = options, records_process
         self._patch, self._has_ended = ExitStack(), False
+        self._journal = Journal(Path(options.folder))
 
     @functools.cached_property
     def watcher(self) -> Watcher:
@@ -32,11 +34,8 @@ class Watch:
         """Call it once Dynamo has been imported."""
         if self._has_ended:
             return
-        try:
+        with reporting_internal_errors(self._journal):
             self._patch.enter_context(Patch.FRAME.wrap(self._around))
-        except Exception as error:
-            self._give_up(error)
-        else:
             _watches.append(self)
             self._patch.callback(_watches.remove, self)
 
@@ -45,24 +44,18 @@ class Watch:
         self._patch.close()
         if "watcher" in vars(self):
             self.watcher.finish()
-            self.watcher.has_ended = True
+            self.watcher.state.has_ended = True
 
     def _around(self, compile_frame: Any, code: Any, *args: Any, **kwargs: Any) -> Any:
         proceed = functools.partial(compile_frame, code, *args, **kwargs)
-        try:
+        watcher = None
+        with reporting_internal_errors(self._journal):
             watcher = self.watcher if _watches[-1:] == [self] else None
-        except Exception as error:
-            self._give_up(error)
-            watcher = None
         return (
             watcher.compile(proceed, code, args[1], kwargs.get("compile_id"))
             if watcher
             else proceed()
         )
-
-    def _give_up(self, error: Exception) -> None:
-        problem = f"A process was not watched: {first_line(error)}"
-        Journal(self._options.folder).add({"problem": problem})
 
 
 def begin_for_process(options: str) -> None:

@@ -14,11 +14,14 @@ from harness._torch.gradient_hooks import SeenGradients
 from harness._torch.isolation import generator_states, saved_generators
 from harness._torch.ops.dispatching import Dispatched, EveryOp
 from harness._torch.tensors import fill_with_zeros, with_parts
-from harness.capture.backward import dense_gradient
+from harness.capture.backward import dense_gradient, run_backward
 from harness.capture.frozen_args import FrozenArgs, leaves, plain_tensors_in
 from harness.compare.leaves import address
 from harness.compare.snapshot import GRADIENT, Call, Snapshot
 from harness.engine.call_recorder import flags_of
+from harness.model.raising import users_code
+from harness.subjects.eager_graph import EagerGraph
+from harness.subjects.subject import Subject
 from harness.watching.bounds import TwinBounds
 
 _Run = Callable[[EveryOp | None], Call]  # With no mode, it is the first run.
@@ -59,9 +62,14 @@ class Twin:
         self.bounds.undo_python_values(again)
         return call
 
-    def again(self, run: _Run, mode: EveryOp) -> Call:
-        with self._rewound():
-            return run(mode)
+    def subject(self, first: Call, run: _Run) -> Subject:
+        """Returns the run, which has given `first`, as something to judge by."""
+
+        def again(mode: EveryOp) -> Call:
+            with self._rewound():
+                return run(mode)
+
+        return EagerGraph(first, again, self.bounds.state)
 
     @contextmanager
     def _rewound(self) -> Iterator[None]:
@@ -85,7 +93,7 @@ class Twin:
         given = dict(leaves(named))
         addresses = {path: address(each) for path, each in given.items()}
         self._addresses = set(addresses.values())
-        with self.call_state.entered(), self._under(mode, named):
+        with self.call_state.entered(), self._under(mode, named), users_code():
             result = self.graph.module(*named.values())
             self.leaves_grad_on = torch.is_grad_enabled()
         call, values = self.record(given, addresses, result)
@@ -121,21 +129,15 @@ class Twin:
         given = dict(leaves(named))
         cotangents = {path: each.clone() for path, each in seen.cotangents.items()}
         with self._under(mode, {**named, **{f" {p}": each for p, each in cotangents.items()}}):
-            with self.call_state.entered():
+            with self.call_state.entered(), users_code():
                 result = self.graph.module(*named.values())
             values = {**given, **dict(leaves({"output": result}))}
             roots = {p: x for p in cotangents if isinstance(x := values[p], torch.Tensor)}
             roots = {path: each for path, each in roots.items() if each.requires_grad}
-            found: tuple[torch.Tensor | None, ...] = (None,) * len(seen.gradients)
-            if roots:
-                with call_state.entered():
-                    found = torch.autograd.grad(
-                        list(roots.values()),
-                        [tracked[path] for path in seen.gradients],
-                        [cotangents[path] for path in roots],
-                        allow_unused=True,
-                    )
-        return gradients_call(dict(zip(seen.gradients, found, strict=True)), tracked)
+            pairs = [(root, cotangents[path]) for path, root in roots.items()]
+            wanted = {path: tracked[path] for path in seen.gradients}
+            found = run_backward(pairs, wanted, call_state.entered, only_these=True)
+        return gradients_call(found, tracked)
 
     def _under(
         self, mode: EveryOp | None, own: Mapping[str, object]

@@ -1,19 +1,15 @@
-"""The watch of one process."""
-
-from __future__ import annotations
+"""The watch of one process: stands between each compile and the calls of its graph."""
 
 import functools
 import inspect
 import multiprocessing.util
 import os
 import re
-import threading
 import types
 import uuid
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -21,44 +17,26 @@ import torch
 from harness._torch.compiler.compiler_errors import is_backends_failure, unwrapped
 from harness._torch.compiler.frames import Frame, TracedGraph, watching_frame
 from harness._torch.compiler.settings import torch_version
-from harness._torch.isolation import is_isolated
+from harness._torch.ops.dispatching import is_tracing
 from harness.checks.expectations.compiles import recompile_reason
 from harness.model.errors import Location, first_line
-from harness.model.watch_options import GraphRecord, WatchOptions
-from harness.system.journal import Journal
+from harness.model.modes import WATCH
+from harness.model.watch_options import WatchOptions
+from harness.results.graph_record import BREAKS, UNWATCHED, GraphRecord
 from harness.watching.checking import CheckedCall
-from harness.watching.contracts import ContractChecker
-from harness.watching.graph import WatchedGraph, stand_in
+from harness.watching.graph import WatchedGraph
 from harness.watching.graph_recorder import GraphRecorder
+from harness.watching.process_state import ProcessState
 
 
 class Watcher:
     def __init__(self, options: WatchOptions, records_process: bool) -> None:
         """Unless it `records_process`, only what is compiled under `recording` has a golden."""
-        self.options, self.journal = options, Journal(options.folder)
-        self.contracts = ContractChecker()
-        self.waiting: weakref.WeakSet[CheckedCall] = weakref.WeakSet()  # For a backward pass.
-        self.has_ended = False
+        self.state = ProcessState(options)
         self._records_process = records_process and options.goldens
         self._recorder: GraphRecorder | None = None
-        self._used: dict[str, GraphRecord] = {}
         self._process = 0
-        self._lock, self._owner = threading.RLock(), 0
         self._is_compiling = False
-
-    @property
-    def is_paused(self) -> bool:
-        """Whether what runs now is a twin, or a cell of the harness's own."""
-        return self.has_ended or self._owner == threading.get_ident() or is_isolated()
-
-    @contextmanager
-    def busy(self) -> Iterator[None]:
-        with self._lock:
-            earlier, self._owner = self._owner, threading.get_ident()
-            try:
-                yield
-            finally:
-                self._owner = earlier
 
     def compile(
         self,
@@ -67,36 +45,36 @@ class Watcher:
         variables: Mapping[str, object],
         compile_id: Any,
     ) -> Any:
-        if self.is_paused or self._is_compiling:
+        state, frame = self.state, None
+        if state.is_paused or self._is_compiling:
             return proceed()
-        self._adopt_process()
-        frame = None
         with ExitStack() as stack:
-            try:
+            with state.guarded():
+                self._adopt_process()
                 if self._records_process and not self._recorder:
-                    self._recorder = GraphRecorder()
+                    self._recorder = GraphRecorder(state.journal, current_test())
                 standing = functools.partial(self._stand_in, _unwrapped(code, variables))
-                frame = stack.enter_context(watching_frame(code, compile_id, standing))
-            except Exception as error:
-                self.journal.add({"problem": f"A compile was not watched: {first_line(error)}"})
+                frame = stack.enter_context(
+                    watching_frame(code, compile_id, standing, state.guarded)
+                )
             self._is_compiling = True
             try:
                 return proceed()
             except Exception as error:
                 if is_backends_failure(error):  # The program may go on in eager.
                     where = Location(code.co_filename, code.co_firstlineno)
-                    self.journal.add(
-                        {"problem": f"Compiling {where} raised {first_line(unwrapped(error))}"}
-                    )
+                    said = f"Compiling {where} raised {first_line(unwrapped(error))}"
+                    state.journal.note(UNWATCHED, said, None)
                 raise
             finally:
                 self._is_compiling = False
                 if frame:
-                    self._compiled(frame)
+                    with state.guarded():
+                        self._compiled(frame)
 
     def _compiled(self, frame: Frame) -> None:
-        if frame.breaks:
-            self.journal.add({"breaks": frame.breaks})
+        for place, reason in frame.breaks.items():
+            self.state.journal.note(BREAKS, place, reason)
         if self._recorder:
             self._recorder.add(frame)
 
@@ -108,48 +86,68 @@ class Watcher:
             name = f"{resumed[1]}, after a graph break"
         place = Location(code.co_filename, code.co_firstlineno)
         record = GraphRecord(
-            uuid.uuid4().hex,
-            name,
-            str(place),
-            str(traced.frame.compile_id),
-            current_test(),
-            _process_name(),
-            str(torch_version()),
-            recompile_reason(reasons[:1]).partition(" # ")[0] if reasons else "",
+            f"{name} ({place})",
+            WATCH,
+            key=uuid.uuid4().hex,
+            ran_on="cpu",
+            torch=str(torch_version()),
+            place=str(place),
+            compile_id=str(traced.frame.compile_id),
+            test=current_test(),
+            process=_process_name(),
+            recompile_reason=recompile_reason(reasons[:1]).partition(" # ")[0] if reasons else "",
         )
-        return stand_in(WatchedGraph(self, traced, compiled, record))
+        graph = WatchedGraph(self.state, traced, record)
 
-    def note_use(self, graph: WatchedGraph) -> None:
+        def watched_graph(*args: object) -> Any:
+            frame = inspect.currentframe()
+            assert frame and frame.f_back
+            caller = frame.f_back  # Dynamo's.
+            del frame  # Or it would keep itself, and so the arguments, alive.
+            if self.state.is_paused or is_tracing():
+                return compiled(*args)
+            call = None
+            with self.state.guarded():
+                self._note_use(graph)
+                if chosen := graph.choose(args, caller):
+                    call = CheckedCall(graph, *chosen)
+            return call.make(compiled, args) if call else compiled(*args)
+
+        return watched_graph
+
+    def _note_use(self, graph: WatchedGraph) -> None:
         self._adopt_process()
-        if graph.record.key not in self._used:
+        if graph.record.key not in self.state.used:
             if graph.record.calls:  # A fork has inherited it, and counts for itself.
                 counts: dict[str, Any] = {"calls": 0, "checked": 0, "backward_passes": 0}
                 graph.record = replace(graph.record, key=uuid.uuid4().hex, failures=[], **counts)
-            self._used[graph.record.key] = graph.record
+            self.state.used[graph.record.key] = graph.record
+            graph.save()
 
     def _adopt_process(self) -> None:
         if self._process != os.getpid():
-            self._process, self._used = os.getpid(), {}
-            self._lock, self._owner = threading.RLock(), 0
+            self._process = os.getpid()
+            self.state.start_anew()
             # Unlike atexit, this also runs in the children of multiprocessing.
             multiprocessing.util.Finalize(None, self.finish, exitpriority=0)
 
     @contextmanager
     def recording(self, test: str) -> Iterator[None]:
         """Records a test's graphs. Nothing that was compiled before it may serve it."""
-        recorder = self._recorder = GraphRecorder(from_scratch=True)
+        recorder = self._recorder = GraphRecorder(self.state.journal, test, from_scratch=True)
         try:
             yield
         finally:
             self._recorder = None
-            self.journal.add({"golden": recorder.finish(test)})
+            recorder.finish()
 
     def finish(self) -> None:
-        if self._recorder and self._records_process:
-            self.journal.add({"golden": self._recorder.finish(current_test())})
-            self._recorder = None
-        for record in self._used.values():
-            self.journal.add({"graph": asdict(record)})
+        with self.state.guarded():
+            if self._recorder and self._records_process:
+                self._recorder.finish()
+                self._recorder = None
+            for record in self.state.used.values():
+                self.state.journal.add(record)
 
 
 def _unwrapped(code: types.CodeType, variables: Mapping[str, object]) -> types.CodeType:

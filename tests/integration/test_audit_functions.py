@@ -8,7 +8,7 @@ from auditing import audited, faults, flat, gaps, in_eager, matrix
 
 from harness import DeclarationError, audit, op
 from harness._torch.autograd import intercepting_functions
-from harness.auditing.compiling import ProgramRun, Verdicts
+from harness.auditing.compiling import ProgramRun
 
 
 def scaling(factor=2, marks=None):
@@ -92,9 +92,7 @@ def test_a_long_function_is_compiled_less_and_says_so(monkeypatch, is_opaque):
         return x
 
     compiled = []
-    monkeypatch.setattr(
-        ProgramRun, "run", lambda self: compiled.extend(self.spec.modes) or Verdicts()
-    )
+    monkeypatch.setattr(ProgramRun, "run", lambda self: compiled.extend(self.spec.modes) or [])
     inner = op("(Tensor x) -> Tensor", fake=torch.empty_like)(long) if is_opaque else long
     report = audited(lambda x: inner(x), modes=None, only=[])
     assert ("runs 101 ops" in gaps(report)) == ("called twice" in report.skipped) != is_opaque

@@ -55,11 +55,11 @@ def test_more_cells_may_die_than_xdist_would_allow(project):
         """
         import os, pytest
         from harness.plugin.stash import RECORD
-        from harness.reporting.cells import CellRecord
+        from harness.results.record import Record
 
         @pytest.fixture(autouse=True)
         def cell(request):
-            request.node.stash[RECORD] = CellRecord(request.node.name, "inductor-static-v2-default")
+            request.node.stash[RECORD] = Record(request.node.name, "inductor-static-v2-default")
 
         @pytest.mark.parametrize("n", range(7))
         def test_cell(n):

@@ -23,6 +23,7 @@ from harness.fuzzing.steering import Steering, plan
 from harness.fuzzing.syntax import LATER_CALLS, Expr, Input, OpCall, Program
 from harness.fuzzing.vocabulary import VIEWS
 from harness.model.modes import Mode
+from harness.results.journal import Journal
 
 
 @pytest.mark.parametrize(
@@ -38,7 +39,7 @@ def test_a_fault_planted_in_torch_is_found_and_shrunk(
 ):
     getattr(faults_in_torch, fault)(monkeypatch)
     monkeypatch.setattr(worker, "reproduce", lambda *_: Reproducer("", "The fault is only here."))
-    board = Board(tmp_path)
+    board = Board(Journal.create(tmp_path))
     target = fuzz(schema, modes=f"{modes}-static-v2-default")
     run = worker.Worker("only", [target], board, tmp_path / "out", 0, False)
 
@@ -130,8 +131,8 @@ def test_a_saved_failure_is_tried_first_and_forgotten_once_it_passes(monkeypatch
         database.save(worker._key(target), value)
 
     def findings(name):
-        board = Board(tmp_path / name)
-        board.folder.mkdir()
+        (tmp_path / name).mkdir()
+        board = Board(Journal.create(tmp_path / name))
         options = {"most_programs": 1, "database": database}
         worker.Worker("only", [target], board, tmp_path, 0, False, **options).run()
         return board.findings()

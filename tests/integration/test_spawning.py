@@ -13,8 +13,8 @@ from planting import ONE, SHARED, check, vector
 
 from harness import audit, known_bug, op
 from harness._torch import devices
-from harness.execute import isolating_executor
-from harness.execute.executor import Died, Unsent
+from harness.execute.choosing import isolating_executor
+from harness.execute.endings import Died, Unsent
 
 AOT = f"aot_eager-{ONE}"
 

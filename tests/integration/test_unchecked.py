@@ -171,7 +171,7 @@ def test_gradients_through_other_kinds_of_tensor(function, inputs):
 def test_an_exception_of_the_harness_is_not_the_cases_fault(monkeypatch):
     monkeypatch.setattr("harness.capture.backward.dense_gradient", lambda leaf: 1 / 0)
     message = only_failure(check(torch.sin, learning, modes=AOT), "crash")
-    assert "The harness could not record" in message and "The case is at fault" not in message
+    assert "Internal error of the harness" in message and "The case is at fault" not in message
 
 
 @pytest.mark.parametrize(

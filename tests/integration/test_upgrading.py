@@ -10,11 +10,11 @@ import torch
 from torch._logging._internal import log_registry
 
 from harness import check, known_bug
-from harness._torch.moved import UnsupportedTorchError
 from harness.cli.main import main
 from harness.goldens.table import Golden
 from harness.goldens.text import format_golden, parse_golden
 from harness.model.modes import matrix
+from harness.model.moved_names import UnsupportedTorchError
 
 CASES = """
 @op("(Tensor(a!) x) -> ()")

@@ -18,16 +18,17 @@ from harness import op
 from harness.model.watch_options import WatchOptions
 from harness.reporting.watch_lines import sections
 from harness.reporting.watched_run import WatchedRun
-from harness.system.journal import read_journals
+from harness.results.journal import Journal
 from harness.watching.start import Watch
 
 
 @pytest.fixture
 def watch(tmp_path):
     @contextlib.contextmanager
-    def watching(blame=False, **options):
+    def watching(blame=False, has_problems=False, **options):
         folder = tmp_path / str(len(list(tmp_path.iterdir())))
         folder.mkdir()
+        journal = Journal.create(folder)
         options = WatchOptions(str(folder), str(folder), blame=blame, **options)
         run, watch = WatchedRun(), Watch(options, records_process=False)
         torch.compiler.reset()
@@ -37,7 +38,8 @@ def watch(tmp_path):
         finally:
             watch.end()
             torch.compiler.reset()
-        run.add(read_journals(folder))
+        run.read(journal)
+        assert has_problems or not run.problems, text(run)
 
     return watching
 

@@ -16,10 +16,11 @@ _OPTIONS = os.environ.get("TORCH_OP_HARNESS_WATCH")
 
 
 def _give_up(why: str) -> None:
-    entry = {"problem": f"{sys.executable} was not watched: {why}."}
-    file = Path(json.loads(_OPTIONS or "")["folder"], f"unwatched-{os.getpid()}.jsonl")
-    if file.parent.is_dir():
-        file.write_text(json.dumps(entry) + "\n")
+    line = json.dumps(["unwatched", f"{sys.executable} was not watched: {why}.", None])
+    journal = Path(json.loads(_OPTIONS or "")["folder"], "journal.jsonl")
+    if journal.exists():
+        with journal.open("a", encoding="ascii") as file:
+            file.write(line + "\n")
 
 
 def _begin(_: object) -> None:

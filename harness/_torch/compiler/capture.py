@@ -20,11 +20,11 @@ from harness._torch.compiler.node_notes import notes_on, size_sources
 from harness._torch.compiler.pass_hooks import Pass, intercepting_passes
 from harness._torch.compiler.printing import as_logged, graph_text, with_stable_names
 from harness._torch.compiler.replays import intercepting_inductor
-from harness._torch.moved import UnsupportedTorchError
 from harness._torch.patches import Patch
 from harness.graphs.compilation import Compilation, Lookup, PassRun
 from harness.graphs.notes import with_notes
 from harness.graphs.parse import strip_colour
+from harness.model.moved_names import UnsupportedTorchError
 
 # Artifact name: the stage that it logs, and at which level.
 _ARTIFACTS = {
@@ -47,6 +47,7 @@ class Capture:
         self.call = 0  # Which call of the function is running.
         self.breaks: dict[str, str] = {}  # The reason, by file and line.
         self.is_replay = False  # Whether a post-grad graph ran in place of Inductor's code.
+        self.after_backward: Callable[[], None] = lambda: None  # Inductor may compile it late.
         self._allows_breaks = allows_breaks
         self._by_id: dict[Any, Compilation] = {}
         self._foreign: set[Any] = set()
@@ -177,7 +178,9 @@ class Capture:
             return compile_graph(module, *args, **kwargs)
         finally:
             self.count()
-            self._in_backward = False
+            was_backward, self._in_backward = self._in_backward, False
+            if was_backward:
+                self.after_backward()
 
     def _add_post_grad(self, module: torch.fx.GraphModule) -> None:
         title = "TRACED GRAPH\n ===== AFTER POST GRAD =====\n "

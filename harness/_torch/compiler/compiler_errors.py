@@ -5,7 +5,7 @@ import re
 from torch._dynamo.exc import Unsupported
 from torch._inductor.exc import InvalidCxxCompiler
 
-from harness._torch.moved import causes
+from harness.model.moved_names import causes
 
 _NO_TOOLKIT = re.compile(
     r"CUDA_HOME environment variable is not set|nvcc not found|No such file or directory: '\S*nvcc'"

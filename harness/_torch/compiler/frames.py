@@ -7,7 +7,7 @@ import logging
 import re
 import types
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from keyword import iskeyword
 from typing import Any
@@ -69,17 +69,28 @@ class TracedGraph:
 
 @contextmanager
 def watching_frame(
-    code: types.CodeType, compile_id: Any, stand_in: Callable[[TracedGraph, _Callable], _Callable]
+    code: types.CodeType,
+    compile_id: Any,
+    stand_in: Callable[[TracedGraph, _Callable], _Callable],
+    guarded: Callable[[], AbstractContextManager[None]],
 ) -> Iterator[Frame]:
-    """For one compile. The program calls what `stand_in` makes of the graph and its backend's."""
+    """Watches one compile. The program calls what `stand_in` makes of the graph and its backend's.
+
+    The harness's own work is done under `guarded`, which keeps its exceptions from the compile.
+    """
     frame = Frame(code, compile_id, assigned_settings())
 
     def compiling(call_backend: Any, output: Any, given: GraphModule, *args: Any) -> Any:
         if output.export or output.root_tx.f_code is not code:
             return call_backend(output, given, *args)
-        describe, hits = _describe(frame, given, output.compiler_fn), _cache_hits()
+        describe = None
+        with guarded():
+            describe, hits = _describe(frame, given, output.compiler_fn), _cache_hits()
         compiled = call_backend(output, given, *args)
-        return stand_in(describe(is_from_cache=_cache_hits() > hits), compiled)
+        if describe:
+            with guarded():
+                return stand_in(describe(is_from_cache=_cache_hits() > hits), compiled)
+        return compiled
 
     def recompiling(find_reasons: Any, *args: Any, **kwargs: Any) -> Any:
         frame.recompile_reasons = find_reasons(*args, **kwargs)
@@ -88,11 +99,13 @@ def watching_frame(
     def guarding(build: Any, *args: Any, **kwargs: Any) -> None:
         build(*args, **kwargs)
         if args[1] is code:
-            frame.guards = AllGuards.of(build, *args, **kwargs)
+            with guarded():
+                frame.guards = AllGuards.of(build, *args, **kwargs)
 
     def breaking(record: logging.LogRecord) -> None:
-        if found := graph_break_in(record):
-            frame.breaks.setdefault(*found)
+        with guarded():
+            if found := graph_break_in(record):
+                frame.breaks.setdefault(*found)
 
     with ExitStack() as stack:
         stack.enter_context(Patch.BACKEND.wrap(compiling))

@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from harness._torch.ops.interception import Args, Kwargs
 from harness._torch.ops.library import Op, is_composite, is_opaque, is_tagged_random, schema_of
 from harness._torch.tensors import is_plain, kernel_keys
+from harness.model.raising import harness_code, run_hook
 
 _ALLOCATORS = re.compile("(new_)?empty(_like|_permuted|_strided)?")
 # The higher-order ops that only call the functions which they are given.
@@ -122,12 +123,13 @@ class EveryOp(TorchDispatchMode):
                     return op.redispatch(kernel_keys(op, args, kwargs), *args, **kwargs)
             result = op(*args, **kwargs)
             if self._fill and facts.allocates and is_plain(result):
-                self._fill(result)
+                with harness_code():
+                    self._fill(result)
             return result
 
-        if self._around is None:
+        if not (around := self._around):
             return run(args, kwargs)
-        return self._around(Dispatched(op, facts, args, kwargs, run))
+        return run_hook(lambda run: around(Dispatched(op, facts, args, kwargs, run)), run)
 
     def _higher_order(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
         def seen(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -1,5 +1,6 @@
 """Sees the calls that Python code makes to ops."""
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -7,10 +8,11 @@ from typing import Any
 import torch
 from torch._dynamo.decorators import skip
 from torch._ops import OpOverload, OpOverloadPacket
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes
 
-from harness._torch.ops.library import Op, is_composite
+from harness._torch.ops.library import Op
 from harness._torch.patches import Patch
+from harness.model.raising import run_hook
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -32,7 +34,8 @@ def intercepting(wanted: Callable[[Op], bool], around: AroundOp) -> Iterator[Non
         op = op or chosen_overload(target, args, kwargs)
         if op is None or not wanted(op):
             return call(target, *args, **kwargs)
-        return around(op, args, kwargs, lambda: call(target, *args, **kwargs))
+        hook = functools.partial(around, op, args, kwargs)
+        return run_hook(hook, lambda: call(target, *args, **kwargs))
 
     @skip
     def overload(self: Op, /, *args: Any, **kwargs: Any) -> Any:
@@ -72,27 +75,3 @@ def chosen_overload(packet: Any, args: Args, kwargs: Kwargs) -> Op | None:
         return None
     op: Op = getattr(packet, names[0])
     return op
-
-
-class Recording(TorchDispatchMode):
-    """Tells `see` of each op that runs, built-in ones too, with its arguments and its result."""
-
-    supports_higher_order_operators = True
-
-    def __init__(self, see: Callable[[Op, Args, Kwargs, Any], None]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._see = see
-
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Any = (), kwargs: Kwargs | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if not isinstance(func, OpOverload):
-            return func(*args, **kwargs)
-        if torch.is_inference_mode_enabled() and is_composite(func):
-            with self:  # Outside inference mode, autograd has taken these apart already.
-                # Not `decompose`, whose Python forms copy where eager returns its argument.
-                return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-        result = func(*args, **kwargs)
-        self._see(func, args, kwargs, result)
-        return result

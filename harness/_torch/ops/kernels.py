@@ -12,6 +12,7 @@ from harness._torch.ops.interception import Args, Kwargs
 from harness._torch.ops.library import Op, schema_of
 from harness._torch.pytree import leaves_by_path
 from harness._torch.tensors import is_plain
+from harness.model.raising import run_hook
 
 # Every call passes this key just before its kernel, from Python or C++, in inference mode too.
 _KEY = torch._C.DispatchKey.BackendSelect
@@ -54,6 +55,10 @@ def around_kernels(ops: Iterable[Op], around: AroundKernel) -> Iterator[None]:
         yield
 
 
+def _hooked(around: AroundKernel, op: Op, below: Run, args: Args, kwargs: Kwargs) -> Any:
+    return run_hook(lambda run: around(op, run, args, kwargs), below)
+
+
 def _enter(op: Op, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
     def below(args: Args, kwargs: Kwargs) -> Any:
         return op.redispatch(keys & torch._C._dispatch_keyset_full_after(_KEY), *args, **kwargs)
@@ -63,7 +68,7 @@ def _enter(op: Op, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         return below(args, kwargs)
     run: Run = below
     for around in _arounds[op]:
-        run = functools.partial(around, op, run)
+        run = functools.partial(_hooked, around, op, run)
     _running.append(op)
     try:
         return run(args, kwargs)

@@ -13,11 +13,11 @@ from typing import Any
 import numpy
 import torch
 
-from harness._torch.moved import causes
 from harness._torch.ops.interception import without_modes
 from harness._torch.patches import Patch
 from harness._torch.triton.building import FixedDriver, build
 from harness._torch.triton.libdevice import with_libdevice
+from harness.model.moved_names import causes
 
 
 @dataclass

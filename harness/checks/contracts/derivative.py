@@ -12,11 +12,13 @@ from torch.autograd.gradcheck import GradcheckError
 
 from harness.capture.frozen_call import FrozenCall, argument_of
 from harness.checks.contracts import rules
-from harness.checks.contracts.rules import Contracts, breach
+from harness.checks.contracts.rules import breach
 from harness.checks.contracts.slopes import Fit, Slope, Slopes
 from harness.model.findings import Finding
+from harness.model.outcome import Outcome
+from harness.model.raising import UserCodeError, harness_code, users_code
 from harness.model.unchecked import Unchecked
-from harness.subjects.op_call import Forward, signed_ones
+from harness.subjects.eager_op_call import Forward, signed_ones
 
 MOST_ELEMENTS = 1 << 22  # In a call's arguments. Each step keeps them, and the results, in float64.
 _DIRECTIONS, _ELEMENTS = 4, 8
@@ -39,12 +41,12 @@ class _Probe:
 
 def check_derivative(
     call: FrozenCall, paths: Collection[str], guessed: Collection[str] = (), is_brief: bool = False
-) -> Contracts:
+) -> Outcome:
     """Checks the gradients of `paths`. One that is `guessed` to be wanted may be missing."""
     if sum(math.prod(view.shape) for view in call.views.values()) > MOST_ELEMENTS:
         text = f"The derivative of {call.name} was checked only in its variants of at most"
-        return Contracts([], [Unchecked("derivative", f"{text} {MOST_ELEMENTS:,} elements.")])
-    slopes, found, is_exact = Slopes(call), Contracts(), True
+        return Outcome([], [Unchecked("derivative", f"{text} {MOST_ELEMENTS:,} elements.")])
+    slopes, found, is_exact = Slopes(call), Outcome(), True
     gradients = slopes.point.gradients.values()
     given = [p for p in call.grads if any(x[p] is not None and x[p].any() for x in gradients)]  # type: ignore[union-attr]
     paths = [path for path in call.grads if path in paths and not call.views[path].is_empty]
@@ -62,12 +64,12 @@ def check_derivative(
                 for _, verdict, slope in own
             )
             if isinstance(outcome := _outcome(slopes, root, path, own), Finding):
-                found.breaches.append(outcome)
+                found.findings.append(outcome)
             elif outcome in _GAPS:
                 found.unchecked.append(_gap(call, path, _GAPS[outcome]))
     if is_exact and not is_brief and len(paths) == len(call.grads):
-        found.breaches += _gradcheck(slopes)
-    return Contracts(rules.distinct(found.breaches), list(dict.fromkeys(found.unchecked)))
+        found.findings += _gradcheck(slopes)
+    return Outcome(rules.distinct(found.findings), list(dict.fromkeys(found.unchecked)))
 
 
 def _gap(call: FrozenCall, path: str, why: str) -> Unchecked:
@@ -168,14 +170,16 @@ def _gradcheck(slopes: Slopes) -> Iterator[Finding]:
         return
 
     def function(*leaves: Tensor) -> tuple[Tensor, ...]:
-        values = {path: x.clone() for path, x in zip(call.grads, leaves, strict=True)}
-        roots = Forward.of(call, values=values).roots
-        return tuple(roots[path] for path in slopes.dtypes)
+        with harness_code():
+            values = {path: x.clone() for path, x in zip(call.grads, leaves, strict=True)}
+            roots = Forward.of(call, values=values).roots
+            return tuple(roots[path] for path in slopes.dtypes)
 
     complaints = []
     for step in (1e-6, 1e-8):  # Either alone can fail a sound formula: for curvature, or rounding.
         leaves = [arguments[path].clone().requires_grad_() for path in call.grads]
-        with warnings.catch_warnings(), suppress(RuntimeError), torch.enable_grad():
+        # It is a second opinion, and asks more of the formula than a backward pass does.
+        with warnings.catch_warnings(), suppress(UserCodeError), users_code(), torch.enable_grad():
             warnings.simplefilter("ignore")
             try:
                 options = {"nondet_tol": 1e-9, "check_undefined_grad": False}

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from harness._torch.moved import raise_if_moved
 from harness._torch.ops.dispatching import Dispatched, EveryOp
 from harness._torch.ops.library import coordinates, is_composite
 from harness._torch.ops.running import opcheck_complaints
@@ -19,15 +18,11 @@ from harness.checks.contracts import kernel_run, rules
 from harness.checks.contracts.fake_kernel import fake_breaches
 from harness.checks.contracts.rules import breach
 from harness.checks.contracts.schemas import schema_breaches
-from harness.model.errors import first_line
 from harness.model.findings import Finding
+from harness.model.raising import UserCodeError, users_code
 
 _LARGEST_FOR_OPCHECK = 1 << 28
 _MOST_INNER_CALLS = 20
-
-
-class RefusedError(Exception):
-    """The real kernel raised. The cause is chained."""
 
 
 @dataclass
@@ -57,7 +52,7 @@ class InnerCalls:
     def breaches(self) -> list[Finding]:
         found = []
         for call, caller in self._calls.values():
-            with suppress(RefusedError):
+            with suppress(UserCodeError):
                 found += [
                     replace(x, details=[*x.details, f"made by: {caller}"]) for x in examine(call)
                 ]
@@ -65,6 +60,7 @@ class InnerCalls:
 
 
 def examine(call: FrozenCall, under: kernel_run.UnderKernel = nullcontext) -> list[Finding]:
+    """Checks the call's contract. Raises UserCodeError if the kernel refuses it."""
     if isinstance(call.op, FunctionOp):
         return _of_function(call)
     with call.autocasting():
@@ -76,11 +72,10 @@ def _of_function(call: FrozenCall) -> list[Finding]:
     inner = InnerCalls(call.name)
     try:
         run = kernel_run.KernelRun.of(call, lambda _: inner.mode())
-    except Exception as error:
-        raise_if_moved(error)
-        if "not resizable" in str(error):
+    except UserCodeError as stop:
+        if "not resizable" in str(stop.error):
             return inner.breaches()
-        raise RefusedError(first_line(error)) from error
+        raise
     strays = [each for each in kernel_run.write_breaches(run) if each.code == rules.STRAY_WRITE]
     return strays or inner.breaches()
 
@@ -88,13 +83,12 @@ def _of_function(call: FrozenCall) -> list[Finding]:
 def _of_op(call: FrozenCall, under: kernel_run.UnderKernel) -> list[Finding]:
     try:
         run = kernel_run.KernelRun.of(call, under)
-    except Exception as error:
-        raise_if_moved(error)
-        if "not resizable" in str(error) and call.views:
+    except UserCodeError as stop:
+        if "not resizable" in str(stop.error) and call.views:
             return [_grown(call)]
-        if "must not also be an input" in str(error):
+        if "must not also be an input" in str(stop.error):
             return [kernel_run.returns_argument(call)]
-        raise RefusedError(first_line(error)) from error
+        raise
     found = [*kernel_run.write_breaches(run), *kernel_run.alias_breaches(run)]
     # torch has no fake form of an arbitrary object.
     traceable = not any(isinstance(value, torch.ScriptObject) for value in tree_leaves(call.values))
@@ -113,10 +107,8 @@ def _grown(call: FrozenCall) -> Finding:
     """Finds the resized argument on ordinary storages, since a guarded one can't grow."""
     tensors = call.tensors()
     args, kwargs = call.bind(tensors)
-    try:
+    with users_code():
         call.op(*args, **kwargs)
-    except Exception as error:
-        raise RefusedError(first_line(error)) from error
     sizes = {path: len(call.memory.storage(view)) for path, view in call.views.items()}
     path = max(sizes, key=lambda each: tensors[each].untyped_storage().nbytes() != sizes[each])
     return kernel_run.reshaping(call, path, f"it is resized to {list(tensors[path].shape)}")

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 import torch
 
-from harness._torch.moved import raise_if_moved
 from harness._torch.ops import running
 from harness._torch.ops.running import Promised, Size, Unknown
 from harness._torch.pytree import leaves_by_path
@@ -14,6 +13,7 @@ from harness.checks.contracts import rules
 from harness.checks.contracts.rules import breach
 from harness.model.errors import first_line, show_frames
 from harness.model.findings import Finding
+from harness.model.raising import UserCodeError, users_code
 from harness.model.report import count
 from harness.system.origins import Origin, frames_of
 
@@ -27,11 +27,12 @@ _REMEDIES = {
 
 
 def fake_breaches(call: FrozenCall, real: object) -> Iterator[Finding]:
+    args, kwargs = call.bind(call.tensors())
     try:
-        fake = running.run_fake(call.overload, *call.bind(call.tensors()))
-    except Exception as error:
-        raise_if_moved(error)
-        yield _raised(call, error)
+        with users_code():
+            fake = running.run_fake(call.overload, args, kwargs)
+    except UserCodeError as stop:
+        yield _raised(call, stop.error)
         return
     promised, returned = (_results(each) for each in (fake, real))
     if promised.keys() != returned.keys():

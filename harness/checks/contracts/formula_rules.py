@@ -1,7 +1,7 @@
 """What a backward formula must do, besides being the derivative."""
 
 import traceback
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
@@ -11,23 +11,29 @@ from harness._torch.autograd import RawGradient, watch_formulas
 from harness._torch.ops.definitions import has_backward_formula
 from harness._torch.ops.library import Op, is_composite
 from harness._torch.tensors import is_plain
+from harness.capture.backward import BackwardError
 from harness.capture.frozen_call import FrozenCall, Tensors, argument_of
 from harness.capture.function_op import FunctionOp
 from harness.checks.contracts import rules
 from harness.checks.contracts.examining import InnerCalls
 from harness.checks.contracts.rules import breach
-from harness.compare.agreement import Agreement, Side
-from harness.compare.snapshot import GRADIENT, Snapshot, unstable_bytes
+from harness.checks.judge import judge
+from harness.checks.policies import SAME_GRADIENTS
+from harness.compare.snapshot import Snapshot, unstable_bytes
 from harness.compare.tolerance import Tolerance
 from harness.model.errors import first_line, show_frames
 from harness.model.findings import Finding
-from harness.subjects.op_call import (
+from harness.model.outcome import Outcome
+from harness.model.raising import UserCodeError
+from harness.model.unchecked import Unchecked
+from harness.subjects.eager_op_call import (
     Cotangents,
-    FormulaError,
+    EagerOpCall,
     Forward,
+    among,
     random_cotangents,
-    side_of,
 )
+from harness.subjects.subject import Subject
 from harness.system.origins import Origin, frames_of
 from harness.variants.layouts import LAYOUTS, laid_out, new_buffer
 
@@ -54,8 +60,8 @@ def missing_formula(call: FrozenCall) -> Iterator[Finding]:
         )
 
 
-def raised(call: FrozenCall, error: FormulaError, rule: str, when: str = "") -> Finding:
-    cause = error.__cause__ or error
+def raised(call: FrozenCall, error: BackwardError, rule: str, when: str = "") -> Finding:
+    cause = error.error
     where = show_frames(frames_of(cause, Origin.TORCH)[-1:])
     headline = f"has a backward pass that raises{when}: {first_line(cause)}"
     remedy = _ANY_LAYOUT if rule == rules.COTANGENT else "Let it take whatever the forward takes."
@@ -70,22 +76,36 @@ def is_on_purpose(error: BaseException) -> bool:
     return is_own or is_checked or isinstance(error, NotImplementedError)
 
 
-def formula_breaches(call: FrozenCall) -> Iterator[Finding]:
-    """What one backward pass returns, and what it writes. Raises FormulaError."""
+def check_formula(call: FrozenCall) -> Outcome:
+    """Checks what one backward pass returns, and what it writes. Raises UserCodeError."""
+    outcome = Outcome(list(_formula_breaches(call)))
+    try:
+        outcome.findings[:0] = _overwritten_saves(call)
+    except UserCodeError as error:
+        text = f"What the formula of {call.name} does to saved tensors was not checked: under hooks"
+        outcome.unchecked.append(Unchecked("gradient", f"{text} on them, it raises {error}"))
+    return outcome
+
+
+def _overwritten_saves(call: FrozenCall) -> list[Finding]:
     saved: list[torch.Tensor] = []
 
     def pack(tensor: torch.Tensor) -> torch.Tensor:
         saved.append(tensor.detach())
         return saved[-1]
 
-    with suppress(Exception), torch.autograd.graph.saved_tensors_hooks(pack, lambda each: each):
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda each: each):
         forward = Forward.of(call)
         named = {f"its `{p}`": each for p, each in forward.results(call.views).items()}
         named |= {f"its saved tensor {at}": x for at, x in enumerate(saved) if is_plain(x)}
         before = Snapshot.of(named.items())
         forward.backward(random_cotangents(forward.roots))
-        for name in list(unstable_bytes([before, Snapshot.of(named.items())]))[:1]:
-            yield _overwrites(call, rules.SAVED, name, "a second backward pass, or another user")
+    changed = list(unstable_bytes([before, Snapshot.of(named.items())]))
+    victim = "a second backward pass, or another user"
+    return [_overwrites(call, rules.SAVED, name, victim) for name in changed[:1]]
+
+
+def _formula_breaches(call: FrozenCall) -> Iterator[Finding]:
 
     forward, raw = Forward.of(call), list[RawGradient]()
     yield from _unmarked_writes(forward)
@@ -159,7 +179,7 @@ def inner_breaches(call: FrozenCall, in_any_layout: bool) -> list[Finding]:
     ]:
         inner.caller = f"the backward pass of {call.name}, when the incoming gradient is {word}"
         forward = Forward.of(call)
-        with suppress(FormulaError):  # That is reported by itself.
+        with suppress(BackwardError):  # That is reported by itself.
             replace(forward, mode=inner.mode()).backward(cotangents(forward.roots))
     return inner.breaches()
 
@@ -171,7 +191,7 @@ def cotangent_breaches(call: FrozenCall, tolerance: Tolerance) -> Iterator[Findi
         if all(each.is_contiguous() for each in cotangents(roots).values()) and word != "offset":
             continue
         dense = _mapped(cotangents, lambda each: each.new_empty(each.shape).copy_(each))
-        sides = side_of(call, "contiguous", dense), side_of(call, word, cotangents)
+        sides = EagerOpCall(call, "contiguous", dense), EagerOpCall(call, word, cotangents)
         when = " if the incoming gradient is not contiguous"
         wrong[word] = list(_compared(call, sides, tolerance, rules.COTANGENT, when, _ANY_LAYOUT))
     for first in rules.distinct(each for found in wrong.values() for each in found):
@@ -180,35 +200,38 @@ def cotangent_breaches(call: FrozenCall, tolerance: Tolerance) -> Iterator[Findi
         ]
         yield replace(first, details=[f"seen with one that is: {', '.join(words)}", *first.details])
     for root in list(roots)[: _MOST_ALONE * (len(roots) > 1)]:
-        zeros = side_of(call, "with zeros", _only(root, is_missing=False))
-        sides = zeros, side_of(call, "with none", _only(root, is_missing=True))
+        zeros = EagerOpCall(call, "with zeros", _only(root, is_missing=False))
+        sides = zeros, EagerOpCall(call, "with none", _only(root, is_missing=True))
         remedy = "A result that nothing uses may have None as its gradient."
         when = f" if only `{root}` is used"
         yield from _compared(call, sides, tolerance, rules.MISSING, when, remedy)
     for path in call.grads[: _MOST_ALONE * (len(call.grads) > 1)]:
         alone = replace(call, grads=(path,))
         if reached := Forward.of(alone).roots:
-            cotangents = _among(reached)
-            sides = side_of(call, "with all", cotangents), side_of(alone, "alone", cotangents)
+            cotangents = among(reached)
+            sides = (
+                EagerOpCall(call, "with all", cotangents),
+                EagerOpCall(alone, "alone", cotangents),
+            )
             when, remedy = f" if only `{path}` requires grad", "See to ctx.needs_input_grad."
             yield from _compared(call, sides, tolerance, rules.NEEDS, when, remedy)
 
 
 def _compared(
     call: FrozenCall,
-    sides: tuple[Side, Side],
+    sides: tuple[Subject, Subject],
     tolerance: Tolerance,
     rule: str,
     when: str,
     remedy: str,
 ) -> Iterator[Finding]:
-    agreement = Agreement(*sides, tolerance)
-    agreement.wanted = lambda path, _, actual: path.endswith(GRADIENT) and path in actual.outputs
     try:
-        if found := next(agreement.disagreements(), None):
+        for found in judge(*sides, SAME_GRADIENTS, tolerance).findings[:1]:
             headline = f"has a backward formula that silently gives other gradients{when}"
-            yield breach(call, rule, "values", headline, remedy, f"{found}:", *found.details)
-    except FormulaError as error:
+            yield breach(
+                call, rule, "values", headline, remedy, f"{found.headline}:", *found.details
+            )
+    except BackwardError as error:
         yield replace(raised(call, error, rule, when), remedy=remedy)
 
 
@@ -243,7 +266,3 @@ def _only(root: str, is_missing: bool) -> Cotangents:
         return {root: drawn[root]} if is_missing else {p: x * (p == root) for p, x in drawn.items()}
 
     return cotangents
-
-
-def _among(paths: Collection[str]) -> Cotangents:
-    return lambda roots: random_cotangents({p: each for p, each in roots.items() if p in paths})

@@ -18,11 +18,11 @@ from harness.checks.contracts.formula_rules import cotangent_breaches, may_have_
 from harness.compare.leaves import is_under_test
 from harness.engine.cell import Cell
 from harness.engine.play import PlayError
-from harness.execute import safest_executor
-from harness.execute.executor import Died
-from harness.model.errors import first_line
+from harness.execute.trials import Trial, run_trial
+from harness.model.outcome import Outcome
+from harness.model.raising import UserCodeError
 from harness.model.unchecked import Unchecked
-from harness.subjects.op_call import Forward
+from harness.subjects.eager_op_call import Forward
 
 
 def doubtful_formulas(cell: Cell) -> list[Unchecked]:
@@ -33,10 +33,18 @@ def doubtful_formulas(cell: Cell) -> list[Unchecked]:
             listed.append(Unchecked("derivative", text))
             continue
         # The formula gets layouts that the case never gives it, and may not survive them.
-        answer = safest_executor().run(functools.partial(_disagreements, call, cell))
-        if isinstance(answer, Died):
-            answer = [f"The backward formula of {call.name} was not checked: {answer.how}"]
-        listed += [Unchecked("derivative", text) for text in answer]
+        outcome = run_trial(Trial(functools.partial(_check, call, cell)))
+        if outcome.reason:
+            text = f"The backward formula of {call.name} was not checked: {outcome.reason}"
+            listed.append(Unchecked("derivative", text))
+        listed += [
+            Unchecked(
+                "derivative",
+                f"{each.headline}. Eager has that too, so no mode fails. `audit` shows more; if it "
+                f'is meant, say unsupported="{each.code}".',
+            )
+            for each in outcome.findings
+        ]
     return listed
 
 
@@ -67,23 +75,18 @@ def _differentiated_calls(cell: Cell) -> list[FrozenCall]:
     return list(calls.values())
 
 
-def _disagreements(call: FrozenCall, cell: Cell) -> list[str]:
+def _check(call: FrozenCall, cell: Cell) -> Outcome:
     found, declared = [], cell.spec.unsupported
     try:
         with isolated():
             call = call.writing(call.seen_writes())
             if not Forward.of(call).roots:
-                return []
+                return Outcome()
             if rules.DERIVATIVE not in declared:
-                found += check_derivative(call, call.grads, is_brief=True).breaches
+                found += check_derivative(call, call.grads, is_brief=True).findings
             if rules.COTANGENT not in declared:
                 others = cotangent_breaches(call, cell.spec.tolerance)
                 found += [each for each in others if each.code == rules.COTANGENT]
-    except Exception as error:
-        cause = first_line(error.__cause__ or error)
-        return [f"The backward formula of {call.name} was not checked: {cause}"]
-    return [
-        f"{each.headline}. Eager has that too, so no mode fails. `audit` shows more; if it is "
-        f'meant, say unsupported="{each.code}".'
-        for each in found
-    ]
+    except UserCodeError as error:
+        return Outcome.refused(error)
+    return Outcome(found)

@@ -19,6 +19,7 @@ from harness.checks.contracts import rules
 from harness.checks.contracts.rules import breach
 from harness.compare.memory import unequal
 from harness.model.findings import Finding
+from harness.model.raising import UserCodeError, users_code
 from harness.model.report import count
 
 # Gets the kernel's tensors, and gives a context for just its run.
@@ -41,7 +42,7 @@ class KernelRun:
         tensors, blocks = call.guarded_tensors()
         versions = {path: version(tensor) for path, tensor in tensors.items()}
         args, kwargs = call.bind(tensors)
-        with call.autocasting(), under(tensors), torch.no_grad():
+        with call.autocasting(), under(tensors), torch.no_grad(), users_code():
             op = call.op
             result = (
                 op(*args, **kwargs) if isinstance(op, FunctionOp) else run_kernel(op, args, kwargs)
@@ -173,7 +174,7 @@ def returns_argument(call: FrozenCall) -> Finding:
 def _again(call: FrozenCall) -> Tensors:
     try:
         return KernelRun.of(call).returned
-    except Exception:
+    except UserCodeError:
         return {}  # A kernel with state may not take the same call twice.
 
 

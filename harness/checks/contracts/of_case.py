@@ -12,11 +12,11 @@ from harness._torch.ops.library import Op, coordinates, is_composite, is_opaque
 from harness._torch.triton.interpreter import interpreting_triton
 from harness.capture.frozen_call import CannotFreezeError, FrozenCall
 from harness.checks.contracts import rules
-from harness.checks.contracts.examining import RefusedError, examine
+from harness.checks.contracts.examining import examine
 from harness.checks.contracts.formulas import doubtful_formulas
 from harness.checks.contracts.garbage import garbage_breaches
-from harness.checks.contracts.rules import Contracts, distinct
-from harness.checks.reference import check_reference
+from harness.checks.contracts.rules import distinct
+from harness.checks.reference import check_case_reference
 from harness.engine.cell import Cell
 from harness.engine.finding_state import StateFinder
 from harness.engine.play import PlayError
@@ -25,8 +25,11 @@ from harness.graphs.canonical import display_op_name
 from harness.model.consensus import Consensus
 from harness.model.errors import first_line
 from harness.model.findings import Finding
+from harness.model.outcome import Outcome
+from harness.model.raising import UserCodeError
 from harness.model.unchecked import Unchecked
-from harness.subjects.eager_cell import shows_garbage, undefined_parts, with_undefined
+from harness.subjects.eager_cell import EagerCell, shows_garbage
+from harness.subjects.undefined import undefined_parts, with_undefined
 from harness.system.heap import collecting_only_new_objects
 
 
@@ -34,12 +37,12 @@ class _UnsafeError(BaseException):
     """Ends the run before a kernel writes outside its arguments. No `except` of a case stops it."""
 
 
-def check_contracts(cell: Cell) -> Contracts:
+def check_contracts(cell: Cell) -> Outcome:
     """Checks the calls of the whole case, of which the cell is one."""
     longest = cell.longest(inference=False)
     with collecting_only_new_objects(), isolated(), interpreting_triton(cell.spec.device) as triton:
         found, is_differentiated = _examine_calls(longest)
-        codes = set(cell.consensus.pooled(each.code for each in found.breaches))
+        codes = set(cell.consensus.pooled(each.code for each in found.findings))
         if not (triton.unsound or codes & rules.CORRUPTING):
             found.add(check_memory(longest))
             if cell.consensus.any(is_differentiated):
@@ -48,29 +51,33 @@ def check_contracts(cell: Cell) -> Contracts:
             triton.unsound or codes & rules.OUT_OF_BOUNDS
         ):
             survey(longest)
-            found.add(check_reference(longest, reference))
+            found.add(check_case_reference(longest, reference))
     if triton.unsound:  # Garbage values are no evidence of anything but where the kernel writes.
         doubtful = rules.FAKE_LIES, rules.GARBAGE, rules.REFERENCE
-        found.breaches = [each for each in found.breaches if each.code not in doubtful]
+        found.findings = [each for each in found.findings if each.code not in doubtful]
     listed = cell.consensus.pooled(found.unchecked)
-    return Contracts(cell.consensus.findings(distinct(found.breaches)), listed)
+    return Outcome(cell.consensus.findings(distinct(found.findings)), listed)
 
 
-def check_memory(cell: Cell) -> Contracts:
+def check_memory(cell: Cell) -> Outcome:
     """Looks for uninitialised memory in the results. Both sides may happen to get the same."""
     if survey(cell) or not shows_garbage(cell):
-        return Contracts()
+        return Outcome()
     try:
         # That search goes by one process's own bytes.
         breaches = [] if cell.consensus.is_shared else list(garbage_breaches(cell))
-        listed = [] if breaches else [*undefined_parts(with_undefined(cell, cell.play_eager()))]
+        listed = (
+            []
+            if breaches
+            else [*undefined_parts(with_undefined(EagerCell.observed(cell, cell.play_eager())))]
+        )
     except PlayError as stop:
         text = f"Eager raises if uninitialised memory holds other bytes: {first_line(stop.error)}"
-        return Contracts([], [Unchecked("uninitialised", text)])
-    return Contracts(breaches, listed)
+        return Outcome([], [Unchecked("uninitialised", text)])
+    return Outcome(breaches, listed)
 
 
-def _examine_calls(cell: Cell) -> tuple[Contracts, bool]:
+def _examine_calls(cell: Cell) -> tuple[Outcome, bool]:
     """Also tells whether the case has a backward pass."""
     finder = StateFinder(cell.scenario.state, finds_side_effects=False)
     examiner, problem, is_differentiated = _Examiner(finder, cell.consensus), "", False
@@ -89,22 +96,20 @@ def _examine_calls(cell: Cell) -> tuple[Contracts, bool]:
         pass
     finder.finish()
     finder.undo_python_values(also_set_up=bool(problem))
-    if examiner.error:
-        raise examiner.error
-    is_safe = not cell.consensus.any({each.code for each in examiner.breaches} & rules.CORRUPTING)
+
+    is_safe = not cell.consensus.any({each.code for each in examiner.findings} & rules.CORRUPTING)
     if problem and is_safe and not survey(cell):  # If the case itself raises, eager will say so.
         text = f"Contracts were checked only until the kernels' extra runs led to {problem}"
         examiner.unchecked.append(Unchecked("contract", text))
-    return Contracts(examiner.breaches, examiner.unchecked), is_differentiated
+    return Outcome(examiner.findings, examiner.unchecked), is_differentiated
 
 
 @dataclass
 class _Examiner:
     finder: StateFinder
     consensus: Consensus
-    breaches: list[Finding] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
     unchecked: list[Unchecked] = field(default_factory=list)
-    error: Exception | None = None  # The harness's own, which must not pass for the case's.
     busy: bool = False
 
     def around(self, op: Op, args: Args, kwargs: Kwargs, proceed: Callable[[], Any]) -> Any:
@@ -126,13 +131,11 @@ class _Examiner:
             if coordinates(op):
                 raise CannotFreezeError("it waits for other ranks or streams")
             found = examine(FrozenCall.of(op, args, kwargs), partial(self.finder.in_kernel, op))
-        except (CannotFreezeError, RefusedError) as error:
+        except (CannotFreezeError, UserCodeError) as error:
             name = display_op_name(op.name())
             text = f"The contract of {name} was not checked in some calls: {error}."
             self.unchecked.append(Unchecked("contract", text))
-        except Exception as error:
-            self.error = error
         else:
-            self.breaches += found
+            self.findings += found
             if any(each.code in rules.OUT_OF_BOUNDS for each in found):
                 raise _UnsafeError

@@ -1,11 +1,9 @@
 """The rules of an op's contract, as the codes of findings."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 
 from harness.capture.frozen_call import FrozenCall
 from harness.model.findings import Finding
-from harness.model.unchecked import Unchecked
 
 UNDECLARED_WRITE = "undeclared_write"
 STRAY_WRITE = "stray_write"  # Outside an argument.
@@ -37,18 +35,6 @@ DECLARABLE = (DERIVATIVE, COTANGENT, INCOMING, SAVED, UNMARKED_WRITE, VMAP)
 OUT_OF_BOUNDS = {STRAY_WRITE, DEATH}
 # Code that runs the op, or trusts its declaration, may write past a buffer.
 CORRUPTING = {*OUT_OF_BOUNDS, RESHAPE, FAKE_LIES}
-
-
-@dataclass
-class Contracts:
-    """What some checks of an op have found, and what they had to leave out."""
-
-    breaches: list[Finding] = field(default_factory=list)
-    unchecked: list[Unchecked] = field(default_factory=list)
-
-    def add(self, other: "Contracts") -> None:
-        self.breaches += other.breaches
-        self.unchecked += other.unchecked
 
 
 def breach(

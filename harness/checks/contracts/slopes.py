@@ -17,7 +17,8 @@ from harness._torch.tensors import fill_with_zeros
 from harness.capture.frozen_call import FrozenCall, Tensors
 from harness.compare.nudging import Nudging
 from harness.compare.values import widened
-from harness.subjects.op_call import Forward, Gradients, random_cotangents
+from harness.model.raising import UserCodeError
+from harness.subjects.eager_op_call import Forward, Gradients, random_cotangents
 
 # As shares of each element's own size, so that no step crosses zero or leaves a domain there.
 _STEPS = [2.0**-exponent for exponent in (2, 3, 4, 5, 8, 11, 14, 20)]
@@ -193,16 +194,17 @@ class Slopes:
             values = torch.view_as_complex(values.view(-1, 2)) if like.is_complex() else values
             argument = torch.empty_like(like).copy_(values.view(like.shape))
             self._moved[step] = flat(argument), None
-            with suppress(Exception):  # It may check its arguments' range.
+            with suppress(UserCodeError):  # It may check its arguments' range.
                 roots = Forward.of(self.call, values={path: argument}).roots
-                self._moved[step] = self._moved[step][0], {p: flat(roots[p]) for p in self.dtypes}
+                if roots.keys() >= self.dtypes.keys():
+                    self._moved[step] = flat(argument), {p: flat(roots[p]) for p in self.dtypes}
         return self._moved[step]
 
     def _measure_noise(self) -> None:
         if self._reruns is None:
             self._reruns = []
             for rerun in range(_RERUNS):
-                with suppress(Exception):  # The second differences still show most of it.
+                with suppress(UserCodeError):  # The second differences still show most of it.
                     point = _Point.of(self.call, self._cotangents, rerun)
                     if all(x.shape == self.point.values[p].shape for p, x in point.values.items()):
                         self._reruns.append(point)

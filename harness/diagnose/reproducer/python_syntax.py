@@ -9,10 +9,11 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+from harness.model.errors import NotApplicableError
 from harness.system.origins import Origin, origin_of_module
 
 
-class UnportableError(Exception):
+class UnportableError(NotApplicableError):
     """Something that the case needs cannot be written as source. The message says what."""
 
 

@@ -12,6 +12,7 @@ from harness.diagnose.reproducer.python_syntax import UnportableError
 from harness.diagnose.reproducer.source import Source
 from harness.engine.arguments import Arguments
 from harness.engine.cell import Cell
+from harness.engine.play import PlayError
 from harness.engine.scenario import CALL_SEEDS, INPUT_SEEDS, MODULE_SEED, PROCESS_SEEDS, Scenario
 from harness.engine.target import constructor_params, own_name
 
@@ -56,7 +57,10 @@ def write_calls(
         return nullcontext()
 
     # Values are written down as each call gets them, before it changes any.
-    cell.play_eager(replace(scenario, cuda_graphs=False), observer=observer, records=False)
+    try:
+        cell.play_eager(replace(scenario, cuda_graphs=False), observer=observer, records=False)
+    except PlayError as stop:
+        raise stop.error if isinstance(stop.error, UnportableError) else stop from None
     return calls
 
 

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from harness._torch.moved import UnsupportedTorchError
 from harness._torch.patches import Patch
+from harness.model.moved_names import UnsupportedTorchError
 
 # These attributes are made by their class's constructor.
 INSTANCES = {

@@ -118,7 +118,7 @@ def test_overlapping_arguments_are_labelled(program):
 def test_a_given_schema_gets_programs(schema, data):
     program = data.draw(programs(schema))
     assert set(program.schemas.values()) == {str(Signature.of(schema))}
-    assert not check_contracts(a_cell(program)).breaches
+    assert not check_contracts(a_cell(program)).findings
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from harness.model.findings import BUG_IS_GONE, NO_CXX_COMPILER, Blame, Failure,
 from harness.model.modes import matrix
 from harness.model.report import Report
 from harness.reporting.causes import group_cells
-from harness.reporting.cells import CellRecord, CellReport
+from harness.results.record import Record
 
 WRONG = Finding("mutation", VALUES, "`x` differs", ["x[0]"], subject="x")
 
@@ -44,8 +44,8 @@ def test_two_faults_in_the_same_words_are_both_told(change):
     ],
 )
 def test_a_cause_needs_no_message(finding, severity, title):
-    record = CellRecord("case", str(matrix()[0]), [Failure.of([finding], matrix()[0])])
-    (group,) = group_cells([CellReport("id", record, finding.kind)])
+    record = Record("case", str(matrix()[0]), [Failure.of([finding], matrix()[0])])
+    (group,) = group_cells([dataclasses.replace(record, outcome=finding.kind)])
     assert group.severity == severity and group.title.startswith(title)
 
 

@@ -5,23 +5,20 @@ import re
 from harness.model.findings import Failure, Finding
 from harness.model.modes import matrix
 from harness.model.unchecked import Unchecked
-from harness.reporting.causes import group_cells
-from harness.reporting.cells import CellRecord, CellReport
 from harness.reporting.data import report_data
 from harness.reporting.markdown import render
+from harness.results.record import Record
 
 MODE = matrix()[0]
 
 
 def rendered(*findings, case="case"):
     cells = [
-        CellReport(
-            str(at), CellRecord(f"{case}{at}", str(MODE), [Failure.of([each], MODE)]), each.kind
-        )
+        Record(f"{case}{at}", str(MODE), [Failure.of([each], MODE)], outcome=each.kind)
         for at, each in enumerate(findings)
     ]
-    cells[0].record.unchecked = [Unchecked("all_nan", "?")]
-    return render(report_data(cells, group_cells(cells), False, 1))
+    cells[0].unchecked = [Unchecked("all_nan", "?")]
+    return render(report_data(cells, False, 1))
 
 
 def test_the_worst_cause_is_first_and_kept_when_the_rest_do_not_fit():
@@ -30,7 +27,7 @@ def test_the_worst_cause_is_first_and_kept_when_the_rest_do_not_fit():
     text = rendered(*lesser, Finding("mutation", "values", "`cache` differs"))
     assert len(text.encode()) < 65_536 and "lesser causes did not fit" in text
     assert text.index("### 1. wrong") < text.index("`cache` differs") < text.index("### 2. expec")
-    assert text.endswith("- results that are all NaN: 1 cell\n")
+    assert "- results that are all NaN: 1 cell\n  - ` " in text[-200:]
 
 
 def test_users_text_stays_inside_code():

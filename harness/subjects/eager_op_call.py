@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeGuard
 
@@ -11,18 +11,16 @@ import torch
 from harness._torch.isolation import generator_states, seed
 from harness._torch.ops.dispatching import EveryOp
 from harness._torch.tensors import fill_with_zeros
-from harness.capture.backward import cotangent_seed
+from harness.capture.backward import cotangent_seed, dense_gradient, run_backward
 from harness.capture.frozen_call import FrozenCall, Tensors
-from harness.compare.agreement import Side
 from harness.compare.leaves import walk
 from harness.compare.snapshot import GRADIENT, Call, Snapshot
+from harness.engine.play import Wrap
+from harness.model.raising import users_code
+from harness.subjects.subject import Replaceable
 
 Gradients = dict[str, torch.Tensor | None]  # By the argument's path.
 Cotangents = Callable[[Tensors], Tensors]  # From the roots. A root that gets none is left out.
-
-
-class FormulaError(Exception):
-    """The backward pass raised. The cause is chained."""
 
 
 def random_cotangents(roots: Tensors) -> Tensors:
@@ -51,7 +49,7 @@ class Forward:
     leaves: Tensors  # Those behind the arguments that require grad.
     outputs: dict[str, object]
     roots: Tensors  # The results and written arguments that gradients flow back from.
-    has_drawn: bool  # Random numbers.
+    generators: Mapping[str, tuple[int, int]]  # As in `Call`.
 
     @classmethod
     def of(
@@ -69,8 +67,9 @@ class Forward:
             args, kwargs = call.bind(tensors)
             seed(0)
             states = generator_states()
-            with call.autocasting(), mode:
-                outputs = dict(walk((function or call.op)(*args, **kwargs), "output"))
+            with call.autocasting(), mode, users_code():
+                result = (function or call.op)(*args, **kwargs)
+        outputs = dict(walk(result, "output"))
         returned = set(map(id, outputs.values()))
         written = {
             argument_path(path): each
@@ -82,33 +81,34 @@ class Forward:
             for path, each in {**outputs, **written}.items()
             if _is_dense(each) and each.requires_grad
         }
-        return cls(call, mode, tensors, leaves, outputs, roots, generator_states() != states)
+        generators = {
+            name: (states.get(name, now), now) for name, now in generator_states().items()
+        }
+        return cls(call, mode, tensors, leaves, outputs, roots, generators)
+
+    @property
+    def has_drawn(self) -> bool:
+        return any(before != after for before, after in self.generators.values())
 
     def results(self, arguments: Iterable[str]) -> dict[str, object]:
         return {**self.outputs, **{argument_path(path): self.tensors[path] for path in arguments}}
 
     def backward(self, cotangents: Tensors, retains_graph: bool = False) -> Gradients:
-        for leaf in self.leaves.values():
-            leaf.grad = None
-        roots = [self.roots[path] for path in cotangents]
+        pairs = [(self.roots[path], each) for path, each in cotangents.items()]
         seed(1)
-        try:
-            with torch.inference_mode(False), self.mode:
-                torch.autograd.backward(roots, [*cotangents.values()], retain_graph=retains_graph)
-        except Exception as error:
-            raise FormulaError from error
-        return {path: leaf.grad for path, leaf in self.leaves.items()}
+        with torch.inference_mode(False):
+            return run_backward(pairs, self.leaves, lambda: self.mode, retains_graph)
 
     def record(self, arguments: Iterable[str], cotangents: Cotangents = random_cotangents) -> Call:
-        """The results, these arguments, and the gradients. No gradient counts as zeros."""
-        values = self.results(arguments)
-        if self.roots:
+        """Records the results, these arguments, and the gradients. No gradient counts as zeros."""
+        values, sent = self.results(arguments), cotangents(self.roots) if self.roots else {}
+        if sent:
             # A formula may overwrite them, which is a fault of its own.
             values = {p: x.detach().clone() if _is_dense(x) else x for p, x in values.items()}
-            for path, each in self.backward(cotangents(self.roots)).items():
-                zeros = torch.zeros_like(self.leaves[path])
-                values[path + GRADIENT] = zeros if each is None else each.to_dense()
-        return Call(Snapshot(), Snapshot.of(values.items()), set(values), roots=[*self.roots])
+            for path, each in self.backward(sent).items():
+                values[path + GRADIENT] = dense_gradient(self.leaves[path], each)
+        after = Snapshot.of(values.items())
+        return Call(Snapshot(), after, set(values), roots=[*sent], generators=self.generators)
 
 
 def _is_dense(value: object) -> TypeGuard[torch.Tensor]:
@@ -120,5 +120,33 @@ def argument_path(path: str) -> str:
     return path.replace("output", "output (the argument)", path.partition("[")[0] == "output")
 
 
-def side_of(call: FrozenCall, name: str, cotangents: Cotangents = random_cotangents) -> Side:
-    return Side(name, lambda mode: [Forward.of(call, mode).record(call.mutated, cotangents)])
+def among(paths: Collection[str]) -> Cotangents:
+    return lambda roots: random_cotangents({p: each for p, each in roots.items() if p in paths})
+
+
+class EagerOpCall(Replaceable):
+    """One call of an op. It leaves results, gradients and `arguments`: by default the written."""
+
+    def __init__(
+        self,
+        call: FrozenCall,
+        name: str,
+        cotangents: Cotangents = random_cotangents,
+        arguments: Sequence[str] | None = None,
+        function: Callable[..., Any] | None = None,
+    ) -> None:
+        super().__init__(name)
+        self._call, self._cotangents, self._function = call, cotangents, function or call.op
+        self._arguments = call.mutated if arguments is None else arguments
+
+    def run(self, mode: EveryOp) -> Sequence[Call]:
+        forward = Forward.of(self._call, mode, self._function)
+        return [forward.record(self._arguments, self._cotangents)]
+
+    def with_function(self, wrap: Wrap, name: str) -> EagerOpCall:
+        return EagerOpCall(
+            self._call, name, self._cotangents, self._arguments, wrap(self._function)
+        )
+
+    def with_roots(self, roots: Sequence[Collection[str]]) -> EagerOpCall:
+        return EagerOpCall(self._call, self.name, among(roots[0]), self._arguments, self._function)

@@ -7,20 +7,20 @@ import hashlib
 import json
 import math
 import secrets
-import shutil
 import tempfile
-import threading
 import time
 from collections.abc import Generator
-from contextlib import nullcontext
-from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from harness.fuzzing.board import Board, Cause, Symptom
-from harness.reporting.fuzz_summary import progress, summary
+from harness.fuzzing.board import Board
+from harness.model.findings import DIED, Failure, Finding
+from harness.model.modes import FUZZ
+from harness.plugin.journal_session import WayIn
+from harness.reporting.fuzz_summary import progress, save_unexplained, summary
+from harness.results.fuzz_record import FuzzRecord, Symptom
+from harness.results.record import Record
 from harness.system.files import write_atomically
 
 if TYPE_CHECKING:
@@ -31,19 +31,21 @@ _PREFIX = "fuzz::"
 _PROGRESS_EVERY = 15  # Seconds.
 
 
-class FuzzSession:
+class FuzzSession(WayIn):
+    title = "fuzzing"
+
     def __init__(self, config: pytest.Config) -> None:
-        self._config = config
+        super().__init__(config)
         self._seconds = config.getoption("--harness-fuzz")
         if not 0 < self._seconds < math.inf:
             raise pytest.UsageError(f"--harness-fuzz takes seconds above 0; got {self._seconds}.")
         self._out = config.invocation_params.dir / config.getoption("--harness-fuzz-out")
         self._workerinput = getattr(config, "workerinput", None)
         self._shared = self._workerinput["harness_fuzz"] if self._workerinput else self._begin()
-        self._board = Board(Path(self._shared["board"]), self._shared["start"])
-        if not self._board.folder.is_dir():
+        self._board = Board(self.journal, start=self._shared["start"])
+        if self._workerinput and self.session.is_own:
             raise pytest.UsageError("--harness-fuzz needs its workers on the same machine.")
-        self._shown = 0.0
+        self._shown, self._is_whole = 0.0, True
 
     def _begin(self) -> dict[str, Any]:
         try:
@@ -51,18 +53,13 @@ class FuzzSession:
             tempfile.TemporaryFile(dir=self._out).close()
         except OSError as error:
             raise pytest.UsageError(f"Findings cannot be written to {self._out}: {error}") from None
-        if getattr(self._config.option, "maxworkerrestart", "") is None:
-            self._config.option.maxworkerrestart = "1000"
-        seed = self._config.getoption("--harness-fuzz-seed")
+        if getattr(self.config.option, "maxworkerrestart", "") is None:
+            self.config.option.maxworkerrestart = "1000"
+        seed = self.config.getoption("--harness-fuzz-seed")
         return {
-            "board": tempfile.mkdtemp(prefix="harness-fuzz-"),
             "seed": secrets.randbelow(10**9) if seed is None else seed,
             "start": time.time(),
         }
-
-    def pytest_unconfigure(self) -> None:
-        if not self._workerinput:
-            shutil.rmtree(self._board.folder, ignore_errors=True)
 
     def pytest_report_header(self) -> str:
         return f"fuzzing for {self._seconds:g} s with --harness-fuzz-seed={self._shared['seed']}"
@@ -79,7 +76,7 @@ class FuzzSession:
         from harness.plugin.fuzz_items import ShortFuzz, TimedFuzz, for_run
 
         targets = [item.target for item in items if isinstance(item, ShortFuzz)]
-        targets = targets or [for_run(fuzz(gradients=each), self._config) for each in (False, True)]
+        targets = targets or [for_run(fuzz(gradients=each), self.config) for each in (False, True)]
         if not targets[0].modes:
             raise pytest.UsageError("--harness-modes leaves no mode to fuzz.")
         names = [
@@ -97,39 +94,18 @@ class FuzzSession:
 
         from harness.fuzzing.worker import Worker
 
-        seed, known = self._shared["seed"], self._config.getoption("--harness-fuzz-known")
+        seed, known = self._shared["seed"], self.config.getoption("--harness-fuzz-known")
         worker = Worker(name, targets, self._board, self._out, seed, known, self._seconds)
         # As in Hypothesis, a run with a given seed neither reads nor writes the database.
-        if self._config.getoption("--harness-fuzz-seed") is None:
+        if self.config.getoption("--harness-fuzz-seed") is None:
             worker.database = hypothesis.settings().database
-        if not self._workerinput:
-            worker.on_progress = self._show_progress
+        worker.on_progress = self.session.look
         return worker
 
-    def _show_progress(self) -> None:
-        plugins = self._config.pluginmanager
-        terminal, capture = map(plugins.get_plugin, ("terminalreporter", "capturemanager"))
-        if terminal and self._board.elapsed() - self._shown >= _PROGRESS_EVERY:
+    def show_progress(self) -> None:
+        if self._board.elapsed() - self._shown >= _PROGRESS_EVERY:
             self._shown = self._board.elapsed()
-            with capture.global_and_fixture_disabled() if capture else nullcontext():
-                terminal.write_line(progress(self._board))
-                terminal.flush()
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtestloop(self) -> Generator[None, object, object]:
-        over = threading.Event()
-
-        def show() -> None:
-            while not over.wait(1):
-                self._show_progress()
-
-        # Only the controller has a thread for it, since a process that runs trials forks.
-        if self._config.pluginmanager.has_plugin("dsession"):
-            threading.Thread(target=show, daemon=True).start()
-        try:
-            return (yield)
-        finally:
-            over.set()
+            self.session.write([progress(self._board)])
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
@@ -145,21 +121,34 @@ class FuzzSession:
             running.unlink()
             name = f"worker_died_{hashlib.sha256(text.encode()).hexdigest()[:4]}"
             write_atomically(self._out / name / "case.py", text.encode())
-            died, now = Symptom("the worker died"), self._board.elapsed()
-            found = Cause(name, str(self._out / name), died, statements, now)
-            self._board.publish(replace(found, remark="It is not shrunk, and has no reproducer."))
+            died = Finding("crash", DIED, "The worker died while it ran this program")
+            found = FuzzRecord(
+                name,
+                FUZZ,
+                [Failure.of([died], FUZZ)],
+                reason="It is not shrunk, and has no reproducer.",
+                run=self._board.name,
+                folder=str(self._out / name),
+                symptom=Symptom("the worker died"),
+                statements=statements,
+                seconds=self._board.elapsed(),
+            )
+            self._board.publish(found)
         if self._board.elapsed() < self._seconds:
             sched.mark_test_pending(crashitem)
 
     @property
     def _is_controller_of_a_run(self) -> bool:
-        return not self._workerinput and not self._config.option.collectonly
+        return not self._workerinput and not self.config.option.collectonly
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
-        is_fine = self._board.tally()["ran"] and not self._board.has_failures()
-        if self._is_controller_of_a_run and not exitstatus and not is_fine:
-            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+    def judge(self) -> bool:
+        save_unexplained(self._board, self._out, "fuzzing")
+        self._is_whole = self.journal.is_whole()
+        has_run = self._board.tally()["ran"] and not self.journal.problems(FUZZ)
+        return not has_run or self._board.has_failures()
+
+    def records(self) -> list[Record]:
+        return [] if self._is_whole else self.journal.problems(FUZZ)[-1:]
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if not self._is_controller_of_a_run:
@@ -167,6 +156,8 @@ class FuzzSession:
         terminalreporter.section("fuzzing")
         for line in summary(self._board, self._out):
             terminalreporter.line(line)
+        for each in self.records():
+            terminalreporter.line(each.failures[0].message)
         if not self._board.tally()["ran"]:
             terminalreporter.line("No program ran. Starting the compiler takes about 15 seconds.")
         seed = self._shared["seed"]

@@ -4,7 +4,9 @@ import sys
 import traceback
 from pathlib import Path
 
-_PRIVATE = Path(__file__).parent
+from harness.system.namesakes import OWN_FOLDER
+
+_PRIVATE = OWN_FOLDER / "_torch"
 _HELPERS = ("/importlib/__init__.py", "/contextlib.py", "/_config_module.py", "/torch/__init__.py")
 
 

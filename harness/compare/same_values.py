@@ -1,0 +1,111 @@
+"""Compares two ways to compute one call's values. Layouts and sharing may differ."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from harness.compare.elements import ROUNDING, UNREPEATABLE, Difference, Elements
+from harness.compare.memory import equal
+from harness.compare.noise import Drift
+from harness.compare.reruns import Reruns
+from harness.compare.snapshot import Call, Plain, View
+from harness.compare.tolerance import Tolerance
+from harness.compare.values import is_inexact, widened
+from harness.model.findings import Finding
+from harness.model.outcome import Outcome
+from harness.model.unchecked import Unchecked
+
+# In steps of the call's coarsest dtype. A kernel whose own rounding does more is less precise than
+# its dtypes say.
+_MOST_OWN_NOISE = 256
+
+
+class Side(NamedTuple):
+    name: str  # For messages: "reference".
+    call: Call
+    reruns: Reruns | None  # Without them, a value that needs them is found `IN_DOUBT`.
+
+
+@dataclass
+class ValueComparison:
+    """A difference passes within the tolerance, or within the rounding noise of either side."""
+
+    expected: Side
+    actual: Side
+    tolerance: Tolerance
+    autocast: torch.dtype | None = None  # With it, the sides may choose other floating dtypes.
+    skips_overflow: bool = False  # Whether to leave out what is not finite in `expected`.
+    unchecked: list[Unchecked] = field(default_factory=list)
+
+    def run(self, paths: Iterable[str]) -> Outcome:
+        found: list[Finding] = []
+        unlike: list[str] = []  # Below a container that differs, more would be noise.
+        for path in paths:
+            if not path.startswith(tuple(unlike)) and (each := self._difference(path)):
+                unlike += [f"{path}[", f"{path}."]
+                headline = f"`{path}` {each.text}"
+                found.append(Finding("output", each.code, headline, each.details, subject=path))
+        return Outcome(found, self.unchecked)
+
+    def _difference(self, path: str) -> Difference | None:
+        expected, actual = self.expected, self.actual
+        one, other = (each.call.after.leaves.get(path, "missing") for each in (expected, actual))
+        values = _values(expected.call, path), _values(actual.call, path)
+        unlike = Difference(
+            "unlike", f"is {_shown(one)} ({expected.name}), {_shown(other)} ({actual.name})"
+        )
+        if values[0] is None or values[1] is None:
+            return None if one == other else unlike
+        dtypes = values[0].dtype, values[1].dtype
+        may_cast = self.autocast and all(map(is_inexact, dtypes))
+        if values[0].shape != values[1].shape or (dtypes[0] != dtypes[1] and not may_cast):
+            return unlike
+        if not values[0].numel():
+            return None
+        found = self._elements(path, expected, values[0], values[1])
+        if found is None or found.code == ROUNDING:
+            return None
+        if not actual.reruns:
+            return found
+        if found.code == UNREPEATABLE or path in actual.reruns.unrepeatable(actual.call):
+            text = f"`{path}` has other values each time, so it was not held against the"
+            self.unchecked.append(Unchecked("state", f"{text} {expected.name}."))
+            return None
+        if self._is_near(values[0], values[1]):
+            own = self._elements(path, actual, values[1], values[0])
+            return found if own and own.code != ROUNDING else None
+        return found
+
+    def _elements(
+        self, path: str, side: Side, own: torch.Tensor, other: torch.Tensor
+    ) -> Difference | None:
+        dtype = torch.float32 if isinstance(side.call.after.leaves[path], float) else own.dtype
+        other = other.to(own.dtype)
+        if equal(own, other):
+            return None
+        expected = own if side is self.expected else other
+        skipped = ~widened(expected).isfinite() if self.skips_overflow else None
+        names = self.expected.name, self.actual.name
+        context = side.call, side.reruns, self.unchecked, dtype, skipped
+        return Elements(path, own, other, None, *context, sides=names).judge(self.tolerance)
+
+    def _is_near(self, expected: torch.Tensor, actual: torch.Tensor) -> bool:
+        if not is_inexact(actual.dtype):
+            return True
+        views = self.actual.call.after.views.values()
+        dtypes = [self.autocast or actual.dtype, *(each.dtype for each in views)]
+        step = max(torch.finfo(each).eps for each in dtypes if is_inexact(each))
+        return Drift.of(expected, actual, None).distance <= _MOST_OWN_NOISE * step
+
+
+def _values(call: Call, path: str) -> torch.Tensor | None:
+    numbers, view = call.after.numbers(path), call.after.view(path)
+    return call.after.bytes(view) if numbers is None and view else numbers
+
+
+def _shown(leaf: View | Plain) -> str:
+    if isinstance(leaf, View):
+        return f"{str(leaf.dtype).removeprefix('torch.')}{list(leaf.shape)}"
+    return str(leaf)

@@ -1,0 +1,73 @@
+"""`run_trials`: runs tasks that may take their process down, and gives each an `Outcome`."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from harness._torch.devices import is_poisoned
+from harness.execute.choosing import safest_executor
+from harness.execute.endings import Died, Unsent
+from harness.execute.executor import TIMEOUT, Executor
+from harness.model.findings import Finding
+from harness.model.outcome import Outcome, Status, attempt
+from harness.model.raising import InternalError
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Trial(Generic[_T]):
+    task: Callable[[], Outcome[_T]]
+    # Gets words such as "was killed by SIGSEGV". Without it, a death is a reason and no finding.
+    if_it_dies: Callable[[str], Finding] | None = None
+    may_harm: bool = False  # Whether it may corrupt memory and not notice.
+
+
+def run_trial(
+    trial: Trial[_T], executor: Executor | None = None, timeout: int = TIMEOUT
+) -> Outcome[_T]:
+    return next(run_trials([trial], executor, timeout))
+
+
+def run_trials(
+    trials: Sequence[Trial[_T]], executor: Executor | None = None, timeout: int = TIMEOUT
+) -> Iterator[Outcome[_T]]:
+    """Yields each trial's outcome. An internal error of one is raised here.
+
+    They share a process until one may have harmed it. After a death, each has its own.
+    """
+    done, most = 0, len(trials)
+    while rest := trials[done:][:most]:
+        answer = (executor or safest_executor()).run(functools.partial(_until_harm, rest), timeout)
+        if isinstance(answer, Died) and rest[1:]:
+            most = 1
+            continue
+        for outcome in (
+            [outcome_of(answer, rest[0].if_it_dies)] if isinstance(answer, Died) else answer
+        ):
+            done += 1
+            yield unless_internal(outcome)
+
+
+def _until_harm(trials: Sequence[Trial[_T]]) -> list[Outcome[_T]]:
+    outcomes = []
+    for trial in trials:
+        outcomes.append(outcome := attempt(trial.task))
+        if outcome.findings or trial.may_harm or is_poisoned():
+            break
+    return outcomes
+
+
+def outcome_of(died: Died, finding_for: Callable[[str], Finding] | None) -> Outcome[Any]:
+    if isinstance(died, Unsent):
+        return Outcome.not_checked(died.how)
+    if finding_for:
+        return Outcome([finding_for(died.how)], ending=Status.DIED)
+    return Outcome(reason=f"its process {died.how}", ending=Status.DIED)
+
+
+def unless_internal(outcome: Outcome[_T]) -> Outcome[_T]:
+    if outcome.status is Status.INTERNAL_ERROR:
+        raise InternalError(outcome.findings[0])
+    return outcome

@@ -1,0 +1,23 @@
+"""What a watch learns of each graph."""
+
+from dataclasses import dataclass, field
+
+from harness.results.record import Record
+
+# The topics of a watch's notes in the journal.
+BREAKS, UNWATCHED, COMPILATIONS = "break", "unwatched", "compilation"
+
+
+@dataclass(kw_only=True)
+class GraphRecord(Record):
+    """One graph that Dynamo has handed to a backend. `case` is its function and place."""
+
+    place: str  # The function's file and line.
+    compile_id: str
+    test: str  # The one that was running, if any.
+    process: str  # Such as "rank 1"; empty for an ordinary one.
+    recompile_reason: str = ""
+    calls: int = 0
+    checked: int = 0
+    backward_passes: int = 0  # Those that were checked.
+    copies: dict[str, int] = field(default_factory=dict)  # In bytes, by op and argument.
