@@ -23,13 +23,13 @@ def audited(target, inputs=matrix, modes=ONE, only=VARIANTS, eager_only=False, *
     from harness.auditing.auditing import Auditor
     from harness.auditing.eager_audit import EagerAudit
 
-    trials, compiles = EagerAudit._trials, Auditor._compile
+    trials, compiles = EagerAudit._undeclared, Auditor._compile
 
-    def chosen(eager):
-        return [each for each in trials(eager) if each.word in only]
+    def chosen(eager, args):
+        return [each for each in trials(eager, args) if each.word in only]
 
     with (
-        mock.patch.object(EagerAudit, "_trials", chosen),
+        mock.patch.object(EagerAudit, "_undeclared", chosen),
         mock.patch.object(Auditor, "_compile", lambda *args: eager_only or compiles(*args)),
     ):
         return audit(target, inputs=inputs, modes=modes, blame=False, **options)

@@ -1,5 +1,8 @@
 """Walks the lists and tuples in an op's arguments and results."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch.utils._pytree import (
     keystr,
@@ -14,6 +17,7 @@ from harness._torch.tensors import is_plain
 
 __all__ = [
     "leaves_by_path",
+    "map_leaves",
     "plain_tensors",
     "tree_flatten",
     "tree_leaves",
@@ -29,3 +33,12 @@ def leaves_by_path(value: object, name: str) -> dict[str, object]:
 
 def plain_tensors(value: object) -> list[torch.Tensor]:
     return [x for x in tree_leaves(value) if isinstance(x, torch.Tensor) and is_plain(x)]
+
+
+def map_leaves(change: Callable[[str, Any], object], value: object, name: str) -> object:
+    """Applies `change` to each path and leaf. If none changes, it returns the value itself."""
+    leaves = leaves_by_path(value, name)
+    changed = [change(path, leaf) for path, leaf in leaves.items()]
+    if all(new is old for new, old in zip(changed, leaves.values(), strict=True)):
+        return value
+    return tree_unflatten(changed, tree_flatten(value)[1])

@@ -18,14 +18,14 @@ from harness.checks.expectations.counting import Times, parse_count
 from harness.compare.tolerance import Tolerance
 from harness.engine.cell import Expectation, Spec
 from harness.engine.target import constructor_params
-from harness.engine.variants import FLOATS, OVERLAP
 from harness.model.errors import DeclarationError, did_you_mean
 from harness.model.known_bugs import KnownBug
 from harness.model.modes import DEVICES, Selector
 from harness.model.unchecked import POLICIES
-from harness.variants.layouts import unsupported_words
+from harness.variants import unsupported_words
+from harness.variants.variant import FOR_STOCK
 
-_WORDS = (FLOATS, OVERLAP, rules.DERIVATIVE, rules.COTANGENT)
+_WORDS = (rules.DERIVATIVE, rules.COTANGENT)
 
 
 class Options(TypedDict, total=False):
@@ -142,7 +142,7 @@ def parse_options(
             unchecked=unchecked,
             autocast=autocast,
             strict=options.get("strict", False),
-            unsupported=unsupported_words(options.get("unsupported") or (), _WORDS),
+            unsupported=unsupported_words(options.get("unsupported") or (), FOR_STOCK, _WORDS),
             reference=reference,
             ranks=ranks,
             rank_timeout=rank_timeout,

@@ -27,7 +27,8 @@ from harness.auditing.compiling import ProgramRun
 from harness.auditing.eager_audit import EagerAudit
 from harness.auditing.programs import PLAIN, WITH_BACKWARD, AuditProgram, programs_for
 from harness.auditing.unsupported import Unsupported
-from harness.capture.frozen_call import CannotFreezeError, FrozenCall
+from harness.capture.frozen_args import CannotFreezeError
+from harness.capture.frozen_call import FrozenCall
 from harness.capture.function_op import FunctionOp
 from harness.checks.contracts import rules
 from harness.compare.tolerance import Tolerance

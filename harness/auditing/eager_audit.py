@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from harness.auditing import arguments, eager_trials, shapes, vmap
+from harness.auditing import eager_trials, vmap
 from harness.auditing.eager_trials import VariantTrial, eager_trial
 from harness.auditing.gradients import GradientAudit
-from harness.auditing.guess import Guess
-from harness.auditing.layouts import LAYOUT_WORDS, PIECES, movable, relaid
 from harness.auditing.unsupported import BACKWARD, DECLARED, Unsupported
-from harness.capture.frozen_call import FrozenCall, argument_of
+from harness.auditing.varied_calls import VariedCall, args_of
+from harness.capture.frozen_call import FrozenCall
 from harness.checks.contracts import rules
 from harness.checks.contracts.rules import distinct
 from harness.checks.reference import ReferenceRaisedError, check_op_reference
@@ -22,10 +21,10 @@ from harness.execute.trials import run_trial, run_trials
 from harness.model.findings import Finding
 from harness.model.outcome import Outcome, Status
 from harness.model.unchecked import Unchecked
+from harness.variants import variants_for
+from harness.variants.variant import FOR_AUDIT, CallArgs, Variant
 
-_MOST_PER_LIST = 2
 _MOST_BYTES_AT_ONCE = 1 << 27  # Of the variants' arguments.
-_COMPILED = (shapes.SIZES, shapes.INNER_SIZES, shapes.RANKS)
 # By the code of a finding, the word that declares it.
 _DECLARED_BY = {
     **{word: word for word in rules.DECLARABLE},
@@ -46,9 +45,7 @@ class EagerAudit:
     skipped: dict[str, str] = field(default_factory=dict)
     # Of its backward pass, its reference and its vmap rule, none of which forbids compiling it.
     others: Outcome = field(default_factory=Outcome)
-    # What the op took without a fault:
-    layouts: dict[str, list[str]] = field(default_factory=dict)  # By word, the tensors' paths.
-    guesses: list[Guess] = field(default_factory=list)
+    taken: list[Variant] = field(default_factory=list)  # Those that the op took without a fault.
     is_repeatable: bool = True
     unsent: str = ""  # Why nothing but the given call can be run.
     traced_ops: int = 1
@@ -119,40 +116,29 @@ class EagerAudit:
         return outcome.status is Status.PASSED
 
     def variants(self) -> None:
-        pending = filter(self._is_undeclared, self._trials())
-        at_once = max(_MOST_BYTES_AT_ONCE // max(sum(map(len, self.call.memory.storages)), 1), 1)
-        while batch := list(itertools.islice(pending, at_once)):
-            outcomes = run_trials([each.trial for each in batch])
-            for trial, outcome in zip(batch, outcomes, strict=True):
-                if not self._passes(trial, outcome):
-                    continue
-                if not trial.guess:
-                    self.layouts.setdefault(trial.word, []).extend(trial.paths)
-                # One that is not surely valid may read memory that differs from run to run.
-                elif trial.guess.is_surely_valid and trial.word in _COMPILED:
-                    self.guesses.append(trial.guess)
-
-    def _is_undeclared(self, trial: VariantTrial) -> bool:
-        if is_declared := self.unsupported.covers(trial.word, trial.paths):
-            self.skipped[trial.title] = DECLARED
-        return not is_declared
-
-    def _trials(self) -> Iterator[VariantTrial]:
-        call, paths = self.call, _sample(movable(self.call))
+        args = args_of(self.call)
+        args = replace(
+            args, is_interpreted=self._is_interpreted, is_declared=self.unsupported.covers
+        )
         checks = self.tolerance, self.is_repeatable, self.reference, self._derivatives
-        # One tensor at a time, so that one which is refused does not hide the others.
-        for word, chosen in [
-            *((word, [path]) for word in LAYOUT_WORDS for path in paths),
-            (PIECES, [path for path in paths if not self.unsupported.covers(PIECES, [path])]),
-        ]:
-            if variant := relaid(call, word, chosen):
-                yield VariantTrial(call, variant, word, chosen, None, *checks)
-        for guess in (*shapes.guesses(call, self._is_interpreted), *arguments.guesses(call)):
-            yield VariantTrial(call, guess.call, guess.word, guess.paths, guess, *checks)
+        pending = (VariedCall.of(self.call, each, args) for each in self._undeclared(args))
+        at_once = max(_MOST_BYTES_AT_ONCE // max(self.call.nbytes, 1), 1)
+        while batch := list(itertools.islice(pending, at_once)):
+            trials = [VariantTrial(self.call, each, *checks).trial for each in batch]
+            for varied, outcome in zip(batch, run_trials(trials), strict=True):
+                if self._passes(varied.variant, outcome):
+                    self.taken.append(varied.variant)
 
-    def _passes(self, trial: VariantTrial, outcome: Outcome) -> bool:
-        title, word = trial.title, trial.word
-        if reason := outcome.reason or _excuse(outcome.findings, trial.guess):
+    def _undeclared(self, args: CallArgs) -> Iterator[Variant]:
+        for variant in variants_for(FOR_AUDIT, args):
+            if self.unsupported.covers(variant.word, variant.paths):
+                self.skipped[variant.title] = DECLARED
+            else:
+                yield variant
+
+    def _passes(self, variant: Variant, outcome: Outcome) -> bool:
+        title, word = variant.title, variant.word
+        if reason := outcome.reason or _excuse(outcome.findings, variant):
             self.skipped[title] = reason
             return False
         self.ran.append(title)
@@ -191,19 +177,11 @@ def _against(call: FrozenCall, reference: Callable[..., Any], tolerance: Toleran
         return Outcome([error.finding])
 
 
-def _sample(paths: list[str]) -> list[str]:
-    """The tensors to vary. A list's first ones stand for the rest."""
-    taken: dict[str, list[str]] = {}
-    for path in paths:
-        taken.setdefault(argument_of(path), []).append(path)
-    return [path for each in taken.values() for path in each[:_MOST_PER_LIST]]
-
-
-def _excuse(found: list[Finding], guess: Guess | None) -> str:
+def _excuse(found: list[Finding], variant: Variant) -> str:
     """Why these breaches are no fault of the op, if so."""
     codes = {each.code for each in found}
-    if rules.FAKE_REFUSES in codes and (guess or len(codes) == 1):
+    if rules.FAKE_REFUSES in codes and (not variant.keeps_values or len(codes) == 1):
         return next(each.headline for each in found if each.code == rules.FAKE_REFUSES)
-    if guess and not guess.is_surely_valid and codes & {*rules.OUT_OF_BOUNDS, rules.RESHAPE}:
+    if not variant.is_surely_valid and codes & {*rules.OUT_OF_BOUNDS, rules.RESHAPE}:
         return f"the arguments may not fit together: {found[0].headline}"
     return ""

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -12,10 +12,8 @@ import torch
 from harness._torch.isolation import isolated
 from harness._torch.ops.dispatching import Dispatched, EveryOp
 from harness._torch.triton.interpreter import has_launched, interpreting_triton
-from harness.auditing.arguments import DTYPES
-from harness.auditing.guess import Guess, listed
-from harness.auditing.layouts import PIECES
 from harness.auditing.tails import check_tails
+from harness.auditing.varied_calls import VariedCall
 from harness.capture.backward import BackwardError
 from harness.capture.frozen_call import FrozenCall
 from harness.capture.function_op import FunctionOp
@@ -34,6 +32,9 @@ from harness.model.outcome import Outcome
 from harness.model.raising import UserCodeError
 from harness.model.unchecked import Unchecked
 from harness.subjects.eager_op_call import EagerOpCall, Forward, random_cotangents
+from harness.variants.dtypes import DTYPES
+from harness.variants.pieces import PIECES
+from harness.variants.variant import listed
 
 _T = TypeVar("_T")
 
@@ -110,34 +111,21 @@ def is_repeatable(call: FrozenCall, tolerance: Tolerance) -> Outcome[bool]:
 @dataclass(frozen=True)
 class VariantTrial:
     given: FrozenCall
-    variant: FrozenCall
-    word: str
-    paths: Sequence[str]  # Of the arguments that differ.
-    guess: Guess | None  # None for another layout.
+    varied: VariedCall
     tolerance: Tolerance
     is_repeatable: bool
     reference: Callable[..., Any] | None
     derivatives: tuple[str, ...]  # The paths whose gradients were right in the given call.
 
     @property
-    def subject(self) -> str:
-        return "each argument" if self.word == PIECES else listed(self.paths)
-
-    @property
-    def title(self) -> str:
-        if self.guess:
-            return self.guess.title
-        return "pieces of one buffer" if self.word == PIECES else f"{self.word} {self.subject}"
-
-    @property
     def trial(self) -> Trial[None]:
-        is_wild = bool(self.guess and not self.guess.is_surely_valid)
-        return replace(eager_trial(self.variant, self._check), may_harm=is_wild)
+        is_wild = not self.varied.variant.is_surely_valid
+        return replace(eager_trial(self.varied.call, self._check), may_harm=is_wild)
 
     def _check(self) -> Outcome:
-        found, guess = Outcome(examine(self.variant)), self.guess
+        found, is_guess = Outcome(examine(self.varied.call)), not self.varied.variant.keeps_values
         codes = {each.code for each in found.findings}
-        if guess and codes & {*rules.OUT_OF_BOUNDS, rules.RESHAPE, rules.FAKE_REFUSES}:
+        if is_guess and codes & {*rules.OUT_OF_BOUNDS, rules.RESHAPE, rules.FAKE_REFUSES}:
             return found
         try:
             call = self._differentiable(found)
@@ -150,28 +138,32 @@ class VariantTrial:
 
     def _differentiable(self, found: Outcome) -> FrozenCall:
         """The variant, without gradients if its backward pass raises."""
-        call, guess = self.variant, self.guess
+        call, variant = self.varied.call, self.varied.variant
         try:
             if call.grads and (forward := Forward.of(call)).roots:
                 forward.backward(random_cotangents(forward.roots))
                 found.findings += formula_rules.inner_breaches(call, in_any_layout=False)
                 return call
         except BackwardError as error:
-            is_excused = guess and (guess.word == DTYPES or not guess.is_surely_valid)
+            is_excused = variant.word == DTYPES.word or not variant.is_surely_valid
             if not (is_excused or formula_rules.is_on_purpose(error.error)):
                 found.findings.append(formula_rules.raised(call, error, rules.BACKWARD_RAISES))
         return replace(call, grads=())
 
     def _check_values(self, call: FrozenCall, found: Outcome) -> None:
-        guess, said = self.guess, len(found.findings)
-        found.add(check_tails(self.given, guess) if guess else Outcome([*self._other_values(call)]))
+        is_guess, said = not self.varied.variant.keeps_values, len(found.findings)
+        if is_guess:
+            found.add(check_tails(self.given, self.varied))
+        else:
+            found.findings += self._other_values(call)
         if self.reference and len(found.findings) == said:
             try:
-                found.add(check_op_reference(call, self.reference, self.tolerance, bool(guess)))
+                found.add(check_op_reference(call, self.reference, self.tolerance, is_guess))
             except ReferenceRaisedError:
                 text = f"The reference refuses some variants that {call.name} takes."
                 found.unchecked.append(Unchecked(rules.REFERENCE, text))
-        if guess and guess.is_surely_valid and call.grads and len(found.findings) == said:
+        is_valid_guess = is_guess and self.varied.variant.is_surely_valid
+        if is_valid_guess and call.grads and len(found.findings) == said:
             found.findings += check_derivative(call, self.derivatives, is_brief=True).findings
 
     def _other_values(self, call: FrozenCall) -> Iterator[Finding]:
@@ -180,13 +172,14 @@ class VariantTrial:
             return
         sides = EagerOpCall(given, "as given"), EagerOpCall(call, "in this layout")
         if others := judge(*sides, SAME_VALUES, self.tolerance).findings:
+            variant = self.varied.variant
+            subject = "each argument" if variant.word == PIECES.word else listed(variant.paths)
             what = "gradients" if all(x.subject.endswith(GRADIENT) for x in others) else "results"
             yield breach(
                 call,
                 rules.LAYOUT,
-                self.subject,
-                f"silently gives other {what} when {self.subject} has the same values in another "
-                "layout",
+                subject,
+                f"silently gives other {what} when {subject} has the same values in another layout",
                 "Follow the strides and the offset, call .contiguous() on what is only read, or "
                 "refuse such arguments, as with TORCH_CHECK(x.is_contiguous()).",
                 f"In eager, {'; '.join(each.headline for each in others[:3])}.",

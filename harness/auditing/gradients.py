@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from harness.auditing.arguments import DTYPES, other_dtypes
 from harness.auditing.eager_trials import eager_trial
 from harness.auditing.unsupported import BACKWARD, DECLARED, Unsupported
+from harness.auditing.varied_calls import VariedCall, args_of
 from harness.capture.backward import BackwardError, is_forward_only
 from harness.capture.frozen_call import FrozenCall
 from harness.checks.contracts import formula_rules, rules
@@ -20,6 +20,7 @@ from harness.model.outcome import Outcome, Status
 from harness.model.raising import UserCodeError
 from harness.model.unchecked import Unchecked
 from harness.subjects.eager_op_call import Forward, random_cotangents
+from harness.variants.dtypes import DTYPES
 
 _T = TypeVar("_T")
 
@@ -91,10 +92,10 @@ class GradientAudit:
 
     def _wide(self, call: FrozenCall, paths: list[str], guessed: list[str]) -> Outcome | None:
         """The derivative in the widest dtype that the kernel takes, which shows finer errors."""
-        for guess in other_dtypes(call):
-            twin, first = guess.call, guess.paths[0]
+        for variant in DTYPES.variants(args := args_of(call)):
+            twin, first = VariedCall.of(call, variant, args).call, variant.paths[0]
             is_wider = twin.views[first].dtype.itemsize > call.views[first].dtype.itemsize
-            if is_wider and not self.unsupported.covers(DTYPES, guess.paths):
+            if is_wider and not self.unsupported.covers(DTYPES.word, variant.paths):
 
                 def task(twin: FrozenCall = twin) -> Outcome:
                     if examine(twin):  # The variant in that dtype will say so.

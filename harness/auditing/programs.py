@@ -1,20 +1,28 @@
 """The uses of an op that an audit compiles. They are source, for messages and scripts."""
 
+import itertools
 import keyword
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+import torch
+
 from harness._torch.pytree import tree_leaves, tree_map
 from harness.auditing.eager_audit import EagerAudit
-from harness.auditing.layouts import PIECES, in_buffer, movable, relaid
-from harness.auditing.shapes import INNER_SIZES, RANKS, SIZES
-from harness.capture.frozen_call import FrozenCall, TensorRef, Verbatim
+from harness.auditing.varied_calls import VariedCall, args_of
+from harness.capture.frozen_args import TensorRef
+from harness.capture.frozen_call import FrozenCall, Verbatim
 from harness.capture.function_op import FunctionOp
 from harness.diagnose.reproducer.literals import literal
 from harness.engine.generated_code import call_source, run_source
 from harness.engine.scenario import Inputs
 from harness.engine.target import Target
+from harness.variants.dimensions import DIMENSIONS
+from harness.variants.inner_sizes import INNER_SIZES
+from harness.variants.leading_sizes import SIZES
+from harness.variants.placing import in_buffer
+from harness.variants.variant import PATHS, CallArgs, VariantKind, combined
 
 PLAIN, WITH_BACKWARD = "the plain call", "the call and its backward pass"
 
@@ -96,35 +104,45 @@ _RESERVED = re.compile(r"op|self|float|output|result|first|before|after|whole_\d
 
 
 def programs_for(eager: EagerAudit) -> Iterator[AuditProgram]:
-    """The uses that can be made of the variants which the op took in eager."""
+    """Yields the programs that can be made of the variants which the op took in eager."""
     call = replace(eager.call, grads=())
     yield AuditProgram(PLAIN, [call])
     if eager.call.grads:
         yield AuditProgram(WITH_BACKWARD, [eager.call])
+    # One that is not surely valid may read memory that differs from run to run.
+    valid, args = [each for each in eager.taken if each.is_surely_valid], args_of(call)
+
+    def of_kind(kind: VariantKind) -> Iterator[VariedCall]:
+        return (VariedCall.of(call, each, args) for each in valid if each.word == kind.word)
+
     if call.views:
-        yield from _in_other_places(call, eager.layouts.get("offset", []))
-    for word, paths in eager.layouts.items():
-        if variant := relaid(call, word, paths):
-            yield AuditProgram(
-                "pieces of one buffer" if word == PIECES else f"{word} inputs", [variant]
-            )
-    valid = [replace(each, call=replace(each.call, grads=())) for each in eager.guesses]
-    for word, title, most in (
+        offsets = [path for each in valid if each.word == "offset" for path in each.paths]
+        yield from _in_other_places(call, args, offsets)
+    for each in combined(each for each in valid if each.keeps_values):
+        title = f"{each.word} inputs" if each.combines else each.title
+        yield AuditProgram(title, [VariedCall.of(call, each, args).call])
+    for kind, title, most in (
         (SIZES, "other leading sizes", 3),
         (INNER_SIZES, "other inner sizes", 2),
     ):
-        # A size of 1 is compiled anew, which one use is enough to show.
-        alike = (each for each in valid if each.word == word and (word == SIZES or each.size != 1))
-        if sizes := [each.call for each in alike if each.call.values == call.values]:
-            yield AuditProgram(title, [call, *sizes[:most]])
-    for guess in [each for each in valid if each.word == RANKS][:2]:
-        yield AuditProgram(guess.change, [guess.call])
+        # A size of 1 is compiled anew, which one program is enough to show.
+        alike = (each.call for each in of_kind(kind) if kind is SIZES or each.variant.size != 1)
+        if sizes := [*itertools.islice((x for x in alike if _numbers(x) == _numbers(call)), most)]:
+            yield AuditProgram(title, [call, *sizes])
+    for varied in itertools.islice(of_kind(DIMENSIONS), 2):
+        yield AuditProgram(varied.variant.label.removesuffix(f" for {PATHS}"), [varied.call])
 
 
-def _in_other_places(call: FrozenCall, take_offsets: list[str]) -> Iterator[AuditProgram]:
+def _numbers(call: FrozenCall) -> list[object]:
+    return [each for each in tree_leaves(call.values) if isinstance(each, int | torch.Size)]
+
+
+def _in_other_places(
+    call: FrozenCall, args: CallArgs, take_offsets: list[str]
+) -> Iterator[AuditProgram]:
     names = variable_names(call)
     # An op that mutates nothing is tried with its read-only arguments in these places.
-    subjects = [path for path in movable(call) if path in call.mutated or not call.mutated]
+    subjects = [path for path in args.movable if path in call.mutated or not call.mutated]
     written = [names[path] for path in call.mutated]
     yield AuditProgram("called twice", [call], ["first = {call}", "return first, {call}"])
     if written:
@@ -137,8 +155,8 @@ def _in_other_places(call: FrozenCall, take_offsets: list[str]) -> Iterator[Audi
         returned = ", ".join(["result", *(cloned if written else [])])
         yield AuditProgram("temporaries", [call], [*body, f"return {returned}"])
     if viewed := [path for path in subjects if path in take_offsets]:
-        tensors = call.tensors()
-        wide = call.with_tensors({**tensors, **{path: in_buffer(tensors[path]) for path in viewed}})
+        buffers = {path: in_buffer(args.tensors[path]) for path in viewed}
+        wide = call.with_values(args.replacing(buffers).values)
         body = [f"{names[path]} = {names[path]}[1]" for path in viewed]
         yield AuditProgram("views of inputs", [wide], [*body, "return {call}"])
         if written:

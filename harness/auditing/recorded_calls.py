@@ -5,7 +5,7 @@ import functools
 import os
 import uuid
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,18 +13,18 @@ import torch
 from torch.autograd.graph import Node
 
 from harness._torch import devices
-from harness._torch.autograd import FunctionClass, all_function_classes, intercepting_functions
+from harness._torch.autograd import FunctionClass, all_function_classes
 from harness._torch.compiler.settings import torch_version
-from harness._torch.ops.interception import Args, Kwargs, intercepting, unobserved
-from harness._torch.ops.library import Op, by_name, find_op, ops_in
-from harness._torch.pytree import plain_tensors, tree_leaves
-from harness._torch.tensors import is_plain
+from harness._torch.ops.interception import Args, Kwargs, unobserved
+from harness._torch.ops.library import Op, find_op, ops_in
+from harness._torch.pytree import plain_tensors
 from harness._torch.triton.interpreter import interpreting_triton
 from harness.api.options import parse_options
 from harness.auditing.auditing import Auditor
 from harness.auditing.unsupported import Unsupported
-from harness.capture.frozen_call import CannotFreezeError, FrozenCall, would_differentiate
+from harness.capture.frozen_call import FrozenCall, would_differentiate
 from harness.capture.function_op import FunctionOp, qualified_name
+from harness.capture.op_calls import Detail, OpCalls, call_key, intercepting_calls
 from harness.checks.contracts.formula_rules import may_have_formula
 from harness.model.modes import AUDIT
 from harness.results.audit_record import AuditRecord
@@ -60,15 +60,17 @@ class Recorder:
     _full: set[tuple[str, str]] = field(default_factory=set)
     _differentiated: set[str] = field(default_factory=set)
     _without_formula: dict[str, tuple[FrozenCall, str]] = field(default_factory=dict)
+    _freezer: OpCalls = field(default_factory=lambda: OpCalls(most_bytes=_MOST_BYTES))
     _process: int = field(default_factory=os.getpid)
 
     @contextmanager
     def recording(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(
-                intercepting(lambda op: op.namespace in self.namespaces, self._around)
+                intercepting_calls(
+                    lambda op: op.namespace in self.namespaces, self._is_wanted, self._around
+                )
             )
-            stack.enter_context(intercepting_functions(self._is_wanted, self._around_forward))
             if not torch.accelerator.is_available():  # Then the tests' launches would only raise.
                 stack.enter_context(interpreting_triton("cpu"))
             yield
@@ -76,18 +78,13 @@ class Recorder:
     def _is_wanted(self, function: FunctionClass) -> bool:
         return any(f"{function.__module__}.".startswith(f"{each}.") for each in self.namespaces)
 
-    def _around_forward(
-        self, function: FunctionClass, args: Args, proceed: Callable[[], Any], node: Node
-    ) -> Any:
-        return self._around(FunctionOp.of(function, len(args), ()), args, {}, proceed, node)
-
     def _around(
         self,
         op: Op | FunctionOp,
         args: Args,
         kwargs: Kwargs,
         proceed: Callable[[], Any],
-        own_node: Node | None = None,
+        own_node: Node | None,
     ) -> Any:
         with unobserved():
             kept = self._freeze(op, args, kwargs) if os.getpid() == self._process else None
@@ -104,31 +101,22 @@ class Recorder:
     def _note_lack_of_formula(self, op: Op | FunctionOp, args: Args, kwargs: Kwargs) -> None:
         """Keeps a call that shows it, whatever the bounds and whichever worker has the others."""
         is_news = op.name() not in self._without_formula and would_differentiate(args, kwargs)
-        if is_news and not may_have_formula(op):
-            with suppress(CannotFreezeError):
-                self._without_formula[op.name()] = FrozenCall.of(op, args, kwargs), self.test
+        if is_news and not may_have_formula(op) and (call := OpCalls().freeze(op, args, kwargs)):
+            self._without_formula[op.name()] = call, self.test
 
     def _freeze(
         self, op: Op | FunctionOp, args: Args, kwargs: Kwargs
     ) -> tuple[FrozenCall, str, str] | None:
         name = op.name()
-        values = tree_leaves(args if isinstance(op, FunctionOp) else by_name(op, args, kwargs))
-        autocast = [each for each in ("cpu", "cuda") if torch.is_autocast_enabled(each)]
-        values += [would_differentiate(values), *map(torch.get_autocast_dtype, autocast)]
-        try:
-            sort, exact = (str([_mark(each, fine) for each in values]) for fine in (False, True))
-            wanted = {(name, "audit"), (name, "check")} - self._full
-            is_news = (name, "check") in wanted or (name, sort) not in self._seen
-            if not wanted or not is_news or (name, exact) in self._seen:
-                return None
-            if sum(each.untyped_storage().nbytes() for each in plain_tensors(values)) > _MOST_BYTES:
-                raise CannotFreezeError(f"its arguments take over {_MOST_BYTES >> 20} MB")
-            if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-                raise CannotFreezeError("it was made during a CUDA graph capture")
-            return FrozenCall.of(op, args, kwargs), sort, exact
-        except CannotFreezeError as error:
-            self.calls.setdefault(name, RecordedCalls()).left_out = str(error)
+        sort, exact = (call_key(op, args, kwargs, each) for each in (Detail.KIND, Detail.EXACT))
+        wanted = {(name, "audit"), (name, "check")} - self._full
+        is_news = (name, "check") in wanted or (name, sort) not in self._seen
+        if not wanted or not is_news or (name, exact) in self._seen:
             return None
+        if call := self._freezer.freeze(op, args, kwargs):
+            return call, sort, exact
+        self.calls.setdefault(name, RecordedCalls()).left_out = self._freezer.left_out[name]
+        return None
 
     def _keep(self, call: FrozenCall, sort: str, exact: str) -> None:
         name = call.op.name()
@@ -244,17 +232,3 @@ def declared_unsupported(calls: Sequence[FrozenCall], lines: Sequence[str]) -> U
                 if not argument or argument in arguments:
                     by_argument.setdefault(argument, []).append(word)
     return Unsupported.parse(by_argument, arguments)
-
-
-def _mark(value: object, fine: bool) -> object:
-    """What tells calls apart. Unless `fine`, sizes and numbers other than zero do not."""
-    if isinstance(value, torch.Tensor):
-        if not is_plain(value):
-            return type(value).__name__
-        detail = (tuple(value.shape), value.stride(), value.storage_offset()) if fine else ()
-        return value.dtype, value.device.type, value.dim(), value.is_contiguous(), detail
-    if isinstance(value, torch.Size):
-        return [_mark(size, fine) for size in value]
-    if type(value) in (int, float):
-        return value if fine else value == 0
-    return value if isinstance(value, str | bool | torch.dtype | None) else type(value).__name__

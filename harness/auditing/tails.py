@@ -8,8 +8,9 @@ import torch
 
 from harness._torch.ops.dispatching import EveryOp
 from harness._torch.tensors import is_plain, storage_bytes
-from harness.auditing.guess import Guess
-from harness.capture.frozen_call import FrozenCall, Tensors
+from harness.auditing.varied_calls import VariedCall
+from harness.capture.frozen_args import Tensors
+from harness.capture.frozen_call import FrozenCall
 from harness.checks.contracts import rules
 from harness.checks.contracts.rules import breach
 from harness.compare.values import differing, has_arithmetic, is_inexact, widened
@@ -24,37 +25,39 @@ _REMEDY = (
 )
 
 
-def check_tails(given: FrozenCall, guess: Guess) -> Outcome:
+def check_tails(given: FrozenCall, varied: VariedCall) -> Outcome:
     """Checks that the kernel reaches at the other size what it reaches in the given call."""
     # A softmax or a norm over so few elements may well not depend on them.
-    if not guess.is_surely_valid or (guess.size or 0) < 3:
+    if not varied.variant.is_surely_valid or (varied.variant.size or 0) < 3:
         return Outcome()
     try:
-        before, after = (_results(each) for each in (given, guess.call))
-        if before.keys() != after.keys() or not _follow(before, after, given, guess):
+        before, after = (_results(each) for each in (given, varied.call))
+        if before.keys() != after.keys() or not _follow(before, after, given, varied):
             return Outcome()
         new = [
-            x for x in _skipped(guess.call, guess.paths) if x not in _skipped(given, guess.paths)
+            x
+            for x in _skipped(varied.call, varied.variant.paths)
+            if x not in _skipped(given, varied.variant.paths)
         ]
     except UserCodeError as error:
         text = f"Whether {given.name} skips elements at some sizes was not checked: with a large"
         return Outcome([], [Unchecked("contract", f"{text} last element, it raises {error}")])
     return Outcome(
-        [breach(guess.call, rules.TAIL, "", f"{x} at some sizes", _REMEDY) for x in new[:1]]
+        [breach(varied.call, rules.TAIL, "", f"{x} at some sizes", _REMEDY) for x in new[:1]]
     )
 
 
-def _follow(before: Tensors, after: Tensors, given: FrozenCall, guess: Guess) -> bool:
+def _follow(before: Tensors, after: Tensors, given: FrozenCall, varied: VariedCall) -> bool:
     """Whether the results' sizes stay or follow. Pooling drops a tail by design."""
     changes = {
         pair
-        for path in guess.paths
-        for pair in zip(given.views[path].shape, guess.call.views[path].shape, strict=True)
+        for path in varied.variant.paths
+        for pair in zip(given.views[path].shape, varied.call.views[path].shape, strict=True)
     }
     is_slightly_larger = any(old < new < 2 * old for old, new in changes)
     if is_slightly_larger and all(each.shape == after[path].shape for path, each in before.items()):
         return False  # A window may not have been filled yet.
-    kept = {1, *(size for view in guess.call.views.values() for size in view.shape)}
+    kept = {1, *(size for view in varied.call.views.values() for size in view.shape)}
     gone = {old for old, _ in changes} - kept
     if any(gone & set(each.shape) for each in after.values()):
         return False  # A window of a fixed size, as in `x[..., :8]`.

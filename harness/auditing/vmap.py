@@ -10,8 +10,8 @@ from harness._torch.autograd import has_own_vmap
 from harness._torch.ops.dispatching import EveryOp
 from harness._torch.ops.running import has_vmap_rule
 from harness._torch.pytree import leaves_by_path
-from harness.auditing.guess import listed
-from harness.capture.frozen_call import FrozenCall, Tensors
+from harness.capture.frozen_args import Tensors
+from harness.capture.frozen_call import FrozenCall
 from harness.capture.function_op import FunctionOp
 from harness.checks.contracts import rules
 from harness.checks.contracts.formula_rules import is_on_purpose
@@ -25,6 +25,7 @@ from harness.model.raising import UserCodeError, harness_code, users_code
 from harness.model.unchecked import Unchecked
 from harness.subjects.eager_op_call import argument_path
 from harness.subjects.subject import Subject
+from harness.variants.variant import listed
 
 _MOST_ALONE = 4
 _REMEDY = "Move each argument's batch dimension, which may be None, and return the results' own."

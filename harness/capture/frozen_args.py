@@ -1,144 +1,225 @@
-"""A call's arguments as they were, from which twins are made: same offsets, strides and sharing."""
+"""`FrozenArgs`: a call's arguments as they were, to be made again on other memory.
+
+The copies have the same offsets, strides and sharing.
+"""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from harness._torch.pytree import map_leaves, tree_map
 from harness._torch.tensors import is_plain, is_wrapper, negated_view, parts_of, taken_apart, waited
-from harness.compare.memory import revived
-from harness.compare.snapshot import Snapshot
+from harness.compare.memory import copy_into, revived
+from harness.compare.snapshot import Snapshot, View, whole_elements
+
+Tensors = dict[str, torch.Tensor]  # By path: `out`, `caches[1]`.
 
 
-class CannotCheckError(BaseException):
-    """Ends a twin's run. No `except` of a kernel stops it. The message follows "since"."""
-
-    def __init__(self, code: str, why: str) -> None:
-        super().__init__(why)
-        self.code = code
+GUARD_BYTE = 0x5A
 
 
-def leaves(values: Mapping[str, object]) -> Iterator[tuple[str, object]]:
-    """What a graph gets or returns, by path. Unlike a case, it sees no attribute of a tensor."""
-    for path, value in values.items():
-        if isinstance(value, list | tuple):
-            yield from leaves({f"{path}[{at}]": each for at, each in enumerate(value)})
-            continue
-        yield path, (value := waited(value))
-        if isinstance(value, torch.Tensor) and not is_plain(value):
-            yield from leaves({f"{path}.{name}": each for name, each in parts_of(value).items()})
+class CannotFreezeError(Exception):
+    """An argument is a tensor whose memory cannot be copied, such as a fake or a DTensor."""
 
 
-def plain_tensors_in(values: Mapping[str, object]) -> list[torch.Tensor]:
-    return [x for _, x in leaves(values) if isinstance(x, torch.Tensor) and is_plain(x)]
+@dataclass(frozen=True)
+class TensorRef:
+    """Stands for a strided tensor among a frozen call's arguments."""
+
+    path: str
 
 
-@dataclass
-class _Twins:
-    """One set of twins, while it is made."""
+@dataclass(frozen=True)
+class _Wrapper:
+    """Stands for a tensor subclass that holds other tensors."""
 
-    storages: dict[int, torch.UntypedStorage] = field(default_factory=dict)
-    tensors: dict[str, torch.Tensor] = field(default_factory=dict)
-    leaves: dict[str, torch.Tensor] = field(default_factory=dict)
-
-
-_Recipe = Callable[[_Twins], Any]
+    parts: dict[str, object]
+    rebuild: Callable[[Mapping[str, object]], torch.Tensor]
 
 
+@dataclass(frozen=True)
+class Traits:
+    """What a tensor is besides its memory."""
+
+    kind: type
+    attributes: dict[str, object]  # What hangs on it, as `weight.scale` does.
+    is_inference: bool
+    is_leaf: bool
+    first_path: str  # Another than its own, if the very same tensor is passed twice.
+
+
+@dataclass(frozen=True)
 class FrozenArgs:
-    """It holds copies, and none of the program's tensors."""
+    """It holds copies, and none of the caller's tensors."""
 
-    def __init__(self, named: Mapping[str, object]) -> None:
-        self.snapshot = Snapshot.of(leaves(named))
-        self._paths: dict[int, str] = {}
-        self.tracked: list[str] = []  # The paths of those that require grad, each tensor once.
-        self._recipes = {name: self._recipe(value, name) for name, value in named.items()}
+    values: dict[str, object]  # By name, with a `TensorRef` in the place of each strided tensor.
+    memory: Snapshot
+    traits: dict[str, Traits]
+    grads: tuple[str, ...]  # The paths of the tensors that require grad.
+
+    @property
+    def views(self) -> dict[str, View]:
+        return self.memory.views
 
     @property
     def nbytes(self) -> int:
-        return sum(map(len, self.snapshot.storages))
+        return sum(map(len, self.memory.storages))
 
-    def twins(self) -> tuple[dict[str, object], dict[str, torch.Tensor]]:
-        """New arguments by name, and the leaf that takes the gradient of each tracked one."""
-        made = _Twins()
-        return {name: recipe(made) for name, recipe in self._recipes.items()}, made.leaves
+    def tensors(self) -> Tensors:
+        """Makes fresh tensors that share memory as the first did. A part of a storage is a view."""
+        copies: dict[int, torch.Tensor] = {}
+        tensors = {}
+        for path, view in self.views.items():
+            if view.storage not in copies:
+                original = self.memory.storage(view)
+                copies[view.storage] = copy_into(
+                    torch.empty_like(original, device=view.device), original
+                )
+            flat = whole_elements(copies[view.storage], view.dtype)
+            is_alone = sum(other.storage == view.storage for other in self.views.values()) == 1
+            if is_alone and torch.Size(view.shape).numel() == len(flat):
+                tensor = _in_storage(flat.untyped_storage(), view)
+            else:
+                base = flat.new_empty(0).set_(flat.untyped_storage())
+                tensor = base.as_strided(view.shape, view.strides, view.offset)
+            tensors[path] = self._dressed(tensor, path)
+        return tensors
 
-    def _recipe(self, value: Any, path: str) -> _Recipe:
-        if type(value) in (list, tuple):
-            kind, items = (
-                type(value),
-                [self._recipe(x, f"{path}[{i}]") for i, x in enumerate(value)],
-            )
-            return lambda made: kind(each(made) for each in items)
-        if isinstance(value, torch.ScriptObject | torch.Generator):
-            raise CannotCheckError("unsafe", f"`{path}` is an object with state of its own")
+    def guarded_tensors(self) -> tuple[Tensors, dict[int, Guarded]]:
+        """Makes fresh tensors, each with its own version counter, and the memory around them."""
+        blocks: dict[int, Guarded] = {}
+        tensors = {}
+        with torch.inference_mode(False):
+            for path, view in self.views.items():
+                if view.storage not in blocks:
+                    blocks[view.storage] = Guarded(self.memory.storage(view), view.device)
+                tensor = _in_storage(blocks[view.storage].storage, view)
+                tensors[path] = self._dressed(tensor, path)
+        return tensors, blocks
+
+    def twins(self) -> tuple[dict[str, object], Tensors]:
+        """Makes arguments that autograd and subclasses cannot tell from the first ones.
+
+        Returns them by name, and the leaf that takes the gradient of each that requires it.
+        """
+        storages: dict[int, torch.UntypedStorage] = {}
+        views = self.views
+        made: Tensors = {}
+        leaves: Tensors = {}
+
+        def bare(path: str, value: Any) -> torch.Tensor:
+            if isinstance(value, _Wrapper):
+                return value.rebuild({n: twin(f"{path}.{n}", x) for n, x in value.parts.items()})
+            if isinstance(value, torch.Tensor):
+                return value.clone()
+            view, kind = views[path], self.traits[path].kind
+            if view.storage not in storages:
+                memory = revived(self.memory.storage(view), view.device)
+                storages[view.storage] = memory.untyped_storage()
+            return self._dressed(_in_storage(storages[view.storage], view), path, kind)
+
+        def twin(path: str, value: object) -> object:
+            if not (traits := self.traits.get(path)):
+                return value
+            if traits.first_path == path:
+                with torch.inference_mode(traits.is_inference):
+                    made[path] = tensor = bare(path, value)
+                    if path in self.grads:
+                        leaves[path] = (
+                            tensor if traits.is_leaf else tensor.detach()
+                        ).requires_grad_()
+                        if not traits.is_leaf:
+                            made[path] = _Computed.apply(leaves[path], [tensor])  # type: ignore[no-untyped-call]
+            return made[traits.first_path]
+
+        return {name: map_leaves(twin, x, name) for name, x in self.values.items()}, leaves
+
+    def _dressed(self, tensor: torch.Tensor, path: str, kind: type = torch.Tensor) -> torch.Tensor:
+        view = self.memory.view(path)
+        assert view
+        tensor = tensor.conj() if view.conjugated else tensor
+        tensor = negated_view(tensor) if view.negated else tensor
+        if kind not in (torch.Tensor, torch.nn.Parameter):
+            tensor = tensor.as_subclass(kind)
+        # The rest is torch's own bookkeeping, such as marks of dynamic sizes.
+        attributes = self.traits[path].attributes
+        vars(tensor).update({key: each for key, each in attributes.items() if "dynamo" not in key})
+        return tensor
+
+
+def freeze(named: Mapping[str, object], takes_any_tensor: bool = False) -> FrozenArgs:
+    """Copies the arguments. Only `twins` can make those again that need `takes_any_tensor`."""
+    tensors: Tensors = {}
+    traits: dict[str, Traits] = {}
+    first: dict[int, tuple[str, object]] = {}  # It holds each tensor, so no id is used twice.
+    grads = []
+
+    def take(path: str, value: object, is_part: bool = False) -> object:
+        if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+            raise CannotFreezeError(f"`{path}` is symbolic")
         if not isinstance(value := waited(value), torch.Tensor):
-            return lambda _: value
-        if (first := self._paths.setdefault(id(value), path)) != path:
-            return lambda made: made.tensors[first]
-        self.tracked += [path] * value.requires_grad
-        flags = value.is_inference(), value.requires_grad, value.is_leaf
-        return functools.partial(_tensor, self._bare(value, path), path, *flags)
-
-    def _bare(self, value: torch.Tensor, path: str) -> _Recipe:
+            return value
+        attributes = dict(vars(value)) if is_plain(value) else {}
+        first_path = first.setdefault(id(value), (path, value))[0]
+        traits[path] = Traits(
+            type(value), attributes, value.is_inference(), value.is_leaf, first_path
+        )
+        if value.requires_grad and not is_part:
+            grads.append(path)
         if is_plain(value):
-            view = self.snapshot.view(path)
-            if not (view and view.fits(self.snapshot.storage(view))):
-                raise CannotCheckError("twin", f"the storage of `{path}` has been freed")
-            return functools.partial(_view, self.snapshot, path, type(value), dict(vars(value)))
-        if is_wrapper(value):
-            parts, rebuild = taken_apart(value)
-            inner = {name: self._part(each, f"{path}.{name}") for name, each in parts.items()}
-            return lambda made: rebuild({name: each(made) for name, each in inner.items()})
-        if type(value) not in (torch.Tensor, torch.nn.Parameter):
-            raise CannotCheckError("twin", f"`{path}` is a {type(value).__name__}")
-        copy = value.detach().clone()
-        return lambda _: copy.clone()
+            tensors[path] = value
+            return TensorRef(path)
+        if takes_any_tensor and is_wrapper(value):
+            (parts, rebuild), compared = taken_apart(value), parts_of(value)
+            # Its other parts are caches.
+            taken = {n: take(f"{path}.{n}", x, True) for n, x in parts.items() if n in compared}
+            return _Wrapper(parts | taken, rebuild)
+        has_own_form = takes_any_tensor or value.is_quantized or value.layout != torch.strided
+        if has_own_form and type(value) in (torch.Tensor, torch.nn.Parameter):
+            return value.detach().clone()
+        raise CannotFreezeError(f"`{path}` is a {type(value).__name__} with no memory of its own")
 
-    def _part(self, value: object, path: str) -> _Recipe:
-        if not isinstance(value := waited(value), torch.Tensor):
-            return lambda _: value
-        if is_plain(value) and not self.snapshot.view(path):  # A cache, which is not compared.
-            return lambda _: value
-        if (first := self._paths.setdefault(id(value), path)) != path:
-            return lambda made: made.tensors[first]
-        bare = self._bare(value, path)
-        return functools.partial(_tensor, bare, path, value.is_inference(), False, True)
+    values = {name: map_leaves(take, value, name) for name, value in named.items()}
+    memory = Snapshot.of(tensors.items())
+    for path, view in memory.views.items():
+        if not view.fits(memory.storage(view)):
+            raise CannotFreezeError(f"the storage of `{path}` has been freed")
+    return FrozenArgs(values, memory, traits, tuple(grads))
 
 
-def _view(
-    snapshot: Snapshot, path: str, kind: type, attributes: Mapping[str, object], made: _Twins
-) -> torch.Tensor:
-    view = snapshot.view(path)
-    assert view
-    if view.storage not in made.storages:
-        made.storages[view.storage] = revived(snapshot.storage(view), view.device).untyped_storage()
+def _in_storage(storage: torch.UntypedStorage, view: View) -> torch.Tensor:
     tensor = torch.empty(0, dtype=view.dtype, device=view.device)
-    tensor.set_(made.storages[view.storage], view.offset, view.shape, view.strides)
-    tensor = tensor.conj() if view.conjugated else tensor
-    tensor = negated_view(tensor) if view.negated else tensor
-    if kind not in (torch.Tensor, torch.nn.Parameter):
-        tensor = tensor.as_subclass(kind)
-    vars(tensor).update(attributes)
-    return tensor
+    return tensor.set_(storage, view.offset, view.shape, view.strides)
 
 
-def _tensor(
-    bare: _Recipe, path: str, is_inference: bool, is_tracked: bool, is_leaf: bool, made: _Twins
-) -> torch.Tensor:
-    with torch.inference_mode(is_inference):
-        tensor: torch.Tensor = bare(made)
-        if is_tracked and is_leaf:
-            made.leaves[path] = tensor.requires_grad_()
-        elif is_tracked:
-            made.leaves[path] = tensor.detach().requires_grad_()
-            tensor = _Computed.apply(made.leaves[path], [tensor])  # type: ignore[no-untyped-call]
-    made.tensors[path] = tensor
-    return tensor
+class Guarded:
+    """A copy of a storage between two margins, where a kernel's stray writes do no harm."""
+
+    def __init__(self, original: torch.Tensor, device: torch.device) -> None:
+        self.margin = min(max(len(original), 1 << 14), 1 << 20) // 512 * 512
+        size = len(original) + 2 * self.margin
+        self.block = torch.full((size,), GUARD_BYTE, dtype=torch.uint8, device=device)
+        self.inside = copy_into(self.block[self.margin : -self.margin], original)
+        # A storage of its own keeps the tensors' offsets, and torch's bounds checks, as they were.
+        self.storage: Any = self.block.untyped_storage()[self.margin : size - self.margin]
+
+    def holds(self, address: int) -> bool:
+        return self.block.data_ptr() <= address < self.block.data_ptr() + len(self.block)
+
+
+def with_tensors(values: object, tensor_at: Callable[[str], object]) -> Any:
+    """Puts a tensor in the place of each `TensorRef`."""
+
+    def filled(value: object) -> object:
+        if isinstance(value, TensorRef):
+            return tensor_at(value.path)
+        return value.clone() if isinstance(value, torch.Tensor) else value  # Sparse or quantized.
+
+    return tree_map(filled, values, is_leaf=lambda each: isinstance(each, torch.Size))
 
 
 class _Computed(torch.autograd.Function):

@@ -1,8 +1,11 @@
 """Runs a cell again for each variant of its first call that eager takes."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+
+import torch
 
 from harness._torch.isolation import isolated
 from harness._torch.triton.interpreter import interpreting_triton
@@ -16,52 +19,53 @@ from harness.compare.memory import equal
 from harness.engine.arguments import Arguments
 from harness.engine.cell import Cell, Shared
 from harness.engine.play import Observation, PlayError
+from harness.engine.scenario import Given
 from harness.engine.survey import survey
-from harness.engine.variants import OVERLAP, Change, Variant, overlaps, single_variants, unchanged
+from harness.engine.varied_arguments import call_args, changed, unchanged
 from harness.execute.choosing import safest_executor, start_compiler
 from harness.execute.trials import Trial, run_trial
 from harness.model.errors import first_line
 from harness.model.outcome import Outcome
+from harness.variants import variants_for
+from harness.variants.variant import FOR_STOCK, CallArgs, Variant, combined
 
+_Changes = Sequence[Callable[[Given], Given]]
 _TIMEOUT = 120  # Seconds, for eager. With other values, a loop may never end.
 
 
 @dataclass
-class Variants:
+class ChosenVariants:
+    order: Sequence[str]  # The names of the function's arguments.
     taken: list[Variant] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)  # By title, the reason.
 
+    def changes(self, variant: Variant) -> _Changes:
+        """Returns one for each later call."""
+        return [functools.partial(changed, self.order, x) for x in (variant.change, *variant.later)]
 
-def choose_variants(cell: Cell) -> Variants:
-    """One variant of each kind, which changes all the arguments that eager lets change."""
-    chosen, by_word = Variants(), dict[str, dict[str, int]]()
-    own = {(each.title, each.shift): each for each in _candidates(cell)}
-    candidates = [own[key] for key in cell.consensus.common(own)]
-    candidates = [each for each in candidates if each.word not in cell.spec.unsupported]
-    for variant in candidates:
-        refusal = _refusal(cell, variant)
-        # Most of torch's ops refuse a partial overlap, and take a whole one.
-        if refusal and variant.shift:
-            refusal = _refusal(cell, variant := replace(variant, shift=0))
+
+def choose_variants(cell: Cell) -> ChosenVariants:
+    """Finds one variant of each kind, which changes all the arguments that eager lets change."""
+    order, candidates = _candidates(cell)
+    chosen, by_title = ChosenVariants(order), {each.title: each for each in candidates}
+    for variant in map(by_title.__getitem__, cell.consensus.common(by_title)):
+        if variant.word in cell.spec.unsupported:
+            continue
+        while (refusal := _refusal(cell, variant, chosen.changes(variant))) and variant.fallback:
+            variant = variant.fallback
         if refusal:
             chosen.skipped[variant.title] = refusal
-        elif variant.word == OVERLAP:
-            chosen.taken.append(variant)
         else:
-            by_word.setdefault(variant.word, {}).update(variant.places)
-    chosen.taken[:0] = [Variant(word, places) for word, places in by_word.items()]
-    return chosen
+            chosen.taken.append(variant)
+    return replace(chosen, taken=combined(chosen.taken))
 
 
-def _candidates(cell: Cell) -> list[Variant]:
-    found: list[Variant] = []
-    given: list[Arguments] = []
+def _candidates(cell: Cell) -> tuple[Sequence[str], list[Variant]]:
+    given: list[tuple[Sequence[str], CallArgs]] = []
 
-    @contextmanager
-    def observer(arguments: Arguments) -> Iterator[None]:
-        found.extend(single_variants(arguments))
-        given.append(arguments)
-        yield
+    def observer(arguments: Arguments) -> nullcontext[None]:
+        given.append((arguments.order, call_args(arguments)))
+        return nullcontext()
 
     with interpreting_triton(cell.spec.device), isolated():
         (call,) = cell.play_eager(cell.scenario.up_to(0), observer=observer).calls
@@ -71,26 +75,29 @@ def _candidates(cell: Cell) -> list[Variant]:
             if (start := call.start(path))
             and not equal(call.before.bytes(start), call.after.bytes(view))
         ]
-        return [*found, *overlaps(given[0], written)]
+        order, args = given[0]
+        with torch.inference_mode(cell.mode.inference), torch.no_grad():
+            return order, list(variants_for(FOR_STOCK, replace(args, written=written)))
 
 
-def _refusal(cell: Cell, variant: Variant) -> str:
-    """Why the variant is not for this case, if it is not. It may kill the process that asks."""
-    outcome = run_trial(Trial(lambda: Outcome(value=_try_in_eager(cell, variant))), None, _TIMEOUT)
+def _refusal(cell: Cell, variant: Variant, changes: _Changes) -> str:
+    """Returns why the variant is not for this case, if it is not."""
+    trial = Trial(lambda: Outcome(value=_try_in_eager(cell, variant, changes)))
+    outcome = run_trial(trial, timeout=_TIMEOUT)
     if outcome.reason:
-        return f"in eager: {outcome.reason.removesuffix('.')}"
+        return f"in eager, {outcome.reason[0].lower()}{outcome.reason[1:].removesuffix('.')}"
     return cell.consensus.first(outcome.value or "")
 
 
-def _try_in_eager(cell: Cell, variant: Variant) -> str:
-    def first_call(change: Change) -> Observation:
+def _try_in_eager(cell: Cell, variant: Variant, changes: _Changes) -> str:
+    def first_call(change: Callable[[Given], Given]) -> Observation:
         alone = [replace(cell.spec.inputs[0], change=change)]
         return cell.play_eager(replace(cell.scenario, calls=alone, steps={}))
 
     with interpreting_triton(cell.spec.device), isolated():
         survey(cell)
         try:
-            seen = [first_call(change) for change in variant.changes]
+            seen = [first_call(change) for change in changes]
         except PlayError as stop:
             return f"eager raises {first_line(stop.error)}"
         # Random numbers are dealt out in the order of memory.
@@ -105,7 +112,7 @@ def _try_in_eager(cell: Cell, variant: Variant) -> str:
     return ""
 
 
-def with_calls(cell: Cell, changes: Sequence[Change], label: str) -> Cell:
+def with_calls(cell: Cell, changes: _Changes, label: str) -> Cell:
     """The cell with the case's first call, and then these variants of it."""
     first = cell.spec.inputs[0]
     inputs = [replace(first, change=unchanged)]

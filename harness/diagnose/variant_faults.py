@@ -8,18 +8,18 @@ from harness.checks.varying import choose_variants, run_variant, with_calls
 from harness.checks.verdict import CellResult
 from harness.diagnose.explaining import explain
 from harness.engine.cell import Cell
-from harness.engine.variants import Variant
 from harness.model.findings import Failure
 from harness.model.report import count
 from harness.model.unchecked import Unchecked
 from harness.runners.stock import STOCK
+from harness.variants.variant import Variant
 
 
 def add_variants(cell: Cell, result: CellResult, folder: Callable[[], Path] | None) -> None:
     chosen = cell.once((choose_variants, cell.mode.inference), lambda: choose_variants(cell))
     skipped, ran = dict(chosen.skipped), []
     for variant in chosen.taken:
-        varied = with_calls(cell, variant.changes, variant.title)
+        varied = with_calls(cell, chosen.changes(variant), variant.title)
         own = run_variant(varied)
         if own.skipped:
             skipped[variant.title] = own.skipped.removesuffix(".")
@@ -31,7 +31,7 @@ def add_variants(cell: Cell, result: CellResult, folder: Callable[[], Path] | No
         is_torchs = _is_torchs(varied, own)
         if cell.spec.blame:
             is_broken = any(each.kind == "contract" for each in own.findings)
-            name = "-".join([cell.name, variant.word, *variant.places])
+            name = "-".join([cell.name, variant.word, *variant.paths])
             is_listed = is_torchs and not cell.spec.strict
             explain(replace(varied, name=name), own, folder, is_broken, only_if_new=is_listed)
         failures = _with_advice(own.failures, variant)

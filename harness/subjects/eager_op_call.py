@@ -12,7 +12,8 @@ from harness._torch.isolation import generator_states, seed
 from harness._torch.ops.dispatching import EveryOp
 from harness._torch.tensors import fill_with_zeros
 from harness.capture.backward import cotangent_seed, dense_gradient, run_backward
-from harness.capture.frozen_call import FrozenCall, Tensors
+from harness.capture.frozen_args import Tensors
+from harness.capture.frozen_call import FrozenCall
 from harness.compare.leaves import walk
 from harness.compare.snapshot import GRADIENT, Call, Snapshot
 from harness.engine.play import Wrap

@@ -1,36 +1,15 @@
-"""Other layouts for a tensor, and the words with which `unsupported=` names them."""
+"""`transposed`, `strided`, `padded` and `offset`: the same values with other strides or offset."""
 
-from collections.abc import Collection, Sequence
+import functools
+from collections.abc import Sequence
 
 import torch
 
-from harness.capture.filling import fill_with_pattern
 from harness.compare.overlap import span
-from harness.model.errors import DeclarationError, did_you_mean
-
-_ALIGNMENT = 64  # Bytes. Kernels may count on aligned arguments, so an offset keeps to this.
+from harness.variants.placing import aligned, dense_strides, new_buffer, order_of
+from harness.variants.variant import VariantKind
 
 _Layout = tuple[Sequence[int], int]  # Strides and offset.
-
-
-def dense_strides(shape: Sequence[int], order: Sequence[int]) -> list[int]:
-    """The strides of a tensor with no gaps. `order` lists its dimensions innermost first."""
-    strides, step = [0] * len(shape), 1
-    for dimension in order:
-        strides[dimension] = step
-        step *= max(shape[dimension], 1)
-    return strides
-
-
-def order_of(tensor: torch.Tensor) -> list[int]:
-    if tensor.is_contiguous():
-        return list(reversed(range(tensor.dim())))
-    return sorted(range(tensor.dim()), key=lambda each: (tensor.stride(each), -each))
-
-
-def aligned(tensor: torch.Tensor, elements: int) -> int:
-    unit = _ALIGNMENT // tensor.element_size()
-    return -(-elements // unit) * unit
 
 
 def _long_dimensions(tensor: torch.Tensor) -> list[int]:
@@ -62,7 +41,6 @@ def _offset(tensor: torch.Tensor) -> _Layout:
 
 
 LAYOUTS = {"transposed": _transposed, "strided": _strided, "padded": _padded, "offset": _offset}
-_GROUPS = {"noncontiguous": ("transposed", "strided", "padded")}
 
 
 def laid_out(tensor: torch.Tensor, word: str) -> torch.Tensor | None:
@@ -75,20 +53,12 @@ def laid_out(tensor: torch.Tensor, word: str) -> torch.Tensor | None:
     return buffer.as_strided(tensor.shape, strides, offset).copy_(tensor)
 
 
-def new_buffer(like: torch.Tensor, elements: int) -> torch.Tensor:
-    buffer = like.new_empty(elements)
-    fill_with_pattern(buffer)
-    return buffer
-
-
-def unsupported_words(value: object, others: Collection[str]) -> set[str]:
-    """The variants that a value of `unsupported=` names: layouts, or any of the `others`."""
-    known, found = [*LAYOUTS, *others, *_GROUPS], set[str]()
-    for word in value if isinstance(value, list | tuple | set) else [value]:
-        if not isinstance(word, str) or word not in known:
-            raise DeclarationError(
-                f"{word!r} cannot be declared unsupported.{did_you_mean(word, known)} "
-                f"The words are {', '.join(known)}."
-            )
-        found.update(_GROUPS.get(word, [word]))
-    return found
+LAYOUT_KINDS = [
+    VariantKind.of_tensors(
+        word,
+        functools.partial(laid_out, word=word),
+        keeps_values=True,
+        covered_by="" if word == "offset" else "noncontiguous",
+    )
+    for word in LAYOUTS
+]

@@ -26,7 +26,6 @@ from harness._torch.pytree import tree_leaves
 from harness._torch.tensors import fill_with_zeros, storage_bytes
 from harness.capture.captured import variables_of_frame
 from harness.capture.following import NO_STATE, WatchedVariable, profiling, users_line
-from harness.capture.frozen_args import CannotCheckError
 from harness.capture.kernel_side_effects import KernelSideEffects, Storage
 from harness.capture.restoring import Undo
 from harness.capture.state import Sighting, State
@@ -40,6 +39,14 @@ from harness.system.origins import Origin, origin_of_file
 _WRITES = ("write", "writelines", "send", "sendall", "sendto")
 # Using one of these changes it for good.
 _USED_UP = Iterator, queue.Queue, queue.SimpleQueue, NonCallableMock
+
+
+class CannotCheckError(BaseException):
+    """Ends a twin's run. No `except` of a kernel stops it. The message follows "since"."""
+
+    def __init__(self, code: str, why: str) -> None:
+        super().__init__(why)
+        self.code = code
 
 
 class TwinBounds:
@@ -82,6 +89,17 @@ class TwinBounds:
                     name += "'"
                 named[name] = tensor
         return named
+
+    def made_tensors(self) -> dict[str, torch.Tensor]:
+        """Returns the tensors that kernels have put in their variables since before the call."""
+        made = {}
+        for each in self._variables.values():
+            now, paths = each.changed()
+            tensors = {
+                each.variable.name + path: as_tensor(now.get(path)) for path in sorted(paths)
+            }
+            made |= {path: tensor for path, tensor in tensors.items() if tensor is not None}
+        return made
 
     def conclude(self, values: Mapping[str, object]) -> None:
         """Fills in `state`, while the results of the run are still held."""

@@ -25,7 +25,6 @@ from harness._torch.ops.interception import Args, Kwargs, unobserved
 from harness._torch.ops.kernels import Run, around_kernels, can_be_watched
 from harness._torch.ops.library import Op, by_name, is_custom, schema_of
 from harness._torch.pytree import plain_tensors
-from harness.capture.frozen_args import CannotCheckError, leaves, plain_tensors_in
 from harness.checks.judge import judge
 from harness.checks.policies import WATCHED_GRAPH
 from harness.checks.side_effects import lost_effects
@@ -42,7 +41,9 @@ from harness.model.moved_names import causes
 from harness.model.raising import InternalError, UserCodeError
 from harness.model.watch_options import COPIES_PER_CHECK
 from harness.subjects.subject import Recorded
+from harness.watching.bounds import CannotCheckError
 from harness.watching.graph import WatchedGraph
+from harness.watching.graph_values import leaves, plain_tensors_in
 from harness.watching.twin import Twin, gradients_call
 
 _LIKE_EAGER = ("eager", "aot_eager")  # Backends that draw eager's random numbers.
@@ -194,6 +195,8 @@ class CheckedCall:
         """Returns whether the sides have parted, so that gradients would say nothing new."""
         is_other = twin.bounds.draws and not self._draws_alike(twin, eager, compiled)
         left_out = twin.random if is_other else ()
+        if eager.hidden - compiled.hidden:
+            twin.find_writes_to_made_tensors()
         policy = replace(WATCHED_GRAPH, wanted=lambda path, *_: path not in left_out)
         judged = judge(twin.subject(eager, twin.forward), Recorded([compiled]), policy)
         self._graph.record.checked += 1
@@ -229,14 +232,14 @@ class CheckedCall:
     def _watch_backward(
         self, twin: Twin, given: Mapping[str, Any]
     ) -> gradient_hooks.GradientHooks | None:
-        if not twin.arguments.tracked or self._call_state.inference:
+        traits = twin.arguments.traits
+        tracked = [path for path in twin.arguments.grads if traits[path].first_path == path]
+        if not tracked or self._call_state.inference:
             return None
         if not gradient_hooks.can_be_watched():
             self._graph.leave_out("gradient", "Gradients are not checked under compiled autograd.")
             return None
-        return gradient_hooks.GradientHooks.of(
-            {path: given[path] for path in twin.arguments.tracked}
-        )
+        return gradient_hooks.GradientHooks.of({path: given[path] for path in tracked})
 
     def _check_backward(self, seen: gradient_hooks.SeenGradients) -> None:
         twin, call_state = self._twin, replace(GradAndAutocastState.here(), grad=False)

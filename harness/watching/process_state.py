@@ -10,7 +10,7 @@ from harness._torch.isolation import is_isolated
 from harness.model.watch_options import WatchOptions
 from harness.results.graph_record import GraphRecord
 from harness.results.journal import Journal
-from harness.watching.contracts import ContractChecker
+from harness.watching.contract_checker import ContractChecker
 from harness.watching.internal_errors import reporting_internal_errors
 
 

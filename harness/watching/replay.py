@@ -23,11 +23,9 @@ from harness._torch.call_context import GradAndAutocastState
 from harness._torch.compiler.frames import TracedGraph, graph_source
 from harness._torch.compiler.settings import CONFIGS, V2_SETTING
 from harness._torch.isolation import assign_settings
-from harness._torch.tensors import is_plain, storage_bytes
 from harness.api.check import judge_cell
 from harness.api.options import parse_options
-from harness.capture.frozen_args import FrozenArgs
-from harness.capture.frozen_call import CannotFreezeError
+from harness.capture.frozen_args import CannotFreezeError, FrozenArgs
 from harness.checks.verdict import CellResult
 from harness.diagnose.blame import UNKNOWN
 from harness.diagnose.explaining import explain
@@ -229,29 +227,28 @@ def _in_new_thread(task: Callable[[], Outcome[Replayed]]) -> Outcome[Replayed]:
 
 
 def _describe(arguments: FrozenArgs, has_gradients: bool) -> Any:
-    """What `load_arguments` reads. torch.save alone refuses two dtypes in one storage."""
-    named, _ = arguments.twins()
-    values, storages = list(named.values()), dict[int, torch.Tensor]()
+    """Returns what `load_arguments` reads. torch.save alone refuses two dtypes in one storage."""
+    names, views = list(arguments.values), arguments.views
     described: list[dict[str, object]] = []
-    for name, value in named.items():
-        first = next(at for at, each in enumerate(values) if each is value)
+    for name, value in arguments.values.items():
+        traits, view = arguments.traits.get(name), views.get(name)
         if isinstance(value, int | float | str | None):
             described.append({"value": value})
-        elif first < len(described):
-            described.append({"same_as": first})
-        elif isinstance(value, torch.Tensor) and is_plain(value) and type(value) is torch.Tensor:
-            key = id(value.untyped_storage())
-            storages.setdefault(key, storage_bytes(value))
-            is_tracked = value.requires_grad and has_gradients
+        elif traits and traits.first_path != name and traits.first_path in names:
+            described.append({"same_as": names.index(traits.first_path)})
+        elif traits and view and traits.kind in (torch.Tensor, torch.nn.Parameter):
+            is_tracked = name in arguments.grads and has_gradients
             described.append(
                 {
-                    "storage": list(storages).index(key),
-                    "dtype": value.dtype,
-                    "layout": (value.storage_offset(), tuple(value.shape), value.stride()),
+                    "storage": view.storage,
+                    "dtype": view.dtype,
+                    "layout": (view.offset, view.shape, view.strides),
                     "requires_grad": is_tracked,
-                    "is_computed": is_tracked and not value.is_leaf,
+                    "is_computed": is_tracked and not traits.is_leaf,
                 }
             )
         else:
-            raise CannotFreezeError(f"`{name}` is a {type(value).__name__}, which cannot be saved")
-    return list(storages.values()), described
+            kind = traits.kind if traits else type(value)
+            raise CannotFreezeError(f"`{name}` is a {kind.__name__}, which cannot be saved")
+    devices = {view.storage: view.device for view in views.values()}
+    return [each.to(devices[at]) for at, each in enumerate(arguments.memory.storages)], described

@@ -15,14 +15,15 @@ from harness._torch.isolation import generator_states, saved_generators
 from harness._torch.ops.dispatching import Dispatched, EveryOp
 from harness._torch.tensors import fill_with_zeros, with_parts
 from harness.capture.backward import dense_gradient, run_backward
-from harness.capture.frozen_args import FrozenArgs, leaves, plain_tensors_in
+from harness.capture.frozen_args import CannotFreezeError, FrozenArgs, freeze
 from harness.compare.leaves import address
-from harness.compare.snapshot import GRADIENT, Call, Snapshot
+from harness.compare.snapshot import GRADIENT, Call, Snapshot, unstable_bytes
 from harness.engine.call_recorder import flags_of
 from harness.model.raising import users_code
 from harness.subjects.eager_graph import EagerGraph
 from harness.subjects.subject import Subject
-from harness.watching.bounds import TwinBounds
+from harness.watching.bounds import CannotCheckError, TwinBounds
+from harness.watching.graph_values import leaves, plain_tensors_in
 
 _Run = Callable[[EveryOp | None], Call]  # With no mode, it is the first run.
 
@@ -38,7 +39,7 @@ class Twin:
         spend: Callable[[int], None],
         see_kernel: Callable[[Dispatched], None],
     ) -> None:
-        self.graph, self.call_state, self.arguments = graph, call_state, FrozenArgs(named)
+        self.graph, self.call_state, self.arguments = graph, call_state, _frozen(named)
         self.bounds = TwinBounds(graph.runs_users_code, spend, see_kernel)
         self.random: set[str] = set()  # The paths of the values that draws decide.
         self.generators: Mapping[str, int] = {}  # As the forward pass leaves them.
@@ -103,6 +104,14 @@ class Twin:
             self.random = {path for path, each in values.items() if self.bounds.is_random(each)}
         return call
 
+    def find_writes_to_made_tensors(self) -> None:
+        """Tells a kernel's state from its memos: a second call changes it."""
+        with self._rewound():
+            self.forward(EveryOp(fill=fill_with_zeros))
+            first = Snapshot.of((made := self.bounds.made_tensors()).items())
+            self.forward(EveryOp(fill=fill_with_zeros))
+            self.bounds.state.written |= unstable_bytes([first, Snapshot.of(made.items())]).keys()
+
     def is_argument(self, tensor: torch.Tensor) -> bool:
         """Whether it lies in the memory of an argument of the forward pass that is running."""
         return address(tensor) in self._addresses
@@ -116,9 +125,12 @@ class Twin:
         hidden = {p: each for p, each in self.bounds.tensors().items() if p not in given}
         # One that nothing else leads to is a result of something that the dispatcher did not show.
         hidden = {path: each for path, each in hidden.items() if address(each) not in own}
+        # Of what a kernel keeps for later calls, it counts only that both sides make it.
+        made = (path for path in self.bounds.made_tensors() if path not in given)
+        hidden |= dict.fromkeys(made, torch.empty(0, device="cpu"))
         values = {**given, **hidden, **outputs}
         in_place = {path for path, at in addresses.items() if at and address(given[path]) == at}
-        call = Call(self.arguments.snapshot, Snapshot.of(values.items()), set(outputs), in_place)
+        call = Call(self.arguments.memory, Snapshot.of(values.items()), set(outputs), in_place)
         return replace(call, hidden=set(hidden), flags=flags_of(outputs)), values
 
     def backward(
@@ -143,6 +155,16 @@ class Twin:
         self, mode: EveryOp | None, own: Mapping[str, object]
     ) -> AbstractContextManager[object]:
         return mode or self.bounds.finding(plain_tensors_in(own))
+
+
+def _frozen(named: Mapping[str, object]) -> FrozenArgs:
+    for path, value in leaves(named):
+        if isinstance(value, torch.ScriptObject | torch.Generator):
+            raise CannotCheckError("unsafe", f"`{path}` is an object with state of its own")
+    try:
+        return freeze(named, takes_any_tensor=True)
+    except CannotFreezeError as error:
+        raise CannotCheckError("twin", str(error)) from None
 
 
 def gradients_call(

@@ -12,8 +12,9 @@ from harness._torch.ops.library import coordinates, is_composite
 from harness._torch.ops.running import opcheck_complaints
 from harness._torch.pytree import tree_leaves
 from harness._torch.tensors import fill_with_zeros
-from harness.capture.frozen_call import CannotFreezeError, FrozenCall
+from harness.capture.frozen_call import FrozenCall
 from harness.capture.function_op import FunctionOp
+from harness.capture.op_calls import OpCalls
 from harness.checks.contracts import kernel_run, rules
 from harness.checks.contracts.fake_kernel import fake_breaches
 from harness.checks.contracts.rules import breach
@@ -30,7 +31,8 @@ class InnerCalls:
     """Collects the calls of custom ops that a function or a formula makes, from C++ too."""
 
     caller: str = ""  # In words, of the calls that come next.
-    _calls: dict[str, tuple[FrozenCall, str]] = field(default_factory=dict)
+    _calls: OpCalls = field(default_factory=lambda: OpCalls(most=_MOST_INNER_CALLS))
+    _callers: dict[str, str] = field(default_factory=dict)
     _is_inside: bool = False  # What a kernel calls, the compiler does not see.
 
     def mode(self) -> EveryOp:
@@ -39,10 +41,7 @@ class InnerCalls:
     def _around(self, made: Dispatched) -> Any:
         if self._is_inside or not made.facts.is_kernel or coordinates(made.op):
             return made.run(made.args, made.kwargs)
-        with suppress(CannotFreezeError):
-            call = replace(FrozenCall.of(made.op, made.args, made.kwargs), grads=())
-            if len(self._calls) < _MOST_INNER_CALLS:
-                self._calls.setdefault(str(call), (call, self.caller))
+        self._callers.setdefault(self._calls.see(made.op, made.args, made.kwargs), self.caller)
         self._is_inside = True
         try:
             return made.run(made.args, made.kwargs)
@@ -51,11 +50,10 @@ class InnerCalls:
 
     def breaches(self) -> list[Finding]:
         found = []
-        for call, caller in self._calls.values():
-            with suppress(UserCodeError):
-                found += [
-                    replace(x, details=[*x.details, f"made by: {caller}"]) for x in examine(call)
-                ]
+        for key, call in self._calls.calls.items():
+            with suppress(UserCodeError):  # A kernel with state may not take the same call twice.
+                breaches, caller = examine(replace(call, grads=())), self._callers[key]
+                found += [replace(x, details=[*x.details, f"made by: {caller}"]) for x in breaches]
         return rules.distinct(found)
 
 

@@ -12,7 +12,8 @@ from harness._torch.ops.definitions import has_backward_formula
 from harness._torch.ops.library import Op, is_composite
 from harness._torch.tensors import is_plain
 from harness.capture.backward import BackwardError
-from harness.capture.frozen_call import FrozenCall, Tensors, argument_of
+from harness.capture.frozen_args import Tensors
+from harness.capture.frozen_call import FrozenCall, argument_of
 from harness.capture.function_op import FunctionOp
 from harness.checks.contracts import rules
 from harness.checks.contracts.examining import InnerCalls
@@ -35,7 +36,8 @@ from harness.subjects.eager_op_call import (
 )
 from harness.subjects.subject import Subject
 from harness.system.origins import Origin, frames_of
-from harness.variants.layouts import LAYOUTS, laid_out, new_buffer
+from harness.variants.layouts import LAYOUTS, laid_out
+from harness.variants.placing import new_buffer
 
 _MOST_ALONE = 4  # Of the results, and of the arguments, that are tried by themselves.
 _ANY_LAYOUT = (

@@ -2,16 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
-from harness._torch.autograd import FunctionClass, intercepting_functions
 from harness._torch.isolation import isolated
-from harness._torch.ops.interception import Args, Kwargs, intercepting, without_modes
-from harness._torch.ops.library import Op, is_composite, is_custom
+from harness._torch.ops.interception import Args, Kwargs, without_modes
+from harness._torch.ops.library import is_composite, is_custom
 from harness._torch.pytree import plain_tensors
-from harness.capture.frozen_call import CannotFreezeError, FrozenCall, would_differentiate
-from harness.capture.function_op import FunctionOp
+from harness.capture.frozen_call import FrozenCall, would_differentiate
+from harness.capture.op_calls import AnyOp, Detail, OpCalls, intercepting_calls
 from harness.checks.contracts import rules
 from harness.checks.contracts.derivative import MOST_ELEMENTS, check_derivative
 from harness.checks.contracts.formula_rules import cotangent_breaches, may_have_formula
@@ -27,7 +25,7 @@ from harness.subjects.eager_op_call import Forward
 
 def doubtful_formulas(cell: Cell) -> list[Unchecked]:
     listed = []
-    for call in _differentiated_calls(cell):
+    for call in _differentiated_calls(cell).take():
         if cell.consensus.is_shared:
             text = f"The backward formula of {call.name} is not checked on several ranks."
             listed.append(Unchecked("derivative", text))
@@ -48,31 +46,25 @@ def doubtful_formulas(cell: Cell) -> list[Unchecked]:
     return listed
 
 
-def _differentiated_calls(cell: Cell) -> list[FrozenCall]:
-    """The first such call of each op and each Function."""
-    calls: dict[str, FrozenCall] = {}
+def _differentiated_calls(cell: Cell) -> OpCalls:
+    """Collects the first such call of each op and each Function."""
+    calls = OpCalls(Detail.OP)
 
-    def around(op: Op | FunctionOp, args: Args, kwargs: Kwargs, proceed: Callable[[], Any]) -> Any:
-        if op.name() not in calls and would_differentiate(args, kwargs) and may_have_formula(op):
-            with suppress(CannotFreezeError), without_modes():
-                if sum(each.numel() for each in plain_tensors([args, kwargs])) <= MOST_ELEMENTS:
-                    calls[op.name()] = FrozenCall.of(op, args, kwargs)
+    def around(op: AnyOp, args: Args, kwargs: Kwargs, proceed: Callable[[], Any], _: object) -> Any:
+        is_small = sum(each.numel() for each in plain_tensors([args, kwargs])) <= MOST_ELEMENTS
+        if is_small and would_differentiate(args, kwargs) and may_have_formula(op):
+            with without_modes():
+                calls.see(op, args, kwargs)
         return proceed()
 
-    def around_forward(
-        function: FunctionClass, args: Args, proceed: Callable[[], Any], _: object
-    ) -> Any:
-        return around(FunctionOp.of(function, len(args), ()), args, {}, proceed)
-
-    with (
-        intercepting(lambda op: is_custom(op) and not is_composite(op), around),
-        intercepting_functions(is_under_test, around_forward),
+    with intercepting_calls(
+        lambda op: is_custom(op) and not is_composite(op), is_under_test, around
     ):
         try:
             cell.play_eager(cell.scenario.up_to(0), records=False)
         except PlayError:
-            return []  # Each mode says so.
-    return list(calls.values())
+            return OpCalls()  # Each mode says so.
+    return calls
 
 
 def _check(call: FrozenCall, cell: Cell) -> Outcome:

@@ -13,7 +13,8 @@ from harness._torch.ops.library import is_composite
 from harness._torch.ops.running import run_kernel
 from harness._torch.pytree import leaves_by_path
 from harness._torch.tensors import is_plain, version
-from harness.capture.frozen_call import GUARD_BYTE, FrozenCall, Guarded, Tensors, argument_of
+from harness.capture.frozen_args import GUARD_BYTE, Guarded, Tensors
+from harness.capture.frozen_call import FrozenCall, argument_of
 from harness.capture.function_op import FunctionOp
 from harness.checks.contracts import rules
 from harness.checks.contracts.rules import breach

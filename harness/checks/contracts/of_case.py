@@ -10,7 +10,7 @@ from harness._torch.isolation import isolated
 from harness._torch.ops.interception import Args, Kwargs, intercepting
 from harness._torch.ops.library import Op, coordinates, is_composite, is_opaque
 from harness._torch.triton.interpreter import interpreting_triton
-from harness.capture.frozen_call import CannotFreezeError, FrozenCall
+from harness.capture.op_calls import OpCalls
 from harness.checks.contracts import rules
 from harness.checks.contracts.examining import examine
 from harness.checks.contracts.formulas import doubtful_formulas
@@ -21,7 +21,6 @@ from harness.engine.cell import Cell
 from harness.engine.finding_state import StateFinder
 from harness.engine.play import PlayError
 from harness.engine.survey import survey
-from harness.graphs.canonical import display_op_name
 from harness.model.consensus import Consensus
 from harness.model.errors import first_line
 from harness.model.findings import Finding
@@ -110,6 +109,7 @@ class _Examiner:
     consensus: Consensus
     findings: list[Finding] = field(default_factory=list)
     unchecked: list[Unchecked] = field(default_factory=list)
+    calls: OpCalls = field(default_factory=OpCalls)
     busy: bool = False
 
     def around(self, op: Op, args: Args, kwargs: Kwargs, proceed: Callable[[], Any]) -> Any:
@@ -127,15 +127,14 @@ class _Examiner:
     def _examine(self, op: Op, args: Args, kwargs: Kwargs) -> None:
         if coordinates(op) and self.consensus.is_shared:  # These are compared as they run.
             return
+        if not (call := self.calls.freeze(op, args, kwargs)):
+            self.unchecked.append(rules.not_examined(op.name(), self.calls.left_out[op.name()]))
+            return
         try:
-            if coordinates(op):
-                raise CannotFreezeError("it waits for other ranks or streams")
-            found = examine(FrozenCall.of(op, args, kwargs), partial(self.finder.in_kernel, op))
-        except (CannotFreezeError, UserCodeError) as error:
-            name = display_op_name(op.name())
-            text = f"The contract of {name} was not checked in some calls: {error}."
-            self.unchecked.append(Unchecked("contract", text))
-        else:
-            self.findings += found
-            if any(each.code in rules.OUT_OF_BOUNDS for each in found):
-                raise _UnsafeError
+            found = examine(call, partial(self.finder.in_kernel, op))
+        except UserCodeError as error:
+            self.unchecked.append(rules.not_examined(op.name(), error))
+            return
+        self.findings += found
+        if any(each.code in rules.OUT_OF_BOUNDS for each in found):
+            raise _UnsafeError

@@ -3,7 +3,9 @@
 from collections.abc import Iterable
 
 from harness.capture.frozen_call import FrozenCall
+from harness.graphs.canonical import display_op_name
 from harness.model.findings import Finding
+from harness.model.unchecked import Unchecked
 
 UNDECLARED_WRITE = "undeclared_write"
 STRAY_WRITE = "stray_write"  # Outside an argument.
@@ -57,3 +59,8 @@ def distinct(breaches: Iterable[Finding]) -> list[Finding]:
     for each in breaches:
         first.setdefault(each.identity, each)
     return list(first.values())
+
+
+def not_examined(op: str, why: object) -> Unchecked:
+    text = f"The contract of {display_op_name(op)} was not checked in some calls: {why}."
+    return Unchecked("contract", text)

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from harness._torch.ops.dispatching import EveryOp
 from harness._torch.tensors import fill_with_zeros
-from harness.capture.frozen_call import FrozenCall, Tensors
+from harness.capture.frozen_args import Tensors
+from harness.capture.frozen_call import FrozenCall
 from harness.compare.nudging import Nudging
 from harness.compare.values import widened
 from harness.model.raising import UserCodeError
