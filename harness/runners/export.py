@@ -10,9 +10,8 @@ from harness.model.findings import Finding
 from harness.model.modes import Mode
 from harness.model.report import count
 from harness.model.unchecked import Unchecked
+from harness.runners.export_steps import DECOMPOSE, PACKAGE, RELOAD
 from harness.runners.runner import Function, Runner, Settings, Suspect
-
-RELOAD, DECOMPOSE, PACKAGE = "reload", "decompose", "package"  # What may follow the tracing.
 
 _SOURCE = """
 def exported(function):

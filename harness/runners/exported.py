@@ -22,7 +22,7 @@ from harness.capture.captured import captured_variables, owner_of
 from harness.capture.restoring import Undo
 from harness.compare.leaves import address, summary, walk
 from harness.model.errors import NotApplicableError, first_line
-from harness.runners.export import DECOMPOSE, PACKAGE, RELOAD
+from harness.runners.export_steps import DECOMPOSE, PACKAGE, RELOAD
 from harness.runners.runner import Function, Settings
 
 _Tensors = dict[str, torch.Tensor]

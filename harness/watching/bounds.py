@@ -92,7 +92,7 @@ class TwinBounds:
 
     def made_tensors(self) -> dict[str, torch.Tensor]:
         """Returns the tensors that kernels have put in their variables since before the call."""
-        made = {}
+        made: dict[str, torch.Tensor] = {}
         for each in self._variables.values():
             now, paths = each.changed()
             tensors = {

@@ -472,3 +472,27 @@ def test_a_kernels_own_source_of_numbers_gives_what_it_gives_unwatched(watch, ma
         watched = program()
     # A process that cannot fork has no SOURCE to check the contract with.
     assert watched == program() and not failures(run) and {*gaps(run)} - {"contract"} == {*listed}
+
+
+@pytest.mark.parametrize(
+    ("is_state", "is_used", "expected"),
+    [(True, False, (["mutation"], [])), (False, False, ([], ["state"])), (True, True, ([], []))],
+    ids=["lost state", "lost memo", "sound"],
+)
+def test_a_tensor_that_only_eagers_kernel_makes(watch, is_state, is_used, expected):
+    kept = {}
+
+    @op("(Tensor x) -> Tensor", fake=torch.empty_like)
+    def tally(x):
+        if "total" not in kept:
+            kept["total"] = torch.zeros(())
+        if is_state:
+            kept["total"].add_(x.sum())
+        return x.clone()
+
+    with watch() as run:
+        step = torch.compile(lambda x: (tally(x), x + 1)[not is_used], backend="aot_eager")
+        step(torch.ones(3))
+    assert (kinds(run), gaps(run)) == expected
+    assert {name: float(each) for name, each in kept.items()} == ({"total": 3} if is_used else {})
+    assert is_used or "`kept['total']` is made by a kernel" in text(run)

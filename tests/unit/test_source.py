@@ -1,6 +1,7 @@
 """Rules for the source that no linter knows."""
 
 import ast
+import graphlib
 from pathlib import Path
 
 import harness
@@ -53,3 +54,22 @@ def test_few_files_know_of_the_other_ranks():
     files = {name.replace(".", "/") + ".py" for name in own}
     assert files <= TREES.keys()
     assert len(files | importers(*(f"harness.{name}" for name in own))) <= 8
+
+
+def test_only_the_executors_test_how_a_process_ended():
+    files = importers("harness.execute.endings")
+    assert files and all(each.startswith("execute/") for each in files)
+
+
+def test_there_is_no_import_cycle():
+    """Imports for type checkers, and those inside functions, count too."""
+    names = {f"harness.{x.removesuffix('.py').replace('/', '.')}": x for x in TREES}
+    names = {name.removesuffix(".__init__"): file for name, file in names.items()}
+    imports = {file: set() for file in TREES}
+    for file, tree in TREES.items():
+        for node in (each for each in ast.walk(tree) if isinstance(each, ast.ImportFrom)):
+            for each in node.names:
+                if found := names.get(f"{node.module}.{each.name}") or names.get(node.module):
+                    imports[file].add(found)
+    assert sum(map(len, imports.values())) > len(TREES)
+    graphlib.TopologicalSorter(imports).prepare()
