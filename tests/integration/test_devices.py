@@ -98,7 +98,8 @@ def test_nox_refuses_before_it_installs_and_passes_arguments_on(nvidia_smi, monk
         commands()
     nvidia_smi(9000)
     assert commands()[0][0].startswith("torch===")
-    (run,) = commands("--installed", "-x")
+    confirmation, run = commands("--installed", "-x")
+    assert confirmation[-1] == "torch>=2.8"
     assert "--harness-device=cuda" in run and run[-1] == "-x" and "--installed" not in run
 
 

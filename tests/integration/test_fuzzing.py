@@ -254,7 +254,7 @@ def test_a_fault_in_a_later_call_is_found_and_keeps_that_call_when_shrunk():
     program = Program((Input("x0", (4,)),), (statement,), (), later="larger")
 
     def fails(program):
-        return bool(ProgramTrial(target, program, target.modes[0]).outcome_here().symptoms)
+        return bool(ProgramTrial(target, program, target.modes[0]).outcome_here().findings)
 
     assert fails(program) and not fails(program.but(later="the same tensors"))
     assert shrink(program, fails).later == "larger"
@@ -269,4 +269,4 @@ def test_a_fault_in_the_backward_pass_alone_is_found(factor):
     target = fuzz(gradients=True, backend=backend, modes="static-v2-default")
     drawn = batch(programs(max_statements=1, overlapping=False, gradients=True), "seed")[:4]
     outcomes = [ProgramTrial(target, each, target.modes[0]).outcome_here() for each in drawn]
-    assert any(each.symptoms for each in outcomes) == (factor != 1)
+    assert any(each.findings for each in outcomes) == (factor != 1)

@@ -175,7 +175,7 @@ def test_a_log_or_a_setting_that_has_moved_is_named(monkeypatch):
 def test_a_name_that_is_needed_on_import(monkeypatch):
     import harness
 
-    for name in ("api.check", "checks.judging", "_torch.compiler.capture"):
+    for name in ("api.check", "checks.cell_run", "_torch.compiler.capture"):
         monkeypatch.delitem(sys.modules, f"harness.{name}")
     monkeypatch.delattr("torch._guards.TracingContext")
     with pytest.raises(UnsupportedTorchError, match="TracingContext"):

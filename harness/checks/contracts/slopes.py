@@ -194,11 +194,12 @@ class Slopes:
             like, values = self._arguments[path], self.argument(path) + step * direction
             values = torch.view_as_complex(values.view(-1, 2)) if like.is_complex() else values
             argument = torch.empty_like(like).copy_(values.view(like.shape))
-            self._moved[step] = flat(argument), None
+            start = flat(argument)  # The op may write to it.
+            self._moved[step] = start, None
             with suppress(UserCodeError):  # It may check its arguments' range.
                 roots = Forward.of(self.call, values={path: argument}).roots
                 if roots.keys() >= self.dtypes.keys():
-                    self._moved[step] = flat(argument), {p: flat(roots[p]) for p in self.dtypes}
+                    self._moved[step] = start, {p: flat(roots[p]) for p in self.dtypes}
         return self._moved[step]
 
     def _measure_noise(self) -> None:
