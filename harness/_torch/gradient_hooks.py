@@ -59,7 +59,8 @@ class GradientHooks:
                 hooks._leaves[id(each)] = path
             else:
                 hooks._edges[each.grad_fn, each.output_nr] = path
-                hooks._views += [path] * each._is_view()
+                if each._is_view():
+                    hooks._views.append(path)
         hooks._start = torch._C._autograd._get_sequence_nr()
         return hooks
 

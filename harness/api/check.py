@@ -63,7 +63,8 @@ def check(
             if result.skipped:
                 report.not_run[key] = result.skipped
                 continue
-            report.replayed += [key] * (result.triton == REPLAYED)
+            if result.triton == REPLAYED:
+                report.replayed.append(key)
             report.graphs[key], report.logs[key] = result.graphs, result.log
             if result.notes:
                 report.notes[key] = result.notes

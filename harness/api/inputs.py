@@ -49,7 +49,7 @@ def misfit(bound: Sequence[Inputs], params: Params) -> str:
         try:
             signature.bind(*inputs.args, **inputs.kwargs)
         except TypeError as error:
-            passed = ["a size"] * bool(inputs.label) + [
+            passed = (["a size"] if inputs.label else []) + [
                 repr(x) for x in params if x in inputs.kwargs
             ]
             return (

@@ -137,7 +137,7 @@ def _differentiate(given: FrozenCall, wanted: list[str]) -> Outcome[tuple[str, .
                 forward.backward(random_cotangents(forward.roots))
                 return Outcome(value=call.grads)
             text = f"No result of {call.name} requires grad, so it has no gradient to check."
-            found = Outcome([], [Unchecked("gradient", text)] * bool(asked))
+            found = Outcome([], [Unchecked("gradient", text)] if asked else [])
         except UserCodeError as error:
             text = f"The backward pass of {call.name} was not checked: with gradients that the"
             said = str(error)

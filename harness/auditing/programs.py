@@ -46,7 +46,7 @@ class AuditProgram:
                 lambda call=call: [*call.tracked(call.tensors())[0].values()],
                 (),
                 {},
-                str(call) * many,
+                str(call) if many else "",
             )
             for many in [len(self.calls) > 1]
             for call in self.calls

@@ -69,7 +69,7 @@ class Backward:
         named = [(path, tensor) for path, tensor in tracked.items() if tensor.is_leaf]
         for path, tensor in tracked.items():
             behind = [] if tensor.is_leaf else _leaves_behind([tensor])
-            labels = [f" {index}" * (len(behind) > 1) for index in range(len(behind))]
+            labels = [f" {index}" if len(behind) > 1 else "" for index in range(len(behind))]
             named += zip((f"(leaf{label} of {path})" for label in labels), behind, strict=True)
         first = {id(tensor): path for path, tensor in reversed(named)}
         self.leaves = {path: tensor for path, tensor in named if first[id(tensor)] == path}

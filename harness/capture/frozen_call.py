@@ -127,7 +127,9 @@ class FrozenCall(FrozenArgs):
 
     def __str__(self) -> str:
         def show(path: str) -> Verbatim:
-            return Verbatim(_describe(self.views[path]) + " requires grad" * (path in self.grads))
+            return Verbatim(
+                _describe(self.views[path]) + (" requires grad" if path in self.grads else "")
+            )
 
         listed = [
             f"{name}={_short(with_tensors(value, show))}" for name, value in self.values.items()

@@ -200,7 +200,10 @@ class _CellRun:
                 headline = f"The case is at fault: its inputs are not repeatable. {stop.error}."
                 return Finding("crash", "unrepeatable_inputs", headline, at_fault="case")
             finally:
-                self.result.log, self.result.triton = capture.log, REPLAYED * capture.is_replay
+                self.result.log, self.result.triton = (
+                    capture.log,
+                    REPLAYED if capture.is_replay else "",
+                )
                 self.result.compilations = self.result.compilations or capture.compilations
                 self.result.graph_breaks = dict(capture.breaks)
         return None

@@ -71,7 +71,8 @@ def _restart(cell: Cell, cold: CellResult) -> None:
         cold.unchecked += [
             Unchecked("cache", f"A second process compiles again: {x}.") for x in reasons
         ]
-        cold.notes += ["A second process took every graph from the cache."] * (not reasons)
+        if not reasons:
+            cold.notes.append("A second process took every graph from the cache.")
         cold.unchecked += blind_spots(cell, cold.compilations, warm.compilations)
 
 

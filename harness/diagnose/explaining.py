@@ -94,7 +94,11 @@ def _look_up(cell: Cell, result: CellResult, stage: str, findings: list[Finding]
     # Any runner has the bugs of the parts that it uses.
     uses_inductor = cell.runner.generates_code or "post_grad" in result.logged_stages
     mode = cell.mode.spelled_out()._replace(runner=(INDUCTOR if uses_inductor else AOT_EAGER).name)
-    modes = [cell.mode, mode, *[mode._replace(shapes="dynamic")] * cell.runner.is_automatic]
+    modes = [
+        cell.mode,
+        mode,
+        *([mode._replace(shapes="dynamic")] if cell.runner.is_automatic else []),
+    ]
     call = findings[0].call if findings[0].code != DIED else 0
     return look_up(
         modes, stage, findings, result.log, functools.cache(lambda: Trace.of(cell, call))

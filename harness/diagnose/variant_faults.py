@@ -25,7 +25,8 @@ def add_variants(cell: Cell, result: CellResult, folder: Callable[[], Path] | No
             skipped[variant.title] = own.skipped.removesuffix(".")
             continue
         ran.append(variant.title)
-        result.notes += [f"With {variant.title}, a known bug shows."] * bool(own.known)
+        if own.known:
+            result.notes.append(f"With {variant.title}, a known bug shows.")
         if not own.failures:
             continue
         is_torchs = _is_torchs(varied, own)
@@ -40,7 +41,7 @@ def add_variants(cell: Cell, result: CellResult, folder: Callable[[], Path] | No
         if is_torchs:
             result.torch_faults += failures
         result.failures += ours if is_torchs and not cell.spec.strict else failures + ours
-    result.notes.append(f"{count(len(ran), 'variant')} ran{': ' * bool(ran)}{'; '.join(ran)}.")
+    result.notes.append(f"{count(len(ran), 'variant')} ran{': ' if ran else ''}{'; '.join(ran)}.")
     result.unchecked += [
         Unchecked("variant", f"No later call was made with {title}: {why}.")
         for title, why in skipped.items()

@@ -61,7 +61,7 @@ class Arguments:
             is_state = isinstance(value, torch.Generator) or as_tensor(value) is not None
             if is_state and id(value) not in seen:
                 seen.add(id(value))
-                found[path + "'" * (path in values or path.startswith("output"))] = value
+                found[path + ("'" if path in values or path.startswith("output") else "")] = value
         if self.state.reaches_made:
             named = set(map(address, [*values.values(), *found.values()]))
             made = (item for each in self.made for item in each.alive())

@@ -50,8 +50,12 @@ _HINTS = [
 def eager_crash(stop: PlayError, scenario: Scenario) -> Finding:
 
     size = scenario.inputs_label(stop.call)
-    context = (f" at {size}" if size else "") + " under inference mode" * scenario.inference
-    context = f" on call {stop.call + 1}" * _is_in_sequence(scenario, stop.call) + context
+    context = (f" at {size}" if size else "") + (
+        " under inference mode" if scenario.inference else ""
+    )
+    context = (
+        f" on call {stop.call + 1}" if _is_in_sequence(scenario, stop.call) else ""
+    ) + context
     where = {
         "constructor": "building the module",
         "factory": f"its inputs factory{context}",
@@ -80,7 +84,9 @@ def compiled_crash(stop: PlayError, scenario: Scenario) -> Finding:
     if compiler_errors.found_no_frames(stop.error):
         return NOTHING_COMPILED
     error = compiler_errors.unwrapped(stop.error)
-    where = " in its backward pass" * (stop.phase == "backward") + scenario.label(stop.call)
+    where = (" in its backward pass" if stop.phase == "backward" else "") + scenario.label(
+        stop.call
+    )
     first, *rest = _lines(error)
     rest += [hint for sign, hint in _HINTS if re.search(sign, str(error))]
     code, headline = "graph_break", f"torch.compile cannot trace the case as one graph{where}"

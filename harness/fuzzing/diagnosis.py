@@ -95,14 +95,14 @@ def failing_modes(diagnosis: Diagnosis) -> list[Mode]:
 def case_text(trial: ProgramTrial, story: str) -> str:
     program, target = trial.program, trial.target
     heading = f"Found by fuzzing on torch {torch_version()}, in {trial.mode}.\n\n{story}"
-    imports = ["import zlib\n"] * bool(program.schemas) + ["import torch"]
+    imports = (["import zlib\n"] if program.schemas else []) + ["import torch"]
     options = ""
     if target.options:
         imports.append(f"import {target.home.rpartition('.')[0]}")
         options = f", **{target.home}.options"
     if target.modes_of_run and "modes" not in target.options:
         options = f", modes={list(dict.fromkeys(x.runner for x in trial.cell.spec.modes))}{options}"
-    imports.append(f"\nfrom harness import case{', op' * bool(program.schemas)}")
+    imports.append(f"\nfrom harness import case{', op' if program.schemas else ''}")
     ops = [op_source(schema, name) for name, schema in program.schemas.items()]
     decorated = f"@case(inputs=inputs, golden=False{options})\ndef program("
     comment = textwrap.indent("\n".join(heading.strip().splitlines()), "# ", lambda _: True)

@@ -111,7 +111,7 @@ class _Builder:
         name = f"x{len(self.inputs)}"
         layout, grad = self._pooled or self.pick(_LAYOUTS), ""
         if self.gradients and not is_for_op:
-            grad = self.pick([syntax.LEAF, syntax.COMPUTED, *[""] * bool(self.inputs)])
+            grad = self.pick([syntax.LEAF, syntax.COMPUTED, *([""] if self.inputs else [])])
         self.inputs.append(Input(name, shape, layout, grad))
         self.evaluation = Evaluation(tuple(self.inputs))
         for statement in self.statements:

@@ -148,7 +148,7 @@ def _simpler_calls(call: OpCall) -> Iterator[OpCall]:
             for position in range(len(value)):
                 yield replace(call, values=_without(call.values, index, _without(value, position)))
         elif len(tensors := list(exprs_in(value))) == 1:
-            mark = f"({'abcdefghijklmnopqrstuvwxy'[index % 25]}!)" * argument.mutated
+            mark = f"({'abcdefghijklmnopqrstuvwxy'[index % 25]}!)" if argument.mutated else ""
             bare = signature.replaced(index, f"Tensor{mark} {argument.name}")
             if not re.fullmatch(r"Tensor(\(\w!\)|!)? \w+", signature.arguments[index]) and not any(
                 each.has_default for each in arguments[:index]

@@ -190,7 +190,7 @@ def input_lines(inputs: tuple[Input, ...]) -> list[str]:
         size, shape = math.prod(item.shape), list(item.shape)
 
         def numbers(count: int, start: int = 3 + 200 * index, grad: str = item.grad) -> str:
-            history = ".requires_grad_().clone()" * (grad == COMPUTED)
+            history = ".requires_grad_().clone()" if grad == COMPUTED else ""
             return f"torch.arange({start}.0, {start + count}.0){history}"
 
         if item.layout == "offset":
@@ -207,6 +207,6 @@ def input_lines(inputs: tuple[Input, ...]) -> list[str]:
         else:
             text = f"{numbers(size)}.view({shape}).clone()" if len(shape) != 1 else numbers(size)
         is_leaf = item.grad == LEAF or (item.grad and item.layout in ("piece", "window"))
-        lines.append(f"{item.name} = {text}" + ".detach().requires_grad_()" * bool(is_leaf))
+        lines.append(f"{item.name} = {text}" + (".detach().requires_grad_()" if is_leaf else ""))
     is_pooled = any(item.layout in ("piece", "window") for item in inputs)
-    return [f"pool = torch.arange(1003.0, {1005 + end}.0)"] * is_pooled + lines
+    return ([f"pool = torch.arange(1003.0, {1005 + end}.0)"] if is_pooled else []) + lines

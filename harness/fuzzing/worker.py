@@ -106,7 +106,7 @@ class Worker:
                     break
                 del planned[0]
                 bugs = [BUG + name for name in steering.bugs_in(first)[:1]]
-                fate = ["ran", *["moved"] * bool(bugs)] if detour else ["excluded"]
+                fate = ["ran", *(["moved"] if bugs else [])] if detour else ["excluded"]
                 self._count("generated", *fate, *bugs)
                 if detour:
                     outcome = results.pop(0)

@@ -102,7 +102,7 @@ def _sources(slot: Slot, projects: list[Path]) -> list[Path]:
     """The modules that may declare the slot's case, if it is in one of these projects."""
     file = Path(slot.file)
     if slot.inline is not None:
-        return [file] * any(map(file.is_relative_to, projects))
+        return [file] if any(map(file.is_relative_to, projects)) else []
     homes = (each for each in projects if file.is_relative_to(each / "goldens"))
     return [path for each in homes for path in possible_sources(file, each) if path.is_file()]
 

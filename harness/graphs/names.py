@@ -87,7 +87,8 @@ class _Namer:
         for index, each in enumerate(statements):
             first_use = next(iter(self._readers[index]), 0)
             anchors = [self._anchors[at] for at in each.operands]
-            anchors += [(first_use, index)] * (each.callee == INPUT)
+            if each.callee == INPUT:
+                anchors.append((first_use, index))
             self._anchors.append(max(anchors, default=(0, each.function)))
         self._names: dict[int, str] = {}
 

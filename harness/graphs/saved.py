@@ -118,7 +118,8 @@ def saved_graphs(lines: Iterable[tuple[int, str]]) -> list[SavedGraph]:
                 found = _COMPILE_ID.search(line.prefix)
                 graph = SavedGraph(line.number, source[0], found[1] if found else "", stage)
                 graph.is_marked, reading[source], announced = bool(line.artifact), graph, 0
-                graphs += [graph] * bool(stage)
+                if stage:
+                    graphs.append(graph)
         elif graph and _belongs(graph, line.text):
             _add(graph, line)
         elif _is_stray(line, is_first=not reading) and not (graph and graph.damage):
@@ -132,7 +133,7 @@ def saved_graphs(lines: Iterable[tuple[int, str]]) -> list[SavedGraph]:
             for each in [graph] if graph else reading.values():
                 if each.is_open and each.is_marked == bool(line.artifact) and not each.damage:
                     each.damage = f"has a statement on line {line.number} that cannot be read"
-    return graphs + [SavedGraph(announced, damage=CUT_SHORT)] * bool(announced)
+    return graphs + ([SavedGraph(announced, damage=CUT_SHORT)] if announced else [])
 
 
 def _split(lines: Iterable[tuple[int, str]]) -> Iterator[_Line]:

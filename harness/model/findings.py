@@ -65,8 +65,8 @@ class Finding:
 
     def __str__(self) -> str:
         remedy = [f"remedy: {self.remedy}"] if self.remedy else []
-        where = f"On rank{'s' * bool(self.ranks[1:])} {', '.join(map(str, self.ranks))}: "
-        return paragraph(where * bool(self.ranks) + self.headline, [*self.details, *remedy])
+        where = f"On rank{'s' if self.ranks[1:] else ''} {', '.join(map(str, self.ranks))}: "
+        return paragraph((where if self.ranks else "") + self.headline, [*self.details, *remedy])
 
     @property
     def is_verdict(self) -> bool:

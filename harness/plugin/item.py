@@ -50,7 +50,7 @@ class CellTest:
         record.torch_faults = [each for each in result.torch_faults if not spec.strict]
         record.rerun = self._rerun(item, "--harness-strict") if record.torch_faults else ""
         record.changes, record.update = golden.changes, golden.update
-        record.old_golden = str(self.slot) * golden.is_in_format_1
+        record.old_golden = str(self.slot) if golden.is_in_format_1 else ""
         record.ran_on, record.torch = devices.name_of(spec.device), str(torch_version())
         record.triton, record.served_by = result.triton, result.served_by
         record.log = result.log if item.config.getoption("--harness-logs") else ""
@@ -85,10 +85,15 @@ class CellTest:
         )
 
     def _explain(self, item: pytest.Item, record: Record) -> str:
-        flags = ["--harness-unchecked=fail"] * any(x.kind == "unchecked" for x in record.failures)
-        flags += ["--harness-strict"] * item.config.getoption("--harness-strict")
+        flags = (
+            ["--harness-unchecked=fail"]
+            if any(x.kind == "unchecked" for x in record.failures)
+            else []
+        )
+        if item.config.getoption("--harness-strict"):
+            flags.append("--harness-strict")
         record.rerun = self._rerun(item, *flags)
-        replay = [TRITON_NOTES[REPLAYED]] * (record.triton == REPLAYED)
+        replay = [TRITON_NOTES[REPLAYED]] if record.triton == REPLAYED else []
         lines = [*map(str, record.failures), *replay, "", f"rerun:  {record.rerun}"]
         if record.findings[0].code == CHANGED:
             lines.append(f"accept: {self._rerun(item, '--update-goldens', name=self.cell.name)}")
@@ -97,9 +102,9 @@ class CellTest:
     def _rerun(self, item: pytest.Item, *flags: str, name: str = "") -> str:
         file = Path(os.path.relpath(item.path, item.config.invocation_params.dir)).as_posix()
         device, modes = self.cell.spec.device, item.config.getoption("--harness-modes")
-        chosen = ["--harness-device", device] * (device != "cpu") + [
-            f"--harness-modes={modes}"
-        ] * bool(modes)
+        chosen = (["--harness-device", device] if device != "cpu" else []) + (
+            [f"--harness-modes={modes}"] if modes else []
+        )
         return shlex.join(["pytest", *chosen, *flags, f"{file}::{name or item.name}"])
 
 

@@ -54,7 +54,7 @@ def _describe(left_out: list[pytest.Item], kept: list[pytest.Item]) -> str:
         {x.stash[RECORD].case for x in each if RECORD in x.stash} for each in (left_out, kept)
     )
     modes = {each.stash[RECORD].mode for each in left_out if RECORD in each.stash}
-    whole = f", and {count(len(cases - ran), 'case')} altogether" * bool(cases - ran)
+    whole = f", and {count(len(cases - ran), 'case')} altogether" if cases - ran else ""
     return (
         f"`quick` left out {count(len(left_out), 'cell')} in {count(len(modes), 'mode')}{whole}. "
         "--harness-modes=standard runs all 16."

@@ -93,7 +93,8 @@ def _group(members: list[Member]) -> Group:
     others = [cause for cause in by_cause if cause not in telling]
     others.sort(key=lambda cause: not by_cause[cause][0].cost)
     also = [
-        _common_text(by_cause[cause]) + f" (in {graphs[cause]})" * (graphs[cause] < len(members))
+        _common_text(by_cause[cause])
+        + (f" (in {graphs[cause]})" if graphs[cause] < len(members) else "")
         for cause in others
     ]
     sizes = [edit.bytes for edits in by_cause.values() for edit in edits if edit.bytes is not None]

@@ -41,7 +41,9 @@ def _heading(data: _Data) -> Iterator[str]:
     where = f" on {_span(', '.join(data['devices']))}, torch {_span(', '.join(data['torch']))}"
     listed = ", ".join(f"{number} {outcome}" for outcome, number in outcomes)
     cells = count(len(data["cells"]), "cell")
-    yield f"{cells}{where * bool(data['torch'])}{': ' * bool(listed)}{listed}.\n"
+    if data["torch"]:
+        cells += where
+    yield f"{cells}: {listed}.\n" if listed else f"{cells}.\n"
     if data["exit_status"] and not data["groups"]:
         yield "The cause is outside these cells; see the run's output.\n"
 
@@ -104,7 +106,8 @@ def _span(text: str) -> str:
 
 def _block(language: str, lines: list[str], columns: int = _COLUMNS) -> str:
     shown = [_cut(line, columns) for line in lines[:_LINES]]
-    shown += [f"({len(lines) - _LINES} more lines)"] * (len(lines) > _LINES)
+    if len(lines) > _LINES:
+        shown.append(f"({len(lines) - _LINES} more lines)")
     fence = _fence("\n".join(shown), 3)
     return "\n".join([fence + language, *shown, fence, ""])
 

@@ -106,8 +106,8 @@ def torch_faults(cells: Mapping[str, Record], whole: bool) -> Iterator[str]:
         seen |= {(cell.case, each.identity) for each in new}
         for each in new:
             known = ", ".join(each.blame.looks_like if each.blame else ())
-            brief = each.findings[0].headline.partition("\n")[0] + f"; looks like {known}" * bool(
-                known
+            brief = each.findings[0].headline.partition("\n")[0] + (
+                f"; looks like {known}" if known else ""
             )
             yield f"{cell.nodeid}: {each if whole else brief}"
     if seen:

@@ -56,7 +56,7 @@ def _findings(run: WatchedRun) -> Iterator[str]:
             yield f"seen in {where}"
         if others:
             names = [*dict.fromkeys(f"{x.case} {_where(x)}".strip() for x, _ in others)]
-            listed = "; ".join(names[:_SHOWN]) + "; ..." * (len(names) > _SHOWN)
+            listed = "; ".join(names[:_SHOWN]) + ("; ..." if len(names) > _SHOWN else "")
             yield f"The same in {count(len(others), 'more graph')}: {listed}"
         yield ""
 
@@ -75,16 +75,17 @@ def _not_checked(run: WatchedRun, whole: bool) -> Iterator[str]:
 
 def _cut(lines: list[str], most: int | None) -> list[str]:
     rest = lines[most:] if most else []
-    return [*lines[:most], *[f"  and {len(rest)} more; -v lists them"] * bool(rest)]
+    return [*lines[:most], *([f"  and {len(rest)} more; -v lists them"] if rest else [])]
 
 
 def summary_lines(summary: Mapping[str, Any], whole: bool = True) -> Iterator[str]:
     graphs, calls, most = summary["graphs"], summary["calls"], None if whole else _SHOWN
     checked, backward = summary["calls_checked"], summary["backward_passes_checked"]
+    with_gradients = f" ({backward} with gradients)" if backward else ""
     yield (
         f"{count(graphs, 'graph')}: {summary['graphs_checked']} checked, "
         f"{graphs - summary['graphs_checked']} not. {count(calls, 'call')}: {checked} checked"
-        f"{f' ({backward} with gradients)' * bool(backward)}, {calls - checked} not."
+        f"{with_gradients}, {calls - checked} not."
     )
     breaks, recompiles = summary["graph_breaks"], summary["recompiles"]
     yield count(len(breaks), "graph break") + (":" if breaks else ".")

@@ -133,7 +133,8 @@ def runner_for(backend: str | Function) -> TorchCompile:
         named = named.func
     name = named if isinstance(named, str) else getattr(named, "__name__", type(named).__name__)
     word = re.sub(r"\W+", "_", name).strip("_") or "backend"
-    word += "_backend" * (word in (*AXIS_WORDS, "all"))
+    if word in (*AXIS_WORDS, "all"):
+        word += "_backend"
     if isinstance(backend, str) and backend in _TORCHS_OWN:
         return replace(_TORCHS_OWN[backend], name=word, backend=backend, may_rewrite=True)
     reason, graphs = "torch's own backends get this right.", ["dynamo", "rewritten"]

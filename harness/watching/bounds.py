@@ -216,7 +216,8 @@ class TwinBounds:
             self._spend(storage.nbytes())
             self._found[storage] = Sighting.of(tensor, users_line()), kept(storage_bytes(tensor))
             # It may also be the result of something that the dispatcher has not shown.
-            self._random.update([storage] * self.draws)
+            if self.draws:
+                self._random.add(storage)
 
     def _profile(self, frame: types.FrameType, event: str, called: Any) -> None:
         code = frame.f_code

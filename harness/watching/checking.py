@@ -87,7 +87,8 @@ class CheckedCall:
             if eager:
                 actual, values = twin.record(given, addresses, result)
                 actual = replace(actual, recycled=self._recycled(twin, actual, values))
-                found += [_other_grad_mode(is_grad_on)] * (is_grad_on != twin.leaves_grad_on)
+                if is_grad_on != twin.leaves_grad_on:
+                    found.append(_other_grad_mode(is_grad_on))
                 if not self._judge(twin, eager, actual, found) and hooks:
                     results = {p: x for p, x in values.items() if isinstance(x, torch.Tensor)}
                     later = functools.partial(self._graph.leave_out, "gradient", _SECOND_PASS)

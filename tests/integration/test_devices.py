@@ -118,6 +118,7 @@ import harness._torch
 harness._torch.devices = types.SimpleNamespace(
     why_unavailable=lambda device: "",
     select_gpu=lambda index: os.environ.update(GPU=str(index)),
+    gpu_from_torchrun=lambda: None,
     is_poisoned=lambda: "POISONED" in os.environ,
 )
 """

@@ -122,7 +122,9 @@ class Capture:
             )
         elif compilation := self.current():
             is_backward = self._in_backward or "= Backward graph" in text.split("\n", 2)[1]
-            compilation.logs.setdefault(stage + "_backward" * is_backward, []).append(text)
+            compilation.logs.setdefault(stage + ("_backward" if is_backward else ""), []).append(
+                text
+            )
 
     def _has_exported(self) -> bool:
         return any("export" in each.logs for each in self.compilations)

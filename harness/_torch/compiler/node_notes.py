@@ -98,7 +98,7 @@ def _size_source(source: Any) -> SizeSource:
     match = _QUERY.fullmatch(_spelled(source))
     assert match
     root, kind, dimension = match.groups("")
-    return SizeSource(root, f".{kind}({dimension})" * bool(kind))
+    return SizeSource(root, f".{kind}({dimension})" if kind else "")
 
 
 def _spelled(source: Any) -> str:

@@ -78,7 +78,7 @@ def settings_as_code(
         chosen[config][name] = False
     for config, values in chosen.items():
         module = f"torch._{config}.config"
-        yield from [f"import {module}"] * bool(values)
+        yield from [f"import {module}"] if values else []
         yield from (f"{module}.{name} = {expression(value)}" for name, value in values.items())
 
 

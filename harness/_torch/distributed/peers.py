@@ -130,7 +130,7 @@ class Peers:
             if any(found[each].is_busy for each in self.ranks if each != self.rank):
                 quiet_since = now
             if now - quiet_since > self.timeout or now - start > max(PATIENCE, self.timeout):
-                who = f"rank{'s' * bool(late[1:])} {', '.join(map(str, late))}"
+                who = f"rank{'s' if late[1:] else ''} {', '.join(map(str, late))}"
                 headline = f"Rank {self.rank} waited {now - start:.0f} seconds for {who}"
                 raise RanksLostError(headline, *where_each_stands(found))
 

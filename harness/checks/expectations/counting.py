@@ -55,7 +55,7 @@ class Count(Expectation):
             # With graph breaks, a later call may compile only some of the parts again.
             latest |= {each.frame: each for each in group if not each.is_cached}
             if latest and (found := self.judge_parts(cell, list(latest.values()))):
-                which = [f"That is the graph compiled{cell.scenario.label(call)}."] * bool(call)
+                which = [f"That is the graph compiled{cell.scenario.label(call)}."] if call else []
                 return replace(found, details=[*found.details, *which], call=call)
         return None
 

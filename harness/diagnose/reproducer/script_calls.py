@@ -44,7 +44,8 @@ def write_calls(
     def observer(arguments: Arguments) -> nullcontext[None]:
         step = scenario.steps[arguments.index]
         as_values = inputs_as_values or step.inputs.change is not None
-        calls.lines += ["earlier = output"] * (keeps_earlier and arguments.index > 0)
+        if keeps_earlier and arguments.index > 0:
+            calls.lines.append("earlier = output")
         if as_values and cell.consensus.is_shared:
             raise UnportableError("a varied call's values differ by rank")
         calls.lines += (
@@ -108,10 +109,11 @@ def _made(arguments: Arguments, cell: Cell, scenario: Scenario, source: Source) 
 
 
 def _call(arguments: Arguments, scenario: Scenario) -> Iterator[str]:
-    contexts = [f"torch.autocast({scenario.device!r}, {scenario.autocast})"] * bool(
-        scenario.autocast
+    contexts = (
+        [f"torch.autocast({scenario.device!r}, {scenario.autocast})"] if scenario.autocast else []
     )
-    contexts += ["torch.no_grad()"] * bool(scenario.no_backward)
+    if scenario.no_backward:
+        contexts.append("torch.no_grad()")
     call = f"output = function({'**kwargs' if arguments.kwargs else '*args'})"
     yield f"torch.manual_seed({CALL_SEEDS + arguments.index}{_of_rank(scenario)})"
     yield f"with {', '.join(contexts)}: {call}" if contexts else call

@@ -36,7 +36,7 @@ def place_lines(places: Iterable[Place], most: int | None = None) -> Iterator[st
         modules.setdefault((each.file, each.line, each.code), {})[each.module] = None
     for (file, line, code), paths in list(modules.items())[:most]:
         first, *others = [*filter(None, paths)] or [""]
-        inside = f" in {first}" * bool(first) + f" and {len(others)} more" * bool(others)
-        yield f"at {display_path(Path(file))}:{line}{inside}{': ' * bool(code)}{code}"
+        inside = (f" in {first}" if first else "") + (f" and {len(others)} more" if others else "")
+        yield f"at {display_path(Path(file))}:{line}{inside}{': ' if code else ''}{code}"
     if most is not None and len(modules) > most:
         yield f"and at {len(modules) - most} more"
