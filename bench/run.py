@@ -22,6 +22,8 @@ SHORTCUTS = [
 def run(folder, arguments, cache="cache", **variables):
     """The seconds that a whole process takes, and its output."""
     environment = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": str(folder / cache), **variables}
+    # torch has its bytecode from its installation, and a checkout of the harness must have too.
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)
     # Inductor keeps its precompiled headers under the temporary folder, whatever the cache is.
     environment["TMPDIR"] = environment["TORCHINDUCTOR_CACHE_DIR"]
     (folder / cache).mkdir(exist_ok=True)
