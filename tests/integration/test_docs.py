@@ -117,3 +117,11 @@ def test_every_link_leads_to_a_page_and_a_heading():
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text("utf-8")) if anchor else [""]
             anchors = [re.sub(r"[^\w -]", "", x).replace(" ", "-").lower() for x in headings]
             assert anchor in anchors, (page, file, anchor)
+
+
+def test_the_example_of_a_variant(monkeypatch):
+    import harness.variants
+
+    monkeypatch.setattr(harness.variants, "VARIANT_KINDS", {})
+    exec(blocks("docs/development.md", "python")[-1], {})
+    assert list(harness.variants.VARIANT_KINDS) == ["negated"]
