@@ -80,7 +80,7 @@ class GradientHooks:
             if each.grad_fn is not None and each.grad_fn._sequence_nr() in made:
                 roots.setdefault((each.grad_fn, each.output_nr), path)
         # The hooks must not hold the call's nodes: the collector cannot see that cycle.
-        seen = _Pass(
+        seen = _BackwardPass(
             done, again, guarded, dict.fromkeys([*self._leaves.values(), *self._edges.values()])
         )
         pending, visited = [node for node, _ in roots], set()
@@ -107,7 +107,7 @@ class GradientHooks:
 
 
 @dataclass
-class _Pass:
+class _BackwardPass:
     done: Callable[[SeenGradients], None] | None
     again: Callable[[], None]
     guarded: Callable[[], AbstractContextManager[None]]  # Keeps our exceptions from the program.

@@ -223,8 +223,8 @@ class Auditor:
     def _compile(self, eager: EagerAudit, spec: Spec, label: str) -> None:
         call, report, prefix = eager.call, self.report, label_prefix(label)
         if not eager.is_repeatable:
-            report.skipped[prefix + "comparing values"] = "the op gives other values each time"
-            text = f"{call.name} gives other values each time, so none were compared."
+            report.skipped[prefix + "comparing values"] = f"the op {eager.unrepeatable}"
+            text = f"{call.name} {eager.unrepeatable}, so none were compared."
             add_unchecked(report.unchecked, [Unchecked("state", text)], EAGER)
         spec = replace(
             spec, tolerance=_by_dtype(spec.tolerance, call), autocast=call.autocast_dtype

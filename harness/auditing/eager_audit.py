@@ -1,5 +1,6 @@
 """The eager half of an audit: the call, its backward pass and each variant."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -46,12 +47,16 @@ class EagerAudit:
     # Of its backward pass, its reference and its vmap rule, none of which forbids compiling it.
     others: Outcome = field(default_factory=Outcome)
     taken: list[Variant] = field(default_factory=list)  # Those that the op took without a fault.
-    is_repeatable: bool = True
+    unrepeatable: str = ""  # Why no values can be compared, in words that follow its name.
     unsent: str = ""  # Why nothing but the given call can be run.
     traced_ops: int = 1
     _is_interpreted: bool = False
     _derivatives: tuple[str, ...] = ()
     _in_variants: list[tuple[Finding, str, str]] = field(default_factory=list)  # Title and word.
+
+    @property
+    def is_repeatable(self) -> bool:
+        return not self.unrepeatable
 
     def examine_given(self) -> Outcome[Any]:
         """Examines the call as it was given. The outcome has a reason if that cannot be made."""
@@ -82,8 +87,13 @@ class EagerAudit:
     def beyond_the_contract(self) -> None:
         """The given call's backward pass, its reference and its vmap rule."""
         call, tolerance = self.call, self.tolerance
-        repeated = run_trial(eager_trial(call, lambda: eager_trials.is_repeatable(call, tolerance)))
-        self.is_repeatable = bool(repeated.value)
+        again = functools.partial(eager_trials.is_repeatable, call, tolerance)
+        repeated = run_trial(eager_trial(call, again, " when it is called again"))
+        self.others.add(repeated)
+        if not repeated.value:
+            self.unrepeatable = "gives other values each time"
+        if repeated.ending:
+            self.unrepeatable = f"cannot be called again ({repeated.reason or 'its process dies'})"
         gradients = GradientAudit(call, self.unsupported, tolerance, self.is_repeatable)
         gradients.run()
         self.call, self._derivatives = gradients.call, gradients.right

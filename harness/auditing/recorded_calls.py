@@ -190,7 +190,8 @@ class Recorder:
 
         def save_news() -> None:
             nonlocal saved
-            if (found := len(auditor.finish(None).failures)) > saved:
+            report = auditor.finish(None)
+            if (found := len(report.failures) + len(report.torch_faults)) > saved:
                 saved = found
                 save()
 

@@ -8,8 +8,9 @@ import types
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
-from harness.compare.leaves import children, is_under_test, walk
+from harness.compare.leaves import children, is_a, is_under_test, walk
 from harness.system.origins import Origin, origin_of_file, origin_of_module
 
 
@@ -118,14 +119,17 @@ def _globals_of(code: types.CodeType, names: dict[str, object]) -> Iterator[Vari
         for length, name in enumerate(chain, 1):
             if name not in scope:
                 break
-            value = scope[name]
-            if not inspect.ismodule(value):
+            value: Any = scope[name]
+            if not is_a(value, types.ModuleType):
                 read = functools.partial(scope.get, name)
                 write = functools.partial(scope.__setitem__, name)
                 yield Variable(".".join(chain[:length]), read, write, (id(scope), name))
-            if inspect.isclass(value):
+            if is_a(value, type):
                 yield from filter(None, (_class_attribute(value, x) for x in chain[length:][:1]))
-            if not inspect.ismodule(value) or not origin_of_module(value.__name__).is_under_test:
+            if (
+                not is_a(value, types.ModuleType)
+                or not origin_of_module(value.__name__).is_under_test
+            ):
                 break
             scope = vars(value)
 

@@ -23,7 +23,7 @@ _OVERWRITES = re.compile("copy_|fill_|zero_|normal_|uniform_")
 
 
 @dataclass
-class _Step:
+class _CalledOp:
     """An op that the case itself has called."""
 
     op: Op | None  # For a kernel.
@@ -48,7 +48,7 @@ class _InKernel:
 class KernelSideEffects:
     def __init__(self, state: State) -> None:
         self._state = state
-        self._steps: list[_Step] = []
+        self._steps: list[_CalledOp] = []
         self._inside: _InKernel | None = None
         self._users: weakref.WeakKeyDictionary[Storage, Op] = weakref.WeakKeyDictionary()
         self._lasting: weakref.WeakSet[Storage] = weakref.WeakSet()  # All that is not scratch.
@@ -70,7 +70,7 @@ class KernelSideEffects:
         made = _refs([*tensors_in(result), *call.written])
         is_kept = not made and op is None  # Such as `.item()`.
         in_backward = is_in_backward()
-        self._steps.append(_Step(op, read, made, draws, is_kept or in_backward, written))
+        self._steps.append(_CalledOp(op, read, made, draws, is_kept or in_backward, written))
         return result
 
     def _see_kernel(self, call: Dispatched, run: Callable[[], Any]) -> tuple[Any, bool, list[_Ref]]:

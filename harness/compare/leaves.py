@@ -29,12 +29,26 @@ _RECORDS = (
     torch.distributions.Distribution,
 )
 _DEEPEST = 32
+_OPAQUE = "an object that raises when it is looked at"
 _MODULE_INTERNALS = {*vars(torch.nn.Module()), "_is_torch_compile"}
 
 
 @functools.lru_cache(maxsize=1024)
 def is_under_test(owner: type) -> bool:
     return origin_of_module(owner.__module__).is_under_test
+
+
+def is_a(value: object, kinds: type | tuple[type, ...]) -> bool:
+    """Tests the real type. `isinstance` asks a proxy, which raises if it is dead or not set up."""
+    return issubclass(type(value), kinds)
+
+
+def _or_opaque(value: object) -> object:
+    try:
+        _ = value.__class__
+    except Exception:  # That is the object's own code.
+        return _OPAQUE
+    return value
 
 
 def children(value: object) -> dict[str, object] | None:
@@ -48,7 +62,7 @@ def children(value: object) -> dict[str, object] | None:
         extra = {
             name: item
             for name, item in _attached(value).items()
-            if id(item) not in known or isinstance(item, _PRIMITIVES)
+            if id(item) not in known or is_a(item, _PRIMITIVES)
         }
         held = {**_attributes(extra), **(held or {})} if extra else held
     return held
@@ -60,7 +74,7 @@ def _attached(value: object) -> Mapping[str, object]:
     members.update(getattr(value, "__dict__", {}))
     if isinstance(value, torch.Tensor) and value.is_leaf:
         members["grad"] = value.grad
-    found = {name: item for name, item in members.items() if isinstance(item, torch.Tensor)}
+    found = {name: item for name, item in members.items() if is_a(item, torch.Tensor)}
     if isinstance(value, torch.Tensor) and is_under_test(type(value)) and is_plain(value):
         # A subclass that holds its own data has no `__tensor_flatten__` to name its metadata.
         own = {name: item for name, item in vars(value).items() if not name.startswith("_")}
@@ -96,7 +110,7 @@ def walk(value: object, path: str) -> Iterator[tuple[str, object]]:
     pending: deque[object] = deque()
 
     def visit(value: object, path: str, depth: int) -> Iterator[tuple[str, object]]:
-        value = waited(value)
+        value = waited(_or_opaque(value))
         yield path, value
         held = None if id(value) in seen else children(value)
         if held is None:

@@ -17,7 +17,7 @@ from harness.capture.following import NO_STATE, WatchedVariable, profiling, user
 from harness.capture.kernel_side_effects import KernelSideEffects, Storage
 from harness.capture.restoring import Undo
 from harness.capture.state import Sighting, State
-from harness.compare.leaves import as_tensor
+from harness.compare.leaves import as_tensor, is_a
 from harness.engine.arguments import Arguments
 from harness.model.raising import harness_code
 from harness.system.origins import Origin, origin_of_file
@@ -159,7 +159,7 @@ class StateFinder:
             self._defined_in_run.update(x for x in code.co_consts if isinstance(x, types.CodeType))
             is_module = code.co_name == "<module>"
             found = () if is_module else variables_of_frame(frame, code not in self._defined_in_run)
-            self._entered[code] = [x for x in found if not isinstance(x.get(), NO_STATE)]
+            self._entered[code] = [x for x in found if not is_a(x.get(), NO_STATE)]
         with harness_code():
             for variable in self._entered[code]:
                 self._add(variable)

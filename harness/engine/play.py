@@ -80,7 +80,7 @@ def play(
     pass, so only the observer learns anything. A mode that is given as `under` sees the case's own
     ops, and none of the harness's.
     """
-    run = _Run(scenario, observer, reference, records, under, notes_made)
+    run = _Playing(scenario, observer, reference, records, under, notes_made)
     try:
         with Undo() as undo, ExitStack() as contexts:
             run.make_calls(wrap, undo, contexts)
@@ -102,7 +102,7 @@ def play(
 
 
 @dataclass
-class _Run:
+class _Playing:
     scenario: Scenario
     observer: Observer
     reference: Observation | None

@@ -65,6 +65,8 @@ class JournalSession:
             shared = tempfile.mkdtemp(prefix="harness-run-")
             config.add_cleanup(lambda: shutil.rmtree(shared, ignore_errors=True))
         self.journal = (Journal.create if self.is_own else Journal)(Path(shared))
+        if not self.is_own:
+            self.journal.note(_SHARED, vars(config)["workerinput"]["workerid"], None)
         self.ways_in: list[WayIn] = []
         self.on_findings: Callable[[], object] = lambda: None
         self._printed: set[Hashable] = set()
@@ -82,10 +84,14 @@ class JournalSession:
             return
         lines = []
         for record in (*self.journal.records(AuditRecord), *self.journal.records(FuzzRecord)):
-            for failure in record.failures:
-                if (key := (record.case, replace(failure, label="").identity)) not in self._printed:
-                    self._printed.add(key)
+            for failure in (*record.failures, *record.torch_faults):
+                if (key := (record.case, replace(failure, label="").identity)) in self._printed:
+                    continue
+                self._printed.add(key)
+                if failure in record.failures:
                     lines += [f"{record.mode}: found in {record.case}:", str(failure)]
+                else:
+                    lines.append(f"{record.mode}: torch miscompiles {failure.use}, for any op.")
         if lines:
             self.on_findings()
             self.write(lines)
@@ -109,6 +115,8 @@ class JournalSession:
             self.journal.add_lines(sent["text"])
             if not sent["is_whole"]:
                 self.journal.mark_loss()
+        elif not (hasattr(node, "workeroutput") or node.gateway.id in self.journal.notes(_SHARED)):
+            self.journal.mark_loss()  # It has died with a journal of its own.
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self) -> Generator[None, object, object]:

@@ -22,6 +22,7 @@ from harness.capture.captured import captured_variables, owner_of
 from harness.capture.restoring import Undo
 from harness.compare.leaves import address, summary, walk
 from harness.model.errors import NotApplicableError, first_line
+from harness.model.raising import harness_code
 from harness.runners.export_steps import DECOMPOSE, PACKAGE, RELOAD
 from harness.runners.runner import Function, Settings
 
@@ -64,7 +65,7 @@ class _Flat(torch.nn.Module):
 
 
 @dataclass
-class _Program:
+class _ExportedFunction:
     signature: object  # What is no size or stride: the layout, constants, dtypes and aliasing.
     fits: Callable[[Sequence[torch.Tensor]], bool]
     run: Function
@@ -100,7 +101,7 @@ class Exported:
     function: Function
     settings: Settings
     steps: Sequence[str]
-    _programs: list[_Program] = field(default_factory=list)
+    _programs: list[_ExportedFunction] = field(default_factory=list)
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         leaves, layout = tree_flatten((args, kwargs))
@@ -130,7 +131,7 @@ class Exported:
 
     def _build(
         self, flat: _Flat, tensors: list[torch.Tensor], names: list[str], signature: object
-    ) -> _Program:
+    ) -> _ExportedFunction:
         with unlogged():
             program = traced = self._trace(flat, tensors)
             fits, state = exporting.guards_of(program), _state_of(program)
@@ -143,7 +144,7 @@ class Exported:
         copies = {name: each for name, each in _state_of(program).items() if name in state}
         if PACKAGE not in self.steps:
             with unlogged():
-                return _Program(
+                return _ExportedFunction(
                     signature, fits, program.module(), flat.rebuild, state, copies, False
                 )
         written = set(program.graph_signature.buffers_to_mutate.values())
@@ -152,23 +153,24 @@ class Exported:
             # buffers, so that they can be compared.
             model = exporting.packaged(traced, folder, {name: state[name] for name in written})
         copies = {name: each for name, each in copies.items() if name not in written}
-        return _Program(signature, fits, model, flat.rebuild, state, copies, True)
+        return _ExportedFunction(signature, fits, model, flat.rebuild, state, copies, True)
 
     def _trace(self, flat: _Flat, tensors: list[torch.Tensor]) -> ExportedProgram:
         shapes = None
         if self.settings.mode.dynamic and tensors:
             marked = any(map(is_marked_dynamic, tensors))
             shapes = (tuple(exporting.dynamic_dimensions(each, marked) for each in tensors),)
-        try:
-            # Tracing runs the function's Python once, on fake tensors, which must not stay behind.
-            with Undo() as undo:
+        # Tracing runs the function's Python once, on fake tensors, which must not stay behind.
+        with Undo() as undo:
+            with harness_code():
                 undo.save_all(owner_of(self.function), captured_variables(self.function))
+            try:
                 program = torch.export.export(flat, tuple(tensors), dynamic_shapes=shapes)
-        except Exception as error:
-            if self.settings.allows_graph_breaks and not isinstance(error, NotApplicableError):
-                why = f"The case has graph breaks, and cannot be exported: {first_line(error)}"
-                raise NotApplicableError(why) from None
-            raise
+            except Exception as error:
+                if self.settings.allows_graph_breaks and not isinstance(error, NotApplicableError):
+                    why = f"The case has graph breaks, and cannot be exported: {first_line(error)}"
+                    raise NotApplicableError(why) from None
+                raise
         if exporting.launches_triton(program):
             if RELOAD in self.steps:
                 raise NotApplicableError(

@@ -29,7 +29,7 @@ from harness.capture.following import NO_STATE, WatchedVariable, profiling, user
 from harness.capture.kernel_side_effects import KernelSideEffects, Storage
 from harness.capture.restoring import Undo
 from harness.capture.state import Sighting, State
-from harness.compare.leaves import as_tensor
+from harness.compare.leaves import as_tensor, is_a
 from harness.compare.memory import copy_into, equal, kept
 from harness.engine.effect_log import words_of
 from harness.graphs.canonical import display_op_name
@@ -240,7 +240,7 @@ class TwinBounds:
 
     def _add_variables(self, frame: types.FrameType) -> None:
         for variable in variables_of_frame(frame, has_closure=True):
-            if variable.key not in self._variables and not isinstance(variable.get(), NO_STATE):
+            if variable.key not in self._variables and not is_a(variable.get(), NO_STATE):
                 watched = self._variables[variable.key] = WatchedVariable.of(variable)
                 for value in watched.contents.values():
                     if isinstance(value, _USED_UP):

@@ -19,6 +19,7 @@ from harness._torch.call_context import (
     ends_recomputation,
     why_not_repeatable,
 )
+from harness._torch.gradient_hooks import GradientHooks
 from harness._torch.isolation import generator_states
 from harness._torch.ops.dispatching import Dispatched
 from harness._torch.ops.interception import Args, Kwargs, unobserved
@@ -37,7 +38,6 @@ from harness.graphs.canonical import display_op_name
 from harness.model.errors import Location, first_line
 from harness.model.findings import Finding
 from harness.model.limits import MIB
-from harness.model.moved_names import causes
 from harness.model.raising import InternalError, UserCodeError
 from harness.model.watch_options import COPIES_PER_CHECK
 from harness.subjects.subject import Recorded
@@ -84,19 +84,23 @@ class CheckedCall:
         is_grad_on = torch.is_grad_enabled()
         with self._working():
             found = list(self._lost_effects(twin, is_whole=bool(eager)))
-            if eager:
-                actual, values = twin.record(given, addresses, result)
-                actual = replace(actual, recycled=self._recycled(twin, actual, values))
-                if is_grad_on != twin.leaves_grad_on:
-                    found.append(_other_grad_mode(is_grad_on))
-                if not self._judge(twin, eager, actual, found) and hooks:
-                    results = {p: x for p, x in values.items() if isinstance(x, torch.Tensor)}
-                    later = functools.partial(self._graph.leave_out, "gradient", _SECOND_PASS)
-                    hooks.attach(results, self._check_backward, later, self._graph.state.guarded)
-                    self._graph.state.waiting[self] = self.nbytes
-            else:
+            try:
+                if eager:
+                    if is_grad_on != twin.leaves_grad_on:
+                        found.append(_other_grad_mode(is_grad_on))
+                    actual, values = twin.record(given, addresses, result)
+                    actual = replace(actual, recycled=self._recycled(twin, actual, values))
+                    if not self._judge(twin, eager, actual, found) and hooks:
+                        self._wait_for_backward(hooks, values)
+            finally:  # Whatever has become of the comparison. Nothing is reported twice.
                 self._report(twin, found)
         return result
+
+    def _wait_for_backward(self, hooks: GradientHooks, values: Mapping[str, object]) -> None:
+        results = {path: each for path, each in values.items() if isinstance(each, torch.Tensor)}
+        later = functools.partial(self._graph.leave_out, "gradient", _SECOND_PASS)
+        hooks.attach(results, self._check_backward, later, self._graph.state.guarded)
+        self._graph.state.waiting[self] = self.nbytes
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -111,9 +115,9 @@ class CheckedCall:
             except UserCodeError as error:
                 graph.leave_out("twin", f"A call was not checked, since eager raises {error}.")
             except (Exception, InternalError) as error:
-                if not any(
-                    isinstance(x, MemoryError | torch.OutOfMemoryError) for x in causes(error)
-                ):
+                # Not its context, which may be an error that the program is handling.
+                cause = error.__cause__ if isinstance(error, InternalError) else error
+                if not isinstance(cause, MemoryError | torch.OutOfMemoryError):
                     raise
                 graph.leave_out("memory", "A call was not checked, since memory ran out.")
             finally:

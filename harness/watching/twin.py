@@ -19,7 +19,7 @@ from harness.capture.frozen_args import CannotFreezeError, FrozenArgs, freeze
 from harness.compare.leaves import address
 from harness.compare.snapshot import GRADIENT, Call, Snapshot, unstable_bytes
 from harness.engine.call_recorder import flags_of
-from harness.model.raising import users_code
+from harness.model.raising import UserCodeError, users_code
 from harness.subjects.eager_graph import EagerGraph
 from harness.subjects.subject import Subject
 from harness.watching.bounds import CannotCheckError, TwinBounds
@@ -105,12 +105,16 @@ class Twin:
         return call
 
     def find_writes_to_made_tensors(self) -> None:
-        """Tells a kernel's state from its memos: a second call changes it."""
+        """Tells a kernel's state from its memos: a second call changes it, or is refused."""
         with self._rewound():
             self.forward(EveryOp(fill=fill_with_zeros))
             first = Snapshot.of((made := self.bounds.made_tensors()).items())
-            self.forward(EveryOp(fill=fill_with_zeros))
-            self.bounds.state.written |= unstable_bytes([first, Snapshot.of(made.items())]).keys()
+            try:
+                self.forward(EveryOp(fill=fill_with_zeros))
+                changed = set(unstable_bytes([first, Snapshot.of(made.items())]))
+            except UserCodeError:
+                changed = set(made)
+        self.bounds.state.written |= changed
 
     def is_argument(self, tensor: torch.Tensor) -> bool:
         """Whether it lies in the memory of an argument of the forward pass that is running."""

@@ -279,3 +279,38 @@ def test_a_variant_from_outside_is_used_by_stock_and_by_audit(monkeypatch):
     assert in_eager(size, vector, only=["negated"], unsupported="negated").ok
     with pytest.raises(harness.DeclarationError, match="not taken"):
         exec(NEGATED)
+
+
+def test_a_death_on_a_second_call_is_a_fault_and_not_other_values(monkeypatch):
+    monkeypatch.setattr("harness.auditing.eager_trials.is_repeatable", lambda *_: os._exit(3))
+    assert "takes its process down when it is called again" in faults(in_eager(bump))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_a_worker_that_dies_with_a_journal_of_its_own_fails_the_watch(project, is_remote):
+    conftest = f"""
+        import os, pytest
+
+        @pytest.hookimpl(wrapper=True)
+        def pytest_configure_node(node):
+            yield
+            if {is_remote} and node.gateway.id == "gw0":
+                node.workerinput["harness_journal"] = "/on/another/machine"
+
+        @pytest.hookimpl(wrapper=True)
+        def pytest_runtestloop(session):
+            result = yield
+            if getattr(session.config, "workerinput", {{}}).get("workerid") == "gw0":
+                os._exit(1)
+            return result
+    """
+    project.write("conftest.py", conftest, "")
+    source = """
+        def test_compiled():
+            torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+    """
+    project.write("test_it.py", source)
+    flags = ["-n2", "--dist=each", "--max-worker-restart=0", "--harness-watch"]
+    result = project.pytester.runpytest_subprocess(*flags)
+    assert ("Results were lost" in result.stdout.str()) == is_remote

@@ -6,11 +6,14 @@ import random
 import re
 import subprocess
 import sys
+import types
+import weakref
+from unittest.mock import Mock
 
 import numpy
 import pytest
 import torch
-from planting import bump, loses_writes, planted
+from planting import bump, check, loses_writes, planted
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
@@ -496,3 +499,42 @@ def test_a_tensor_that_only_eagers_kernel_makes(watch, is_state, is_used, expect
     assert (kinds(run), gaps(run)) == expected
     assert {name: float(each) for name, each in kept.items()} == ({"total": 3} if is_used else {})
     assert is_used or "`kept['total']` is made by a kernel" in text(run)
+
+
+def test_a_dropped_op_that_refuses_a_second_call_is_still_found(watch):
+    opened = {}
+
+    @op("(Tensor x) -> ()")
+    def open_(x):
+        assert not opened, "already open"
+        opened["buffer"] = x.clone()
+
+    with watch() as run:
+        torch.compile(lambda x: (open_(x), x + 1)[1], backend="aot_eager")(torch.ones(3))
+    assert kinds(run) == ["mutation"] and "drops" in text(run)
+
+
+@pytest.mark.parametrize("error", [KeyError, torch.OutOfMemoryError])
+def test_only_its_own_lack_of_memory_excuses_an_exception_of_the_watch(watch, monkeypatch, error):
+    monkeypatch.setattr("harness.watching.checking.judge", Mock(side_effect=error("planted")))
+    with watch(has_problems=True) as run:
+        try:
+            raise torch.OutOfMemoryError("The program tries a smaller batch.")
+        except torch.OutOfMemoryError:
+            assert torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1)) == 2
+    assert (len(run.problems), gaps(run)) == ((1, []) if error is KeyError else (0, ["memory"]))
+
+
+def test_a_kernel_may_hold_objects_that_raise_when_they_are_looked_at(watch):
+    dead = weakref.proxy(torch.nn.Identity())
+    held = {"parent": dead, "inside": types.SimpleNamespace(parent=dead)}
+
+    @op("(Tensor x) -> Tensor", fake=torch.empty_like)
+    def doubled(x):
+        return x * (len(held) + (dead is None))
+
+    with watch() as run:
+        torch.compile(lambda x: doubled(x), backend="aot_eager")(torch.ones(3))
+    assert not (run.failed or gaps(run))
+    report = check(lambda x: doubled(x), lambda: torch.ones(3), modes="aot_eager-static-v2-default")
+    assert report.ok and not report.unchecked, report

@@ -41,18 +41,18 @@ def no_copies(*, modes: Selector | None = None) -> Expectation:
 @dataclass(frozen=True, eq=False)
 class NoCopies(Expectation):
     def observe(self, compiled: Compiled, play_again: Callable[[Observer], object]) -> object:
-        play_again(watcher := _Watcher(_custom_ops(compiled.compilations)))
+        play_again(watcher := _DeliveryLog(_custom_ops(compiled.compilations)))
         return watcher
 
     def judge(self, cell: Cell, compiled: Compiled) -> Finding | None:
         if cell.scenario.cuda_graphs:
             return self._without_cuda_graphs(cell)
-        watcher: _Watcher = compiled.observed
+        watcher: _DeliveryLog = compiled.observed
         if not cell.consensus.any(any(watcher.calls)):
             problem = "no custom op was handed a tensor, so there is nothing to check"
             return unmet("nothing_to_check", "no_copies()", problem)
         # An exported program has weights of its own.
-        eager = _Watcher(watcher.ops, only_passed=cell.runner.is_exported)
+        eager = _DeliveryLog(watcher.ops, only_passed=cell.runner.is_exported)
         cell.play_eager(observer=eager, records=False)
         found: dict[tuple[str, str], str] = {}
         for expected, actual in zip(eager.calls, watcher.calls, strict=True):
@@ -90,7 +90,7 @@ class Delivery:
 
 
 @dataclass
-class _Watcher:
+class _DeliveryLog:
     """An observer of the tensors that these ops' kernels receive in each call."""
 
     ops: list[Op]
