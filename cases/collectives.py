@@ -101,7 +101,8 @@ scattered_all_reduce = case(
 @case(
     inputs=lambda: torch.linspace(-2, 2, 32).view(4, 8).clone().requires_grad_(),
     ranks=RANKS,
-    modes="static-v2",
+    # On torch 2.8 and 2.11 this module raises under inference mode, in eager too.
+    modes="static-v2" if torch.__version__ >= "2.13" else "static-v2-default",
     expect=[calls(dist.all_reduce, 1), calls(dist.all_reduce, 1, at="post_grad_backward")],
 )
 class dtensor_mlp(nn.Module):

@@ -14,15 +14,16 @@ BUGS = [known_bug(URL, kinds="crash", modes=["aoti", "export"])]
 MARKS = {"stages": ["run_decompositions"], "features": ["constant_is_written"]}
 
 
+# On torch 2.8, AOTInductor folds a buffer of a few elements into the code, which is another bug.
 def inputs():
-    return torch.randn(3)
+    return torch.randn(16)
 
 
 @case(inputs=inputs, modes=["export", "aoti"], known_bug=on_the_cpu(*BUGS), golden=False)
 class bug(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.total = torch.zeros(3)
+        self.total = torch.zeros(16)
 
     def forward(self, x):
         add_100(self.total)
@@ -35,7 +36,7 @@ class workaround(torch.nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.register_buffer("total", torch.zeros(3))
+        self.register_buffer("total", torch.zeros(16))
 
     def forward(self, x):
         add_100(self.total)

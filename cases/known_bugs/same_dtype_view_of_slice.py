@@ -28,7 +28,17 @@ def bug(x):
     return y
 
 
-@case(inputs=inputs, modes="inductor-v2-default", golden=False)
+# It does so in plain torch too. No upstream report was found.
+CRASH = known_bug(
+    "With dynamic shapes, Inductor crashes on an op that writes a slice of a temporary.",
+    kinds="crash",
+    modes="dynamic",
+    torch=">=2.16",
+    match="graph node count mismatch",
+)
+
+
+@case(inputs=inputs, modes="inductor-v2-default", known_bug=CRASH, golden=False)
 def workaround(x):
     """Leave the view out, and use v2."""
     y = x * 1

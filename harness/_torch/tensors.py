@@ -117,10 +117,22 @@ def as_tangent(tensor: Any) -> torch.Tensor:
 
 
 def waited(value: _T) -> _T:
-    """A functional collective's result as the tensor that any use of it sees."""
+    """Returns a functional collective's result as the tensor that any use of it sees."""
     is_async = type(value).__name__ == "AsyncCollectiveTensor"
-    result: _T = torch.ops._c10d_functional.wait_tensor(value) if is_async else value
+    result: _T = _Wait.apply(value) if is_async else value  # type: ignore[no-untyped-call]
     return result
+
+
+class _Wait(torch.autograd.Function):
+    """On torch 2.8, no gradient goes back through `wait_tensor` itself."""
+
+    @staticmethod
+    def forward(ctx: Any, value: torch.Tensor) -> Any:
+        return torch.ops._c10d_functional.wait_tensor(value).detach()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        return grads
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:
