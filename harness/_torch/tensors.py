@@ -21,6 +21,7 @@ def is_plain(tensor: torch.Tensor) -> bool:
         and not torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
         and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
         and not torch._is_functional_tensor(tensor)
+        and not tensor._is_zerotensor()  # It has no memory. Some formulas return one.
     )
 
 

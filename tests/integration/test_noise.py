@@ -258,3 +258,17 @@ def test_noise_that_cannot_be_measured_is_listed():
 def test_a_flipped_zero_is_a_note():
     report = check_planted(lambda x: x * -0.0, lambda args, outs: outs[0].abs_())
     assert report.ok and "sign differs" in str(report.notes) and not report.unchecked
+
+
+def test_a_zero_tensor_with_no_memory_does_not_stop_the_reruns():
+    def fused(graph, examples):
+        return lambda x: [each.bfloat16() for each in graph(x.float())]
+
+    def function(x):
+        return (x * 1.1 + 0.3) * 1.7 + x.sgn()
+
+    def inputs():
+        return torch.randn(256).bfloat16().requires_grad_()
+
+    report = check(function, inputs, backend=fused, modes="static-v2-default")
+    assert report.ok and not report.unchecked, report
