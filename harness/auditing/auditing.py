@@ -111,7 +111,7 @@ def audit(
 
 
 def _overloads(op: object) -> list[Op]:
-    """Empty for a callable that is no registered op."""
+    """Returns the op's overloads; none for a callable that is no registered op."""
     found = find_overloads(op.replace("::", ".")) if isinstance(op, str) else overloads_of(op)
     if not (found or callable(op)) or (inspect.isclass(op) and not function_class(op)):
         raise DeclarationError(

@@ -118,7 +118,7 @@ def _ignores_last(call: FrozenCall, paths: Sequence[str], plain: Tensors) -> boo
 
 
 def _with_last(call: FrozenCall, paths: Sequence[str], sign: float) -> Tensors:
-    """These arguments, with `sign` times a number far beyond the others as the last element."""
+    """Returns these arguments, each ending in `sign` times a number far beyond its others."""
     tensors = {path: each for path, each in call.tensors().items() if path in paths}
     for each in tensors.values():
         largest = float(widened(each).abs().nan_to_num(0, 0).max())

@@ -70,7 +70,7 @@ def check_vmap(call: FrozenCall, tolerance: Tolerance) -> Outcome:
 
 
 def _batchings(call: FrozenCall) -> Iterator[_Dims]:
-    """All arguments, and each alone. One that is written must be batched if any is."""
+    """Yields batchings of all arguments, and of each alone. Written ones are always batched."""
     paths = list(call.views)
     alone = [[*dict.fromkeys([path, *call.mutated])] for path in paths[:_MOST_ALONE]]
     for chosen in dict.fromkeys(map(tuple, filter(None, [paths, *alone]))):

@@ -54,7 +54,7 @@ class Traits:
 
 @dataclass(frozen=True)
 class FrozenArgs:
-    """It holds copies, and none of the caller's tensors."""
+    """Copies of a call's arguments, from which new ones can be made any number of times."""
 
     values: dict[str, object]  # By name, with a `TensorRef` in the place of each strided tensor.
     memory: Snapshot

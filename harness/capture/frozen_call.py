@@ -27,7 +27,7 @@ from harness.model.raising import users_code
 
 @dataclass(frozen=True)
 class FrozenCall(FrozenArgs):
-    """Its `values` are the arguments that were passed, in the schema's order."""
+    """An op with the frozen arguments that it was passed, in the schema's order."""
 
     op: Op | FunctionOp
     autocast_dtype: torch.dtype | None = None
@@ -60,7 +60,7 @@ class FrozenCall(FrozenArgs):
         return replace(self, values=new.values, memory=new.memory, traits=traits, grads=grads)
 
     def seen_writes(self) -> list[str]:
-        """A function declares no writes, so one call has to show them."""
+        """Returns the arguments that a function writes in one call, since it declares none."""
         if not isinstance(self.op, FunctionOp):
             return []
         tensors, written = self.tensors(), set()
@@ -173,5 +173,5 @@ def _short(value: object) -> str:
 
 
 def _as_lists(value: object) -> object:
-    """An op, unlike a function, cannot tell a tuple from a list."""
+    """Turns tuples into lists, which an op, unlike a function, cannot tell apart."""
     return list(map(_as_lists, value)) if isinstance(value, list | tuple) else value

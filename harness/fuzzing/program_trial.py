@@ -125,6 +125,6 @@ def run_programs(
 
 
 def compile_a_program() -> None:
-    """A task for the executor's warm-up."""
+    """Compiles a plain program, as a task for the executor's warm-up."""
     for mode in INDUCTOR.modes[1::5]:
         ProgramTrial(fuzz(), _PLAIN, mode).run_here()

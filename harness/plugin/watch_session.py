@@ -63,7 +63,7 @@ class WatchSession(WayIn):
         return self._run.cells()
 
     def _judge_goldens(self) -> None:
-        """A test that has failed, or was skipped, has not compiled all."""
+        """Judges the goldens of the tests that passed. Any other has not compiled all."""
         alike: dict[str, list[str]] = {}
         for test in self._passed:
             alike.setdefault(test.casefold(), []).append(test)

@@ -43,7 +43,7 @@ FINE_OUTCOMES = ("passed", "accepted", "replayed", "known bug", "skipped")
 
 @dataclass
 class Record:
-    """Plain data, since it goes from process to process. Every report is made of these."""
+    """One result as plain data, which can go from process to process. Reports are made of these."""
 
     case: str  # The node id, less the mode.
     mode: str  # Or the way in: WATCH, AUDIT or FUZZ.

@@ -25,7 +25,7 @@ Cotangents = Callable[[Tensors], Tensors]  # From the roots. A root that gets no
 
 
 def random_cotangents(roots: Tensors) -> Tensors:
-    """Seeded and contiguous. Their signs differ, and none is near zero."""
+    """Makes seeded, contiguous cotangents. Their signs differ, and none is near zero."""
 
     def draw(path: str, root: torch.Tensor) -> torch.Tensor:
         generator = torch.Generator().manual_seed(cotangent_seed(path))

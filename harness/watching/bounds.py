@@ -256,7 +256,7 @@ class TwinBounds:
 
 
 def _rewinder(value: Any) -> Callable[[], object] | None:
-    """For a random generator, a function that puts it back as it is now."""
+    """Returns a function that puts a random generator back as it is now; None for all else."""
     if isinstance(value, torch.Generator | numpy.random.RandomState):
         generator: Any = value
         return functools.partial(generator.set_state, generator.get_state())

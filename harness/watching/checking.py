@@ -275,7 +275,7 @@ class CheckedCall:
         self._graph.report(placed, self._index, self._caller, twin)
 
     def _with_place(self, finding: Finding) -> Finding:
-        """A graph's results are not the function's, so each is named by the line that makes it."""
+        """Adds the line that makes the result, since a graph's results are not the function's."""
         number = re.match(r"output\[(\d+)\]", finding.subject)
         if not (number and (place := self._graph.traced.output_places[int(number[1])])):
             return finding

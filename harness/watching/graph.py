@@ -137,7 +137,7 @@ class WatchedGraph:
         self.record.failures[start:] = [*others, last.followed_by(text)]
 
     def check_with_eagers_draws(self, twin: Twin, index: int, caller: str) -> None:
-        """Inductor has its own random numbers, so only a second compile can be held to eager."""
+        """Checks a second compile that draws eager's random numbers, since Inductor's differ."""
         if self._has_replayed_draws:
             return
         self._has_replayed_draws = True

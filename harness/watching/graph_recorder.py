@@ -18,7 +18,7 @@ from harness.watching.internal_errors import reporting_internal_errors
 
 
 class GraphRecorder:
-    """It turns torch's caches of graphs off, since a hit logs nothing."""
+    """Saves each compile's graphs in the journal. Caches are off, since a hit logs nothing."""
 
     def __init__(self, journal: Journal, test: str, from_scratch: bool = False) -> None:
         if from_scratch:

@@ -221,7 +221,7 @@ def _explained(failures: Sequence[Failure]) -> Replayed:
 
 
 def _in_new_thread(task: Callable[[], Outcome[Replayed]]) -> Outcome[Replayed]:
-    """A thread has none of the modes of the call that this process is in the middle of."""
+    """Runs the task in a thread, which has none of the modes of the call that is going on."""
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(contextvars.copy_context().run, task).result()
 

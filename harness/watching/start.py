@@ -31,7 +31,7 @@ class Watch:
         return Watcher(self._options, self._records_process)
 
     def begin(self, _: object = None) -> None:
-        """Call it once Dynamo has been imported."""
+        """Starts to see compiles. Call it once Dynamo has been imported."""
         if self._has_ended:
             return
         with reporting_internal_errors(self._journal):

@@ -29,7 +29,7 @@ _Run = Callable[[EveryOp | None], Call]  # With no mode, it is the first run.
 
 
 class Twin:
-    """It can run again and again, and leaves the program as it found it each time."""
+    """Runs a graph in eager on copies, and leaves the program as it found it each time."""
 
     def __init__(
         self,

@@ -160,7 +160,7 @@ def _unwrapped(code: types.CodeType, variables: Mapping[str, object]) -> types.C
 
 
 def current_test() -> str:
-    """Child processes inherit it too."""
+    """Returns the id of the test that is running, which child processes inherit."""
     return os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0]
 
 

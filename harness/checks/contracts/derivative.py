@@ -78,7 +78,7 @@ def _gap(call: FrozenCall, path: str, why: str) -> Unchecked:
 
 
 def _probes(slopes: Slopes, path: str, is_brief: bool) -> Iterator[_Probe]:
-    """Single elements, which have the least noise, and then directions that move them all."""
+    """Yields single elements, which have the least noise, and then directions that move all."""
     values, generator = slopes.argument(path), torch.Generator().manual_seed(0)
     sizes = values.abs().where(values != 0, _typical(values)).nan_to_num(0, 0)
     is_broken = torch.zeros_like(values, dtype=torch.bool)

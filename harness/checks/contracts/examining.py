@@ -66,7 +66,7 @@ def examine(call: FrozenCall, under: kernel_run.UnderKernel = nullcontext) -> li
 
 
 def _of_function(call: FrozenCall) -> list[Finding]:
-    """A function declares nothing. It must stay inside its arguments, and call sound ops."""
+    """Checks that a function, which has no schema, stays in its arguments and calls sound ops."""
     inner = InnerCalls(call.name)
     try:
         run = kernel_run.KernelRun.of(call, lambda _: inner.mode())

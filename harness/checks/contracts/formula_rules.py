@@ -145,7 +145,7 @@ def _unmarked_writes(forward: Forward) -> Iterator[Finding]:
 
 
 def _misfit(forward: Forward, gradient: RawGradient) -> Iterator[Finding]:
-    """Autograd sums and casts a gradient to fit. That is fair after broadcasting or promotion."""
+    """Finds a gradient that autograd must sum or cast, other than for a broadcast or promotion."""
     call = forward.call
     path = next((p for p, leaf in forward.leaves.items() if leaf is gradient.leaf), None)
     if path is None:
@@ -187,7 +187,7 @@ def inner_breaches(call: FrozenCall, in_any_layout: bool) -> list[Finding]:
 
 
 def cotangent_breaches(call: FrozenCall, tolerance: Tolerance) -> Iterator[Finding]:
-    """Other layouts of the incoming gradients, none for some results, and fewer gradients asked."""
+    """Tries other layouts of the incoming gradients, none for some results, and fewer asked for."""
     roots, wrong = Forward.of(call).roots, dict[str, list[Finding]]()
     for word, cotangents in _layouts():
         if all(each.is_contiguous() for each in cotangents(roots).values()) and word != "offset":
@@ -248,7 +248,7 @@ def _layouts() -> Iterator[tuple[str, Cotangents]]:
 
 
 def _expanded(cotangent: torch.Tensor, dimensions: int) -> torch.Tensor:
-    """Expanded, in memory that a kernel which takes it for dense can read without harm."""
+    """Expands it, in memory that a kernel which takes it for dense can read without harm."""
     if not cotangent.dim():
         return cotangent
     first = cotangent

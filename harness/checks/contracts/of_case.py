@@ -77,7 +77,7 @@ def check_memory(cell: Cell) -> Outcome:
 
 
 def _examine_calls(cell: Cell) -> tuple[Outcome, bool]:
-    """Also tells whether the case has a backward pass."""
+    """Checks each call's contract in one eager run, and tells whether that has a backward pass."""
     finder = StateFinder(cell.scenario.state, finds_side_effects=False)
     examiner, problem, is_differentiated = _Examiner(finder, cell.consensus), "", False
 

@@ -33,7 +33,7 @@ class Fit(Enum):
 
 @dataclass(frozen=True)
 class Slope:
-    """At one step, of the result's sum under the cotangent. All is per unit of the direction."""
+    """The slope of the result's sum under the cotangent, at one step, per unit of the direction."""
 
     step: float
     numerical: float
@@ -156,7 +156,7 @@ class Slopes:
         return fit_of([x for step in steps if (x := self.at(root, path, direction, step))])
 
     def at(self, root: str, path: str, direction: Tensor, step: float) -> Slope | None:
-        """None if the op refuses the step, or its result is no longer finite."""
+        """Returns the slope; None if the op refuses the step, or its result is no longer finite."""
         (start, below), (end, above) = (self._move(path, direction, x) for x in (-step, step))
         middle = self.point.values[root]
         if not (below and above and below[root].shape == above[root].shape == middle.shape):
