@@ -74,6 +74,7 @@ class Backward:
         first = {id(tensor): path for path, tensor in reversed(named)}
         self.leaves = {path: tensor for path, tensor in named if first[id(tensor)] == path}
         self._gathered: dict[str, torch.Tensor] = {}
+        self._raw: dict[str, torch.Tensor | None] = {}
 
     @staticmethod
     def roots(outputs: dict[str, object], state: dict[str, object]) -> dict[str, torch.Tensor]:
@@ -88,7 +89,13 @@ class Backward:
         starts = {path: _dense(root) for path, root in roots.items()}
         cotangents = [(root, _cotangent(root, path, self._seed)) for path, root in starts.items()]
         found = run_backward(cotangents, self.leaves, under, retains_graph)
+        self._raw = {path + GRADIENT: each for path, each in found.items()}
         return {path + GRADIENT: dense_gradient(x, found[path]) for path, x in self.leaves.items()}
+
+    def take_raw(self) -> dict[str, torch.Tensor | None]:
+        """Hands over the last gradients as autograd made them."""
+        raw, self._raw = self._raw, {}
+        return raw
 
     @contextmanager
     def gathering(self) -> Iterator[None]:

@@ -12,7 +12,15 @@ from typing import Any
 import torch
 
 from harness._torch.pytree import map_leaves, tree_map
-from harness._torch.tensors import is_plain, is_wrapper, negated_view, parts_of, taken_apart, waited
+from harness._torch.tensors import (
+    is_plain,
+    is_wrapper,
+    negated_view,
+    parts_of,
+    storage_bytes,
+    taken_apart,
+    waited,
+)
 from harness.compare.memory import copy_into, revived
 from harness.compare.snapshot import Snapshot, View, whole_elements
 
@@ -60,6 +68,8 @@ class FrozenArgs:
     memory: Snapshot
     traits: dict[str, Traits]
     grads: tuple[str, ...]  # The paths of the tensors that require grad.
+    # By index, the storages that were not copied. Only `twins` can use them.
+    lent: Mapping[int, torch.UntypedStorage]
 
     @property
     def views(self) -> dict[str, View]:
@@ -68,6 +78,11 @@ class FrozenArgs:
     @property
     def nbytes(self) -> int:
         return sum(map(len, self.memory.storages))
+
+    def bytes_of(self, storage: int) -> torch.Tensor:
+        if (lent := self.lent.get(storage)) is None:
+            return self.memory.storages[storage]
+        return torch.empty(0, dtype=torch.uint8, device=lent.device).set_(lent)
 
     def tensors(self) -> Tensors:
         """Makes fresh tensors that share memory as the first did. A part of a storage is a view."""
@@ -106,7 +121,7 @@ class FrozenArgs:
 
         Returns them by name, and the leaf that takes the gradient of each that requires it.
         """
-        storages: dict[int, torch.UntypedStorage] = {}
+        storages = dict(self.lent)
         views = self.views
         made: Tensors = {}
         leaves: Tensors = {}
@@ -151,8 +166,15 @@ class FrozenArgs:
         return tensor
 
 
-def freeze(named: Mapping[str, object], takes_any_tensor: bool = False) -> FrozenArgs:
-    """Copies the arguments. Only `twins` can make those again that need `takes_any_tensor`."""
+def freeze(
+    named: Mapping[str, object],
+    takes_any_tensor: bool = False,
+    lent: Mapping[int, torch.UntypedStorage] | None = None,
+) -> FrozenArgs:
+    """Copies the arguments. Only `twins` can make those again that need `takes_any_tensor`.
+
+    `lent` gives, by its address, what stands for a storage in the place of a copy.
+    """
     tensors: Tensors = {}
     traits: dict[str, Traits] = {}
     first: dict[int, tuple[str, object]] = {}  # It holds each tensor, so no id is used twice.
@@ -184,11 +206,13 @@ def freeze(named: Mapping[str, object], takes_any_tensor: bool = False) -> Froze
         raise CannotFreezeError(f"`{path}` is a {type(value).__name__} with no memory of its own")
 
     values = {name: map_leaves(take, value, name) for name, value in named.items()}
-    memory = Snapshot.of(tensors.items())
+    memory, standing = Snapshot.of(tensors.items(), lent or ()), {}
     for path, view in memory.views.items():
-        if not view.fits(memory.storage(view)):
+        if not view.fits(own := storage_bytes(tensors[path])):
             raise CannotFreezeError(f"the storage of `{path}` has been freed")
-    return FrozenArgs(values, memory, traits, tuple(grads))
+        if lent and own.data_ptr() in lent:
+            standing[view.storage] = lent[own.data_ptr()]
+    return FrozenArgs(values, memory, traits, tuple(grads), standing)
 
 
 def _in_storage(storage: torch.UntypedStorage, view: View) -> torch.Tensor:

@@ -12,6 +12,7 @@ import torch
 from harness._torch.isolation import generator_states
 from harness._torch.ops.dispatching import Dispatched, is_in_backward, tensors_in
 from harness._torch.ops.library import Op, by_name, has_registered_effect, is_custom, schema_of
+from harness._torch.ops.products import is_product
 from harness._torch.tensors import holders
 from harness.capture.state import State
 from harness.compare.leaves import as_tensor
@@ -60,6 +61,7 @@ class KernelSideEffects:
             return self._see_inside(self._inside, call, run)
         if call.facts.is_view:
             return run()
+        self._state.has_checkpoints |= call.facts.is_kernel or is_product(call)
         read, op, draws = _refs(call.tensors), None, call.facts.is_random
         written: list[_Ref] = []
         if call.facts.is_kernel and is_custom(call.op):

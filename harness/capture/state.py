@@ -39,6 +39,7 @@ class State:
     draws: bool = False
     has_idle_draws: bool = False  # Nothing uses their numbers, so the compiler may drop them.
     allocates: bool = False  # Uninitialised memory.
+    has_checkpoints: bool = False  # It calls a product or a kernel.
     differentiates: bool | None = None  # Whether a sequence makes its own backward passes.
 
     def save(self, undo: Undo) -> None:

@@ -3,7 +3,7 @@
 import functools
 import gc
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,9 +11,12 @@ from typing import Any
 from harness._torch.compiler.capture import Capture, capturing
 from harness._torch.compiler.settings import is_compiled, overridden
 from harness._torch.isolation import dispatch_state_restored, isolated
+from harness._torch.ops.compiled_calls import graphs_under
 from harness._torch.triton.interpreter import interpreting_triton
+from harness.checkpoints.recording import Recording
 from harness.checks.contracts import rules
 from harness.checks.judge import find_differences
+from harness.checks.layer_by_layer import with_stretches
 from harness.checks.sharing import run_or_serve, shared_eager_run
 from harness.checks.side_effects import EFFECT, unwatched
 from harness.checks.verdict import CellResult
@@ -135,6 +138,7 @@ class _CellRun:
     result: CellResult = field(default_factory=CellResult)
     # What the compiled run leaves:
     seen: Observation = field(default_factory=Observation)
+    recording: Recording = field(default_factory=Recording)
     compiled: Compiled | None = None
     observed: dict[Expectation, object] = field(default_factory=dict)
 
@@ -151,7 +155,12 @@ class _CellRun:
                 gc.collect()
         if self.cell.consensus.any(stop and stop.at_fault == "setup"):
             return [stop] if stop else []
-        differences = find_differences(self.cell, eager, self.seen)
+        ends = find_differences(self.cell, eager, self.seen)
+        differences, coverage = with_stretches(ends, self.cell, eager, self.seen, self.recording)
+        self.recording.close()
+        self.result.coverage = coverage
+        if coverage.recorded < coverage.checkpoints:
+            self.result.notes.append(str(coverage))
         found = differences.findings
         self.result.notes += differences.notes
         self.result.unchecked += differences.unchecked
@@ -211,11 +220,14 @@ class _CellRun:
     def _play(self, eager: Observation, settings: Settings, capture: Capture) -> None:
         @contextmanager
         def numbering(arguments: Arguments) -> Iterator[None]:
-            capture.call = arguments.index
+            capture.call = self.recording.call = arguments.index
             yield
 
         wrap = functools.partial(self.cell.runner.wrap, settings=settings)
-        self.seen = play(self.cell.scenario, wrap, numbering, eager)
+        # A CUDA graph would capture the copies, and its replay shows no call.
+        has_graphs = settings.configs["inductor"].get("triton.cudagraphs")
+        with nullcontext() if has_graphs else graphs_under(self.recording.mode):
+            self.seen = play(self.cell.scenario, wrap, numbering, eager)
         self.result.compilations = capture.compilations
         self.compiled = Compiled(self.result.compilations, capture.breaks)
         # From the start again, since a module may have room for no more calls than eager made.

@@ -10,6 +10,7 @@ from harness.graphs.compilation import Compilation, Printout
 from harness.model.findings import BUG_IS_GONE, Failure, Finding, failures_by_kind
 from harness.model.known_bugs import KnownBug
 from harness.model.modes import Mode
+from harness.model.report import Coverage
 from harness.model.unchecked import Unchecked
 from harness.runners.runner import Suspect
 
@@ -29,6 +30,7 @@ class CellResult:
     skipped: str = ""  # Why the mode could not be judged.
     served_by: str = ""  # The mode whose compile it has.
     graph_breaks: dict[str, str] = field(default_factory=dict)  # The reason, by file and line.
+    coverage: Coverage = field(default_factory=Coverage)
     # For blame:
     compilations: list[Compilation] = field(default_factory=list)
     argument_order: Sequence[str] = ()

@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 
+from harness.compare.closeness import closeness
+from harness.compare.constants import LARGE_FOR_STRETCHES, LARGE_FOR_VALUES, few_steps
 from harness.compare.memory import slabs
-from harness.compare.noise import Drift, Excess, Spread, few_steps
+from harness.compare.noise import Drift, Excess, Spread
 from harness.compare.reruns import Noise, Reruns
 from harness.compare.snapshot import Call
 from harness.compare.tolerance import Tolerance
@@ -23,6 +25,7 @@ _VARIES = (
     "Eager itself gives other values here each time: the case uses randomness or state that "
     "the harness cannot seed or reset. state= can name such tensors."
 )
+_DISTURBED = "a rerun of the harness changes the result even when it moves no number."
 _BIASES = {
     "scale": "is scaled by 1 {:+.2g} as a whole",
     "offset": "is shifted as a whole, by {:+.2g} of its mean size",
@@ -76,6 +79,10 @@ class Elements:
             return replace(found, code=ROUNDING, details=[*found.details, advice])
         return replace(found, details=[*found.details, *(beyond.details[-1:] if beyond else [])])
 
+    @property
+    def _large(self) -> float:
+        return LARGE_FOR_STRETCHES if self.call.is_replayed else LARGE_FOR_VALUES
+
     def _differing(self, rtol: float, atol: float) -> torch.Tensor:
         mask = differing(self.eager, self.compiled, rtol, atol)
         return mask if self.skipped is None else mask & ~self.skipped
@@ -121,6 +128,10 @@ class Elements:
         return self._listed(mask, f"; {how}") if mask.any() else None
 
     def _measured(self, tolerance: Tolerance) -> Difference | None:
+        if (estimate := self.call.estimates.get(self.path)) is not None:
+            others = self._large, self.before, self.call.is_backward
+            if closeness(self.eager, self.compiled, estimate, *others).agrees:
+                return None
         rtol, atol = few_steps(self.dtype)
         doubtful = self._differing(rtol, atol)
         if self.is_bytes:
@@ -141,11 +152,18 @@ class Elements:
             excess = spread.excess(self.eager, self.compiled, doubtful)
             bias = spread.bias(drift, self.dtype)
             if not (excess.mask.any() or bias):
+                if spread.large_share(self._large) and self._is_disturbed():
+                    return self._unmeasured(tolerance, _DISTURBED)
                 self._note_large_noise(spread, doubtful)
                 return None
         if bias and not excess.mask.any():
             return self._biased(*bias, noise.reruns)
         return self._beyond(excess, noise.reruns)
+
+    def _is_disturbed(self) -> bool:
+        """Returns whether large noise is our own fault, as in float32 it is likely to be."""
+        assert self.reruns
+        return self.dtype.to_real().itemsize >= 4 and self.path in self.reruns.disturbed(self.call)
 
     def _drift(self) -> Drift:
         return Drift.of(self.eager, self.compiled, self.before, self.skipped)
@@ -164,7 +182,9 @@ class Elements:
         )
         if any((~(widened(a) - widened(b)).isfinite() & mask).any() for a, b, mask in pairs):
             what = "rounding decides whether some of its elements are finite"
-        elif large := spread.large_share():
+        elif large := spread.large_share(self._large):
+            if large[0] >= 1 and self.call.is_backward:
+                return  # It is zero but for rounding, as the gradient of a bias before a norm is.
             of = "what the call adds to it" if large[1] else "its values"
             what = f"the noise is about {large[0]:.0%} of {of}"
         else:

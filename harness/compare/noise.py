@@ -9,37 +9,18 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from harness.compare.constants import (
+    BIAS_MARGINS,
+    ELEMENTS_FOR_BIAS,
+    LARGE_FOR_UPDATES,
+    RERUNS,
+    free_bias,
+    margin_of,
+)
 from harness.compare.memory import equal, slabs
 from harness.compare.values import differing, few_unequal, is_inexact, widened
 
-FIRST_RERUNS = 4
-_ELEMENTS_FOR_BIAS = 16
-# Past these, a comparison says little: noise as a share of the values, and of what a call adds.
-_LARGE_FOR_VALUES, _LARGE_FOR_UPDATES = 0.015, 0.2
-
 Corner = tuple[int, ...]  # Of a slab.
-
-
-def few_steps(dtype: torch.dtype) -> tuple[float, float]:
-    """The rtol and atol within which an element agrees without any measuring."""
-    if not is_inexact(dtype):
-        return 0.0, 0.0
-    limits = torch.finfo(dtype)
-    steps = {1: 1, 2: 2, 4: 11, 8: 64}[dtype.to_real().itemsize]
-    return steps * limits.eps, steps * limits.eps * limits.tiny
-
-
-def _margin(dtype: torch.dtype) -> int:
-    """How many times as far from eager as in any rerun an element may be.
-
-    In float32, kernels' own approximations count, which no rerun sees. In less, they vanish.
-    """
-    return 4 if dtype.to_real().itemsize >= 4 else 2
-
-
-def _free_bias(dtype: torch.dtype) -> float:
-    """The bias that one rounded constant can give a whole tensor."""
-    return few_steps(dtype)[0] / {1: 4, 2: 2}.get(dtype.to_real().itemsize, 1)
 
 
 @dataclass(frozen=True)
@@ -85,8 +66,8 @@ class Drift:
     def is_suspect(self, dtype: torch.dtype) -> bool:
         """Whether elements that are each within a few steps may be wrong together."""
         bias = max(abs(self.scale), abs(self.offset))
-        is_biased = self.elements >= _ELEMENTS_FOR_BIAS and bias > _free_bias(dtype)
-        return is_biased or self.of_update > _LARGE_FOR_UPDATES
+        is_biased = self.elements >= ELEMENTS_FOR_BIAS and bias > free_bias(dtype)
+        return is_biased or self.of_update > LARGE_FOR_UPDATES
 
 
 @dataclass(frozen=True)
@@ -144,7 +125,7 @@ class Spread:
                 allowed = (widened(torch.where(actual < values, low, high)) - widened(values)).abs()
             elif corner in self.ranges:
                 reach, wavers = self.ranges[corner]
-                allowed = _margin(eager.dtype) * widened(reach)
+                allowed = margin_of(eager.dtype) * widened(reach)
                 mask[slab] &= ~((gaps <= allowed) | (wavers & ~gaps.isfinite()))
             most = max(most, float(allowed.nan_to_num(0, 0).max()))
             beyond = (gaps - allowed).nan_to_num(math.inf, math.inf).clamp(min=1e-300)
@@ -156,24 +137,24 @@ class Spread:
 
     def bias(self, drift: Drift, dtype: torch.dtype) -> tuple[str, float, float] | None:
         """The field of `drift` that is furthest beyond the reruns', its value, and its limit."""
-        if drift.elements < _ELEMENTS_FOR_BIAS or not self.drifts:
+        if drift.elements < ELEMENTS_FOR_BIAS or not self.drifts:
             return None
         found = []
-        for name in ("scale", "offset", "distance"):
+        for name, margin in BIAS_MARGINS.items():
             noise = max(abs(getattr(each, name)) for each in self.drifts)
-            limit = (1.25 if name == "distance" else 2) * noise + _free_bias(dtype)
+            limit = margin * noise + free_bias(dtype)
             if abs(value := getattr(drift, name)) > limit:
                 found.append((name, value, limit))
         return max(found, key=lambda each: abs(each[1]) / (each[2] or 1e-300), default=None)
 
-    def large_share(self) -> tuple[float, bool] | None:
+    def large_share(self, large: float) -> tuple[float, bool] | None:
         """The noise as a share, if it is large, and whether that is of the call's update."""
-        first = self.drifts[:FIRST_RERUNS] or [Drift()]  # So that later reruns change no report.
+        first = self.drifts[: RERUNS[0]] or [Drift()]  # So that later reruns change no report.
         of_values = sum(each.distance for each in first) / len(first)
         of_update = sum(each.of_update for each in first) / len(first)
-        if of_values > _LARGE_FOR_VALUES:
+        if of_values > large:
             return of_values, False
-        return (of_update, True) if of_update > _LARGE_FOR_UPDATES else None
+        return (of_update, True) if of_update > LARGE_FOR_UPDATES else None
 
 
 def _slabs(tensor: Tensor) -> Iterator[tuple[tuple[slice, ...], Corner]]:

@@ -8,15 +8,16 @@ from dataclasses import dataclass, field
 
 from harness._torch.ops.dispatching import EveryOp
 from harness._torch.tensors import fill_with_zeros
+from harness.compare.constants import RERUNS, UNORDERED_ADDS, few_steps
 from harness.compare.memory import equal, slabs
-from harness.compare.noise import FIRST_RERUNS, Drift, Spread, few_steps
+from harness.compare.noise import Drift, Spread
 from harness.compare.nudging import Nudging
 from harness.compare.snapshot import Call, View
 from harness.compare.values import differing
 from harness.model.consensus import ALONE, Consensus
 from harness.model.raising import UserCodeError
 
-_STAGES = (FIRST_RERUNS, 8, 16, 32)
+_PLAIN, _IDLE = -1, -2  # The numbers of the reruns with no nudge.
 
 
 @dataclass
@@ -25,10 +26,11 @@ class Noise:
 
     spreads: dict[str, Spread] = field(default_factory=dict)
     unrepeatable: set[str] = field(default_factory=set)  # Even with no nudge.
-    attempts: int = -1  # The first has no nudge.
+    attempts: int = _PLAIN
     reruns: int = 0  # Those that ran to their end.
     problem: str = ""  # Why one did not.
     is_exact: bool = False
+    disturbed: set[str] | None = None  # What a rerun changes though it moves nothing.
 
 
 @dataclass
@@ -42,8 +44,8 @@ class Reruns:
 
     def stages(self, call: Call, faithful: bool = False) -> Iterator[Noise]:
         """Yields the call's noise after more and more reruns. Each allows all that the last did."""
-        noise = self._noises(faithful)[[id(each) for each in self.eager].index(id(call))]
-        for stage in _STAGES:
+        noise = self._noise_of(call, faithful)
+        for stage in RERUNS:
             while noise.attempts < stage and not noise.is_exact:
                 self._attempt(noise.attempts, faithful)
             yield noise
@@ -51,10 +53,20 @@ class Reruns:
                 return
 
     def unrepeatable(self, call: Call) -> set[str]:
-        noise = self._noises(False)[[id(each) for each in self.eager].index(id(call))]
+        noise = self._noise_of(call)
         if noise.attempts < 0:
-            self._attempt(-1, False)
+            self._attempt(_PLAIN, False)
         return noise.unrepeatable
+
+    def disturbed(self, call: Call) -> set[str]:
+        """Returns the values whose noise is the reruns' own doing, and not rounding's."""
+        noise = self._noise_of(call)
+        if noise.disturbed is None:
+            self._attempt(_IDLE, False)
+        return noise.disturbed or set()
+
+    def _noise_of(self, call: Call, faithful: bool = False) -> Noise:
+        return self._noises(faithful)[[id(each) for each in self.eager].index(id(call))]
 
     def _noises(self, faithful: bool) -> list[Noise]:
         self._keys = self._keys or [_digest(each) for each in self.eager]
@@ -64,7 +76,7 @@ class Reruns:
         self.consensus.rerun(self, number, faithful)
 
     def make(self, number: int, faithful: bool) -> None:
-        nudging = Nudging(number, faithful) if number >= 0 else None
+        nudging = None if number == _PLAIN else Nudging(number, faithful, is_idle=number == _IDLE)
         calls: Sequence[Call] = []
         problem = ""
         try:
@@ -73,6 +85,9 @@ class Reruns:
             problem = str(error)
         has_rounded = nudging and self.consensus.any(nudging.has_rounded)
         for index, noise in enumerate(self._noises(faithful)):
+            if number == _IDLE:
+                pairs = zip(self.eager[index:], calls[index:][:1], strict=False)
+                noise.disturbed = {path for pair in pairs for path in _unrepeatable(*pair)}
             if noise.attempts != number:
                 continue
             noise.attempts, noise.problem = number + 1, noise.problem or problem
@@ -83,7 +98,8 @@ class Reruns:
                 noise.unrepeatable = set(_unrepeatable(self.eager[index], calls[index]))
 
 
-def _moved(eager: Call, rerun: Call) -> Iterator[str]:
+def moved(eager: Call, rerun: Call) -> Iterator[str]:
+    """Yields the paths of the values that differ in any bit."""
     for path, leaf in eager.after.leaves.items():
         other = rerun.after.leaves.get(path)
         if isinstance(leaf, View) and isinstance(other, View):
@@ -96,7 +112,7 @@ def _moved(eager: Call, rerun: Call) -> Iterator[str]:
 
 def _add(noise: Noise, eager: Call, rerun: Call, faithful: bool) -> None:
     noise.reruns += 1
-    for path in _moved(eager, rerun):
+    for path in moved(eager, rerun):
         spread = noise.spreads.setdefault(path, Spread(by_range=faithful))
         one, other = eager.after.numbers(path), rerun.after.numbers(path)
         if one is None or other is None:
@@ -107,12 +123,15 @@ def _add(noise: Noise, eager: Call, rerun: Call, faithful: bool) -> None:
 
 def _unrepeatable(eager: Call, again: Call) -> Iterator[str]:
     """The values that vary by more than the order of atomic adds explains."""
-    for path in _moved(eager, again):
+    for path in moved(eager, again):
         one, other = eager.after.numbers(path), again.after.numbers(path)
         if one is None or other is None or one.shape != other.shape:
             yield path
         elif differing(one, other, 0, 0).any():
-            distance, limit = Drift.of(one, other, None).distance, 8 * few_steps(one.dtype)[0]
+            distance, limit = (
+                Drift.of(one, other, None).distance,
+                UNORDERED_ADDS * few_steps(one.dtype)[0],
+            )
             if not 0 < distance < limit or isinstance(eager.after.leaves[path], float):
                 yield path
 

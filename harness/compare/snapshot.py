@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Container, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -71,7 +71,8 @@ class Snapshot:
     storages: list[torch.Tensor] = field(default_factory=list)
 
     @classmethod
-    def of(cls, values: Iterable[tuple[str, object]]) -> Snapshot:
+    def of(cls, values: Iterable[tuple[str, object]], lent: Container[int] = ()) -> Snapshot:
+        """Copies the values. Of the storages at the `lent` addresses it keeps no byte."""
         snapshot = cls()
         indices: dict[tuple[torch.device, int], int] = {}
         alive = []  # So that no address is used twice.
@@ -83,6 +84,8 @@ class Snapshot:
             alive.append(tensor)
             memory = storage_bytes(tensor)
             index = indices.setdefault((tensor.device, memory.data_ptr()), len(indices))
+            if memory.data_ptr() in lent:
+                memory = memory[:0]
             if index == len(snapshot.storages):
                 snapshot.storages.append(kept(memory))
             elif len(memory) > len(snapshot.storages[index]):
@@ -176,6 +179,11 @@ class Call:
     effects: Sequence[tuple[str, str]] = ()
     unwaited: Set[str] = frozenset()  # Where a collective may still have been writing.
     undefined: Undefined = field(default_factory=Undefined)  # Once eager has been probed.
+    is_backward: bool = False
+    is_replayed: bool = False  # Whether it has gone on from a recording somewhere.
+    makers: Mapping[str, int] = field(default_factory=dict)  # By path, the step of that replay.
+    # By path, each element's rounding noise, where it was estimated during the run.
+    estimates: Mapping[str, torch.Tensor] = field(default_factory=dict)
 
     def start(self, path: str) -> View | None:
         """The argument as it was passed, if it can be compared element by element."""

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from harness.compare.memory import slabs
+from harness.compare.overlap import span
 
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SHOWN = 4
 _LARGE = 1 << 16  # Elements.
 
@@ -63,10 +65,14 @@ def is_inexact(dtype: torch.dtype) -> bool:
     return is_number and torch.finfo(dtype).eps < 1
 
 
-def step_of(dtype: torch.dtype) -> float:
-    """How far, for its size, one op may move a number. Wide kernels round several times inside."""
-    steps = {1: 0.5, 2: 0.8, 4: 4, 8: 32}[dtype.to_real().itemsize]
-    return steps * torch.finfo(dtype).eps
+def flat(values: Tensor) -> Tensor:
+    """Returns the memory from the first element to the last, gaps included."""
+    return values.as_strided([span(values)], [1])
+
+
+def bits(values: Tensor) -> Tensor:
+    """Returns the values as integers, which can be indexed and compared whatever the dtype."""
+    return values if values.is_complex() else values.view(_INTEGERS[values.dtype.itemsize])
 
 
 def list_elements(

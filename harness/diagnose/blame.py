@@ -177,7 +177,9 @@ class Locator:
 
     def _outcome(self, result: CellResult) -> RerunVerdict:
         def places(findings: list[Finding]) -> set[tuple[str, str]]:
-            return {("", "") if x.kind == "crash" else (x.kind, x.subject) for x in findings}
+            own = {("", "") if x.kind == "crash" else (x.kind, x.subject) for x in findings}
+            # With less of the compiler, the same fault may or may not show in the results.
+            return own | {("module", each.module) for each in findings if each.depths}
 
         found, traced = (_beyond_rounding(each.miscompiles) for each in (result, self.failed))
         # A wrong write may kill the process in one run, and only show in the next.

@@ -16,7 +16,7 @@ from harness.diagnose.tracing import Trace
 from harness.engine.cell import Cell
 from harness.goldens.paths import file_stems
 from harness.graphs.canonical import display_op_name
-from harness.model.findings import DIED, Blame, Failure, Finding, paragraph
+from harness.model.findings import DIED, Blame, Failure, Finding, module_of, paragraph
 from harness.model.raising import InternalError, UserCodeError, harness_code
 from harness.runners.runner import Suspect
 from harness.runners.torch_compile import AOT_EAGER, INDUCTOR
@@ -84,7 +84,8 @@ def _explain_miscompile(
         cause = suspect.stage, suspect.culprit, wrong[0].kind == "crash"
         reproducer = cell.once(cause, lambda: reproduce(cell, wrong[0], folder() / f"{stem}.py"))
         details.append(reproducer.remark)
-    blame = Blame(suspect.stage, culprit, tuple(each.name for each in known), reproducer.path)
+    names = tuple(each.name for each in known)
+    blame = Blame(suspect.stage, culprit, names, reproducer.path, module_of(wrong))
     headline = f"It first goes wrong in {suspect.place}" if suspect.place else "No stage is blamed"
     text = paragraph(headline, details)
     _append(result, wrong, [text, *known], blame)

@@ -2,9 +2,10 @@
 
 import weakref
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 
@@ -17,6 +18,9 @@ from harness.compare.snapshot import AS_PASSED, Call, Flags, Snapshot
 from harness.engine.arguments import Arguments
 from harness.engine.effect_log import EffectLog
 from harness.model.consensus import Consensus
+
+# Gets the values that a pass has left, by path, and returns more fields for its `Call`.
+Notes = Callable[[Mapping[str, object]], dict[str, Any]]
 
 
 class UnrepeatableInputsError(Exception):
@@ -42,10 +46,11 @@ class CallRecorder:
         memory: Memory,
         is_in_sequence: bool,
         consensus: Consensus,
+        notes: Notes,
     ) -> None:
         allocated = memory.allocated
         self._arguments, self._twin, self._allocated = arguments, twin, allocated
-        self._is_in_sequence, self._consensus = is_in_sequence, consensus
+        self._is_in_sequence, self._consensus, self._notes = is_in_sequence, consensus, notes
         self.effects = EffectLog(arguments.state, is_reference=twin is None)
         values, captured = arguments.reach()
         hidden = arguments.hidden(values)
@@ -103,6 +108,7 @@ class CallRecorder:
             passed_on={p: sources[id(v)] for p, v in outputs.items() if id(v) in sources},
             captured=changed,
             flags=flags_of(outputs),
+            **self._notes({**self._state, **outputs}),
         )
 
     def _changed(self, captured: Mapping[str, object]) -> Iterator[str]:
@@ -144,9 +150,9 @@ class CallRecorder:
             return replace(call, remark=f"No gradient was compared, since eager has none: {why}")
         gradients = dict(part for path, each in whole.items() for part in walk(each, path))
         values = {**self._state, **self._outputs, **gradients}
-        return replace(
-            call, backward=self._record(Snapshot(), values, {*gradients}), roots=[*roots]
-        )
+        backward = self._record(Snapshot(), values, {*gradients})
+        backward = replace(backward, is_backward=True, **self._notes(self._backward.take_raw()))
+        return replace(call, backward=backward, roots=[*roots])
 
     @contextmanager
     def gathering(self) -> Iterator[None]:
@@ -157,7 +163,8 @@ class CallRecorder:
     def with_gathered(self, call: Call) -> Call:
         whole = self._backward.gathered()
         gradients = dict(part for path, each in whole.items() for part in walk(each, path))
-        return replace(call, backward=self._record(Snapshot(), gradients, {*gradients}), remark="")
+        backward = replace(self._record(Snapshot(), gradients, {*gradients}), is_backward=True)
+        return replace(call, backward=backward, remark="")
 
 
 def _storages(values: Mapping[str, object]) -> dict[str, torch.UntypedStorage]:

@@ -17,7 +17,7 @@ from harness.capture.state import Made
 from harness.compare.memory import holds_large_copies
 from harness.compare.snapshot import Call, passes_of
 from harness.engine.arguments import Arguments
-from harness.engine.call_recorder import CallRecorder, Memory, UnrepeatableInputsError
+from harness.engine.call_recorder import CallRecorder, Memory, Notes, UnrepeatableInputsError
 from harness.engine.scenario import (
     CALL_SEEDS,
     INPUT_SEEDS,
@@ -72,6 +72,7 @@ def play(
     records: bool = True,
     under: Under = nullcontext,
     notes_made: bool = False,
+    notes: Notes = lambda values: {},
 ) -> Observation:
     """Makes each call, and then restores the state that the calls reached.
 
@@ -80,7 +81,7 @@ def play(
     pass, so only the observer learns anything. A mode that is given as `under` sees the case's own
     ops, and none of the harness's.
     """
-    run = _Playing(scenario, observer, reference, records, under, notes_made)
+    run = _Playing(scenario, observer, reference, records, under, notes_made, notes)
     try:
         with Undo() as undo, ExitStack() as contexts:
             run.make_calls(wrap, undo, contexts)
@@ -109,6 +110,7 @@ class _Playing:
     records: bool
     under: Under
     notes_made: bool
+    notes: Notes
     seen: Observation = field(default_factory=Observation)
     phase: Phase = "constructor"
     index: int = 0
@@ -190,7 +192,7 @@ class _Playing:
         recorder = None
         if self.records:
             recorder = CallRecorder(
-                arguments, twin, self._memory, is_in_sequence, scenario.consensus
+                arguments, twin, self._memory, is_in_sequence, scenario.consensus, self.notes
             )
         with self.observer(arguments), recorder.effects.listening() if recorder else nullcontext():
             self.phase = "forward"

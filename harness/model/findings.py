@@ -44,6 +44,16 @@ class Writes:
 
 
 @dataclass(frozen=True)
+class Depth:
+    """One checkpoint of a call. Its figures are shares of the norm of eager's values."""
+
+    module: str
+    distance: float
+    noise: float  # As estimated.
+    is_first_wrong: bool
+
+
+@dataclass(frozen=True)
 class Finding:
     """One thing that is wrong. `headline`, `details` and `remedy` are only ever printed."""
 
@@ -62,6 +72,8 @@ class Finding:
     element: Sequence[int] | None = None  # Where they hold for this one alone.
     writes: Writes | None = None
     ranks: Sequence[int] = ()  # Those that show it. The details are the first one's.
+    module: str = ""  # The path of the one in which values first go wrong.
+    depths: Sequence[Depth] = ()
 
     def __str__(self) -> str:
         remedy = [f"remedy: {self.remedy}"] if self.remedy else []
@@ -94,6 +106,7 @@ class Blame:
     culprit: str = ""  # The name of the pass, or the op whose lowering is wrong.
     looks_like: tuple[str, ...] = ()  # Names in the catalogue of torch's bugs.
     reproducer: str = ""  # The path of a script that was seen to fail.
+    module: str | None = None  # The path of the one in which values first go wrong.
 
 
 @dataclass(frozen=True)
@@ -121,7 +134,11 @@ class Failure:
     def from_dict(cls, data: Mapping[str, Any]) -> Failure:
         """The inverse of `dataclasses.asdict`."""
         findings = [
-            Finding(**{**each, "writes": each["writes"] and Writes(**each["writes"])})
+            Finding(
+                **each
+                | {"writes": each["writes"] and Writes(**each["writes"])}
+                | {"depths": [Depth(**x) for x in each["depths"]]}
+            )
             for each in data["findings"]
         ]
         blame = data["blame"] and Blame(**data["blame"])
@@ -165,3 +182,7 @@ def label_prefix(label: str) -> str:
 
 def paragraph(headline: str, details: Iterable[str] = ()) -> str:
     return "\n".join([headline, *(textwrap.indent(line, "  ") for line in details)])
+
+
+def module_of(findings: Iterable[Finding]) -> str | None:
+    return next((each.module for each in findings if each.module), None)

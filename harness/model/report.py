@@ -1,7 +1,8 @@
 """What `check` and `audit` return."""
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from harness.model.findings import Failure, label_prefix
 from harness.model.modes import EAGER, Mode, describe
@@ -140,3 +141,21 @@ def _parse(names: Iterable[str]) -> set[Mode]:
 
 def count(number: int, noun: str) -> str:
     return f"{number} {noun}" + ("" if number == 1 else "s")
+
+
+class Coverage(NamedTuple):
+    """How much was checked layer by layer."""
+
+    checkpoints: int = 0  # Eager's calls of matrix products, convolutions, attention and kernels.
+    recorded: int = 0  # Those that compiled code was seen to make too.
+    fused: int = 0  # Results of calls that only compiled code makes, which were compared as well.
+
+    @classmethod
+    def total(cls, parts: Iterable[Sequence[int]]) -> "Coverage":
+        return cls(*map(sum, zip(cls(), *parts, strict=True)))
+
+    def __str__(self) -> str:
+        fused = f", and at {count(self.fused, 'result')} of fused ops" if self.fused else ""
+        text = f"Values were compared at {self.recorded} of {count(self.checkpoints, 'checkpoint')}"
+        longer = " Where none was seen, a small fault can hide in the noise of a longer stretch."
+        return f"{text}{fused}." + (longer if self.recorded + self.fused < self.checkpoints else "")

@@ -26,6 +26,7 @@ CAUSES = {
     "all_nan": "results that are all NaN",
     "noise": "differences within large rounding noise",
     "tolerance": "rounding noise that could not be measured",
+    "checkpoints": "the values between checkpoints",
     "expectation": "an expectation",
     "unsafe": "graphs that cannot safely run twice",
     "memory": "calls beyond the memory budget",

@@ -53,6 +53,7 @@ class CellTest:
         record.old_golden = str(self.slot) if golden.is_in_format_1 else ""
         record.ran_on, record.torch = devices.name_of(spec.device), str(torch_version())
         record.triton, record.served_by = result.triton, result.served_by
+        record.coverage = result.coverage
         record.log = result.log if item.config.getoption("--harness-logs") else ""
         item.user_properties.append(("device", record.ran_on))
         if result.triton:

@@ -16,6 +16,7 @@ from harness.model.modes import Mode, columns_for, describe
 from harness.model.report import VARIANTS_HEADING, count
 from harness.model.unchecked import CAUSES
 from harness.reporting.data import edit_places, torch_faults
+from harness.reporting.depth_chart import depth_chart
 from harness.reporting.watch_lines import summary_lines
 from harness.results.record import FINE_OUTCOMES, OUTCOME_LETTERS
 
@@ -30,7 +31,7 @@ def render(data: _Data) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(count=count, runs=_runs)
+    environment.filters.update(count=count, runs=_runs, chart=depth_chart)
     environment.globals.update(side_by_side=side_by_side, marked=marked, edit_places=edit_places)
     assets = resources.files("harness.reporting") / "templates"
     style, script = ((assets / name).read_text("utf-8") for name in ("page.css", "page.js"))
@@ -70,7 +71,7 @@ def _gaps(data: _Data) -> list[tuple[str, int, list[tuple[str, str]]]]:
 def _with_detail(cell: _Data, details: dict[str, int]) -> dict[str, Any]:
     # A changed graph is shown side by side, in place of its message.
     failures = [each for each in cell["failures"] if each["kind"] != "golden" or not cell["diffs"]]
-    detail = {key: cell[key] for key in ("reason", "diffs", "writes")}
+    detail = {key: cell[key] for key in ("reason", "diffs", "writes", "depths")}
     detail["failures"] = [(each["kind"], each["message"]) for each in failures]
     outcome = "accepted" if cell["outcome"] == "passed" and cell["diffs"] else cell["outcome"]
     number = details.setdefault(json.dumps(detail), len(details))

@@ -11,7 +11,7 @@ from packaging.version import Version
 from harness.model.findings import EAGER_KINDS, NO_CXX_COMPILER
 from harness.model.limits import NEWEST_TESTED_TORCH
 from harness.model.modes import describe
-from harness.model.report import INTERPRETED, REPLAYED, count
+from harness.model.report import INTERPRETED, REPLAYED, Coverage, count
 from harness.model.unchecked import CAUSES, count_by_cause
 from harness.reporting.groups import Group
 from harness.results.record import Record
@@ -124,6 +124,8 @@ def what_ran(cells: Mapping[str, Record]) -> list[str]:
         for version in sorted({record.torch for record in records})
         if Version(version).release[:2] > NEWEST_TESTED_TORCH
     ]
+    if (coverage := Coverage.total(record.coverage for record in records)).checkpoints:
+        lines.append(str(coverage))
     if served := sum(bool(record.served_by) for record in records):
         lines.append(
             f"In {served}, v1 reused the compile of v2, which met no op that tells them apart."

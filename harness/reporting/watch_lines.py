@@ -4,7 +4,8 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 from harness.model.findings import Failure
-from harness.model.report import count
+from harness.model.limits import MIB
+from harness.model.report import Coverage, count
 from harness.model.unchecked import CAUSES
 from harness.reporting.causes import group_cells
 from harness.reporting.group_lines import group_lines
@@ -87,6 +88,13 @@ def summary_lines(summary: Mapping[str, Any], whole: bool = True) -> Iterator[st
         f"{graphs - summary['graphs_checked']} not. {count(calls, 'call')}: {checked} checked"
         f"{with_gradients}, {calls - checked} not."
     )
+    if (coverage := Coverage(**summary["checkpoints"])).checkpoints:
+        yield str(coverage)
+    if uncopied := summary["uncopied_bytes"]:
+        yield (
+            f"{uncopied / MIB:,.0f} MiB of weights and caches were not compared whole, so a stray "
+            "write to them would not show. A case finds one."
+        )
     breaks, recompiles = summary["graph_breaks"], summary["recompiles"]
     yield count(len(breaks), "graph break") + (":" if breaks else ".")
     yield from _cut([f"  {each['place']}: {each['reason']}" for each in breaks], most)

@@ -15,6 +15,7 @@ from harness.goldens.watch_goldens import judge_recordings
 from harness.model.errors import display_path
 from harness.model.findings import failures_by_kind
 from harness.model.modes import WATCH, Mode
+from harness.model.report import Coverage
 from harness.model.unchecked import Unchecked
 from harness.model.watch_options import VARIABLE, WatchOptions
 from harness.results.graph_record import BREAKS, COMPILATIONS, UNWATCHED, GraphRecord
@@ -129,6 +130,8 @@ class WatchedRun:
             "calls": sum(each.calls for each in records),
             "calls_checked": sum(each.checked for each in records),
             "backward_passes_checked": sum(each.backward_passes for each in records),
+            "checkpoints": Coverage.total(each.coverage for each in records)._asdict(),
+            "uncopied_bytes": max((each.uncopied for each in records), default=0),
             "graph_breaks": [
                 {"place": at, "reason": why} for at, why in sorted(self.breaks.items())
             ],

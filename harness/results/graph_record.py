@@ -20,4 +20,5 @@ class GraphRecord(Record):
     calls: int = 0
     checked: int = 0
     backward_passes: int = 0  # Those that were checked.
+    uncopied: int = 0  # Bytes of weights and caches, in which a stray write would not be seen.
     copies: dict[str, int] = field(default_factory=dict)  # In bytes, by op and argument.

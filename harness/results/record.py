@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,6 +14,7 @@ from harness.graphs.diff.changes import GraphChange
 from harness.graphs.notes import Place
 from harness.model.findings import NO_CXX_COMPILER, Failure, Finding
 from harness.model.modes import Mode
+from harness.model.report import Coverage
 from harness.model.unchecked import Unchecked
 
 _R = TypeVar("_R", bound="Record")
@@ -54,6 +55,7 @@ class Record:
     ran_on: str = ""  # The device's own name. Empty until the cell has been judged.
     triton: str = ""
     served_by: str = ""  # The mode whose compile it has.
+    coverage: Sequence[int] = Coverage()
     torch: str = ""
     rerun: str = ""
     changes: list[GraphChange] = field(default_factory=list)  # In an update, those accepted.

@@ -9,8 +9,9 @@ from typing import Any
 from harness._torch.devices import as_default, is_poisoned
 from harness._torch.ops.dispatching import Dispatched, EveryOp
 from harness._torch.pytree import leaves_by_path, tree_flatten, tree_unflatten
-from harness._torch.tensors import detached
+from harness._torch.tensors import detached, fill_with_zeros
 from harness.capture.filling import with_garbage
+from harness.checkpoints.replaying import Replayer
 from harness.compare.reruns import Noise, Reruns
 from harness.compare.snapshot import GRADIENT, Call, unstable_bytes
 from harness.engine.cell import Cell
@@ -45,7 +46,13 @@ class EagerCell(Replaceable):
         return subject
 
     def run(self, mode: EveryOp) -> Sequence[Call]:
-        options: dict[str, Any] = {"reference": self._observation, "under": lambda: mode}
+        return self._play(mode)
+
+    def explore(self, replayer: Replayer) -> Sequence[Call]:
+        return self._play(EveryOp(replayer, fill_with_zeros), notes=replayer.notes)
+
+    def _play(self, mode: EveryOp, **options: Any) -> Sequence[Call]:
+        options |= {"reference": self._observation, "under": lambda: mode}
         return self._cell.play_eager(wrap=self._wrap, **options).calls
 
     def reruns(self, calls: Sequence[Call]) -> Reruns:

@@ -7,8 +7,10 @@ from collections.abc import Collection, Sequence
 from functools import cached_property
 
 from harness._torch.ops.dispatching import EveryOp
+from harness._torch.ops.places import Places
 from harness._torch.tensors import fill_with_zeros
 from harness.capture.state import State
+from harness.checkpoints.replaying import Replayer
 from harness.compare.reruns import Reruns
 from harness.compare.snapshot import Call, passes_of
 from harness.engine.play import Wrap
@@ -30,6 +32,13 @@ class Subject(ABC):
     def calls(self) -> Sequence[Call]:
         """The run that is compared."""
         return self.run(EveryOp(fill=fill_with_zeros))
+
+    def explore(self, replayer: Replayer) -> Sequence[Call]:
+        """Makes the calls under a replay that may take ways which no run has taken yet."""
+        return self.run(EveryOp(replayer, fill_with_zeros))
+
+    def places(self) -> Places:
+        return Places()
 
     def reruns(self, calls: Sequence[Call]) -> Reruns:
         """Returns what measures the rounding noise of `calls`, when it is asked to."""

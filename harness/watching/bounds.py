@@ -11,6 +11,7 @@ import types
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 from unittest.mock import NonCallableMock  # noqa: TID251
 
@@ -20,15 +21,16 @@ import torch
 from harness._torch.distributed import peers
 from harness._torch.isolation import generator_states
 from harness._torch.ops.dispatching import Dispatched, EveryOp, tensors_in
-from harness._torch.ops.interception import without_modes
+from harness._torch.ops.interception import Args, Kwargs, without_modes
 from harness._torch.ops.library import Op, coordinates, has_registered_effect
 from harness._torch.pytree import tree_leaves
-from harness._torch.tensors import fill_with_zeros, storage_bytes
+from harness._torch.tensors import fill_with_zeros, is_plain, storage_bytes
 from harness.capture.captured import variables_of_frame
 from harness.capture.following import NO_STATE, WatchedVariable, profiling, users_line
 from harness.capture.kernel_side_effects import KernelSideEffects, Storage
 from harness.capture.restoring import Undo
 from harness.capture.state import Sighting, State
+from harness.checkpoints.replaying import Around, run_as_it_is
 from harness.compare.leaves import as_tensor, is_a
 from harness.compare.memory import copy_into, equal, kept
 from harness.engine.effect_log import words_of
@@ -59,11 +61,11 @@ class TwinBounds:
         self.state = State()
         self.kernels: list[tuple[Op, str]] = []  # In order, each with its strings and integers.
         self.draws = False
+        self.generators: Mapping[str, int] = {}  # As the last forward pass has left them.
         self._follows_python, self._spend, self._see = follows_python, spend, see
         self._side_effects = KernelSideEffects(self.state)
         self._own: weakref.WeakSet[Storage] = weakref.WeakSet()
-        self._random: weakref.WeakSet[Storage] = weakref.WeakSet()
-        self._is_all_random = False
+        self._inner: Around = run_as_it_is
         self._found: weakref.WeakKeyDictionary[Storage, tuple[Sighting, torch.Tensor]]
         self._found = weakref.WeakKeyDictionary()
         self._generators: dict[object, Callable[[], object]] = {}  # What rewinds each.
@@ -72,13 +74,24 @@ class TwinBounds:
         self._depth = self._imports = 0
 
     @contextmanager
-    def finding(self, own: Iterable[torch.Tensor]) -> Iterator[None]:
-        """Watches a run for the first time. `own` are the twins."""
+    def finding(self, own: Iterable[torch.Tensor], inner: Around) -> Iterator[None]:
+        """Watches a run that may reach new state. `own` are the twins, and `inner` makes calls."""
+        self._inner, self.kernels = inner, []
         self._own.update(each.untyped_storage() for each in own)
         if self._follows_python and not (sys.getprofile() is None or callable(sys.getprofile())):
             raise CannotCheckError("twin", "a profiler is running")
-        with EveryOp(self._dispatch, self._fill), self._following(True):
-            yield
+        try:
+            with EveryOp(self._dispatch, self._fill), self._following(True):
+                yield
+        finally:
+            self._inner = run_as_it_is
+
+    def add_constant(self, tensor: torch.Tensor) -> None:
+        """Takes a tensor that the graph itself holds. Call it before the program's own call."""
+        if isinstance(tensor, torch.nn.Parameter):
+            self._own.add(tensor.untyped_storage())
+        elif is_plain(tensor):
+            self._touch(tensor)
 
     def tensors(self) -> dict[str, torch.Tensor]:
         named: dict[str, torch.Tensor] = {}
@@ -104,12 +117,7 @@ class TwinBounds:
     def conclude(self, values: Mapping[str, object]) -> None:
         """Fills in `state`, while the results of the run are still held."""
         self._side_effects.end_call(values)
-
-    def is_random(self, value: object) -> bool:
-        tensor = as_tensor(value)
-        return self._is_all_random or (
-            self.draws and (tensor is None or tensor.untyped_storage() in self._random)
-        )
+        self.generators = generator_states()
 
     @contextmanager
     def rewound(self) -> Iterator[None]:
@@ -162,6 +170,11 @@ class TwinBounds:
             for key, each in self._variables.items():
                 self._variables[key] = WatchedVariable.of(each.variable)
 
+    @property
+    def has_found_state(self) -> bool:
+        changed = any(each.changed()[1] for each in self._variables.values())
+        return bool(self.tensors()) or changed
+
     def _fill(self, tensor: torch.Tensor) -> None:
         self.state.allocates = True
         fill_with_zeros(tensor)
@@ -172,11 +185,11 @@ class TwinBounds:
         )
 
     def _dispatch(self, call: Dispatched) -> Any:
+        if call.facts.name == "lift_fresh":
+            self._own.update(each.untyped_storage() for each in call.tensors)
+        if call.facts.is_view and not self._depth:
+            return call.run(call.args, call.kwargs)
         with self._following(False):
-            if isinstance(call.op, Op):
-                _refuse_effects(call)
-            if call.facts.name == "lift_fresh":
-                self._own.update(each.untyped_storage() for each in call.tensors)
             for tensor in call.tensors:
                 self._touch(tensor)
             if call.facts.is_kernel and not self._depth:
@@ -185,29 +198,23 @@ class TwinBounds:
             return self._run(call)
 
     def _run(self, call: Dispatched) -> Any:
-        def run() -> Any:
-            if not call.facts.is_kernel:
-                return call.run(call.args, call.kwargs)
-            self._depth += 1
+        def run(args: Args, kwargs: Kwargs) -> Any:  # It is not called for a recorded call.
+            for each in tree_leaves([args, kwargs]):
+                self._keep_if_generator(each)
+            before = generator_states()
+            self._depth += call.facts.is_kernel
             try:
-                with self._following(True):
-                    return call.run(call.args, call.kwargs)
+                with self._following(call.facts.is_kernel):
+                    return call.run(args, kwargs)
             finally:
-                self._depth -= 1
+                self._depth -= call.facts.is_kernel
+                self.draws |= generator_states() != before
 
         may_draw = call.facts.is_random or call.facts.is_kernel
-        for each in tree_leaves([call.args, call.kwargs]) if may_draw else ():
-            self._keep_if_generator(each)
-        before = may_draw and generator_states()
-        result = self._side_effects.see(call, run)
-        has_drawn = may_draw and generator_states() != before
-        self.draws |= has_drawn
-        made = [each.untyped_storage() for each in tensors_in(result)]
+        make = functools.partial(self._inner, replace(call, run=run) if may_draw else call)
+        result = self._side_effects.see(call, make) if self._follows_python else make()
+        made = (each.untyped_storage() for each in tensors_in(result))
         self._own.update(each for each in made if each not in self._found)
-        if has_drawn or (self.draws and any(map(self.is_random, call.tensors))):
-            touched = [*made, *(each.untyped_storage() for each in call.written)]
-            self._random.update([] if call.facts.is_view else touched)
-            self._is_all_random |= isinstance(result, int | float)  # As from `.item()`.
         return result
 
     def _touch(self, tensor: torch.Tensor) -> None:
@@ -215,9 +222,6 @@ class TwinBounds:
         if storage not in self._own and storage not in self._found:
             self._spend(storage.nbytes())
             self._found[storage] = Sighting.of(tensor, users_line()), kept(storage_bytes(tensor))
-            # It may also be the result of something that the dispatcher has not shown.
-            if self.draws:
-                self._random.add(storage)
 
     def _profile(self, frame: types.FrameType, event: str, called: Any) -> None:
         code = frame.f_code
@@ -266,7 +270,7 @@ def _rewinder(value: Any) -> Callable[[], object] | None:
     return functools.partial(value.setstate, value.getstate()) if is_pythons else None
 
 
-def _refuse_effects(call: Dispatched) -> None:
+def refuse_effects(call: Dispatched) -> None:
     name = display_op_name(call.op.name())
     if coordinates(call.op) and peers.world_size() != 1:
         raise CannotCheckError("unsafe", f"it calls {name}, which other ranks would not repeat")

@@ -1,12 +1,11 @@
-"""One checked call of a watched graph: its twin runs first, and then the program's own call."""
+"""One checked call of a watched graph: the program's own is recorded, and then its twin runs."""
 
 from __future__ import annotations
 
 import functools
 import re
-import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -21,33 +20,39 @@ from harness._torch.call_context import (
 )
 from harness._torch.gradient_hooks import GradientHooks
 from harness._torch.isolation import generator_states
-from harness._torch.ops.dispatching import Dispatched
-from harness._torch.ops.interception import Args, Kwargs, unobserved
-from harness._torch.ops.kernels import Run, around_kernels, can_be_watched
-from harness._torch.ops.library import Op, by_name, is_custom, schema_of
-from harness._torch.pytree import plain_tensors
-from harness.checks.judge import judge
+from harness._torch.ops.compiled_calls import call_under
+from harness._torch.ops.dispatching import Dispatched, EveryOp
+from harness._torch.tensors import fill_with_zeros
+from harness.checkpoints.recording import Recording
+from harness.checkpoints.replaying import Replayer
+from harness.checks.layer_by_layer import judge_replay
 from harness.checks.policies import WATCHED_GRAPH
-from harness.checks.side_effects import lost_effects
+from harness.checks.stretches import Stretches
 from harness.compare.comparison import Comparison
 from harness.compare.leaves import address, as_tensor
 from harness.compare.snapshot import Call
 from harness.compare.tolerance import Tolerance
-from harness.engine.effect_log import words_of
 from harness.graphs.canonical import display_op_name
 from harness.model.errors import Location, first_line
 from harness.model.findings import Finding
 from harness.model.limits import MIB
 from harness.model.raising import InternalError, UserCodeError
+from harness.model.report import Coverage
 from harness.model.watch_options import COPIES_PER_CHECK
-from harness.subjects.subject import Recorded
-from harness.watching.bounds import CannotCheckError
+from harness.watching.bounds import CannotCheckError, TwinBounds
 from harness.watching.graph import WatchedGraph
 from harness.watching.graph_values import leaves, plain_tensors_in
+from harness.watching.kernel_calls import KernelCalls
+from harness.watching.lending import Loans
 from harness.watching.twin import Twin, gradients_call
 
 _LIKE_EAGER = ("eager", "aot_eager")  # Backends that draw eager's random numbers.
 _SECOND_PASS = "Only the first backward pass through a call is checked."
+_OTHER_DRAWS = (
+    "random",
+    "The compiled code draws other random numbers than eager, so what they decide was",
+    " with fallback_random",
+)
 _OWN_HOOKS = "Gradients differ, but the program's hooks on saved tensors may have changed them."
 
 
@@ -57,48 +62,67 @@ class CheckedCall:
         self._call_state = GradAndAutocastState.here()
         self._has_own_hooks = gradient_hooks.has_own_saved_tensor_hooks()
         self._twin: Twin | None = None
-        self.nbytes = 0  # Of what it has copied.
-        self._kernels: list[tuple[Op, str]] = []  # The compiled code's.
-        # The arguments of kernels that, in eager, are written where the caller has them.
-        self._in_place: set[tuple[Op, str]] = set()
+        self.nbytes = 0  # That the check needs.
+        self._recording, self._kernels = Recording(), KernelCalls()
+        self._refusal: CannotCheckError | None = None  # Why the recording has stopped.
 
     def make(self, compiled: Callable[..., Any], args: Sequence[object]) -> Any:
-        named, eager, hooks = dict(zip(self._graph.names, args, strict=True)), None, None
+        named, hooks = dict(zip(self._graph.names, args, strict=True)), None
         with self._working():
             given = dict(leaves(named))
             addresses = {path: address(each) for path, each in given.items()}
-            eager = self._run_twin(named)
-        twin = self._twin
-        if not twin:
+            self._kernels.callers = set(addresses.values())
+            self._prepare(named)
+        if not (twin := self._twin):
             return compiled(*args)
         with self._working():
-            hooks = self._watch_backward(twin, given) if eager else None
+            hooks = self._watch_backward(twin, given)
         try:
-            with self._listening(twin, set(addresses.values())):
-                result = compiled(*args)
+            result = self._record(compiled, args)
         except Exception as error:
-            is_fault = not (ends_recomputation(error) or isinstance(error, torch.OutOfMemoryError))
             with self._working():
-                self._report(twin, [_raised(error)] if eager and is_fault else [])
+                if not (ends_recomputation(error) or isinstance(error, torch.OutOfMemoryError)):
+                    self._explore(twin, twin.forward)
+                    self._report(twin, [_raised(error)])
+            self._recording.close()
             raise
-        is_grad_on = torch.is_grad_enabled()
+        is_grad_on, waits = torch.is_grad_enabled(), False
         with self._working():
-            found = list(self._lost_effects(twin, is_whole=bool(eager)))
+            found: list[Finding] = []
             try:
-                if eager:
-                    if is_grad_on != twin.leaves_grad_on:
-                        found.append(_other_grad_mode(is_grad_on))
-                    actual, values = twin.record(given, addresses, result)
-                    actual = replace(actual, recycled=self._recycled(twin, actual, values))
-                    if not self._judge(twin, eager, actual, found) and hooks:
-                        self._wait_for_backward(hooks, values)
+                generators = generator_states()
+                try:
+                    stretches = self._explore(twin, twin.forward)
+                except CannotCheckError:
+                    found += self._lost_effects(twin, is_whole=False)
+                    raise
+                finally:
+                    self._graph.add_copies(self._kernels.copies())
+                found += self._lost_effects(twin, is_whole=True)
+                if is_grad_on != twin.leaves_grad_on:
+                    found.append(_other_grad_mode(is_grad_on))
+                actual, values = twin.record(given, addresses, result, of_twin=False)
+                actual = replace(actual, recycled=self._recycled(twin, actual, values))
+                if not self._judge(twin, stretches, actual, generators, found) and hooks:
+                    self._wait_for_backward(twin, hooks, values)
+                    waits = True
             finally:  # Whatever has become of the comparison. Nothing is reported twice.
                 self._report(twin, found)
+        if not waits:
+            self._recording.close()
         return result
 
-    def _wait_for_backward(self, hooks: GradientHooks, values: Mapping[str, object]) -> None:
+    def _record(self, compiled: Callable[..., Any], args: Sequence[object]) -> Any:
+        if not self._recording.is_on:
+            return compiled(*args)
+        return call_under(self._recording.mode, compiled, args)
+
+    def _wait_for_backward(
+        self, twin: Twin, hooks: GradientHooks, values: Mapping[str, object]
+    ) -> None:
         results = {path: each for path, each in values.items() if isinstance(each, torch.Tensor)}
         later = functools.partial(self._graph.leave_out, "gradient", _SECOND_PASS)
+        twin.loans.remember()
         hooks.attach(results, self._check_backward, later, self._graph.state.guarded)
         self._graph.state.waiting[self] = self.nbytes
 
@@ -123,93 +147,103 @@ class CheckedCall:
             finally:
                 graph.save()
 
-    def _spend(self, nbytes: int) -> None:
+    def _spend(self, copied: int, once: int = 0) -> None:
+        """Counts bytes that are `copied` for each side and each moment, and those kept `once`."""
         state = self._graph.state
         held = sum(each for call, each in state.waiting.items() if call is not self)
-        self.nbytes += nbytes
-        if COPIES_PER_CHECK * self.nbytes + held > state.options.memory * MIB:
-            need = -(-(COPIES_PER_CHECK * self.nbytes + held) // MIB)
+        self.nbytes += COPIES_PER_CHECK * copied + once
+        if self.nbytes + held > state.options.memory * MIB:
+            need = -(-(self.nbytes + held) // MIB)
             why = f"it needs {need:,} MiB or more, and the budget is {state.options.memory:,}"
             raise CannotCheckError("memory", why)
 
-    def _run_twin(self, named: Mapping[str, object]) -> Call | None:
+    def _can_record(self, nbytes: int) -> bool:
+        try:
+            self._spend(0, nbytes)
+        except CannotCheckError as error:
+            self._refusal = error.with_traceback(None)
+        return not self._refusal
+
+    def _prepare(self, named: Mapping[str, object]) -> None:
         if why := why_not_repeatable():
             raise CannotCheckError("twin", why)
-        tensors = plain_tensors_in(named)
-        self._spend(sum({address(x): x.untyped_storage().nbytes() for x in tensors}.values()))
-        if devices := {each.device.type for each in tensors} - {"cpu"}:
-            self._graph.record.ran_on = min(devices)
-        self._twin = Twin(
-            self._graph.traced, named, self._call_state, self._spend, self._see_kernel
-        )
-        self._graph.keep_if_first(self._twin.arguments, self._index)
-        return self._first_run(self._twin, self._twin.forward)
+        graph, traced = self._graph, self._graph.traced
+        if devices := {each.device.type for each in plain_tensors_in(named)} - {"cpu"}:
+            graph.record.ran_on = min(devices)
+        loans = Loans(named, graph.uses, self._spend)
+        weights = {address(each) for each in traced.module.parameters()}
+        self._recording = Recording(loans.shared | weights, self._can_record, graph.state.guarded)
+        # A CUDA graph would capture the copies, and its replay shows no call.
+        self._recording.is_on = not traced.setting("triton.cudagraphs")
+        self._recording.see_kernel = self._kernels.see_compiled
+        bounds = TwinBounds(traced.runs_users_code, self._spend, self._see_kernel)
+        self._twin = Twin(traced, named, self._call_state, loans, bounds)
+        graph.keep_if_first(self._twin.arguments, self._index)
 
-    def _first_run(self, twin: Twin, run: Any) -> Call:
+    def _explore(self, twin: Twin, run: Any) -> Stretches:
+        if self._refusal:
+            raise CannotCheckError(self._refusal.code, str(self._refusal))
         contracts = self._graph.state.contracts
+        stretches = Stretches(twin.subject(run), [], self._recording, runs_kernels=False)
+        stretches.may_run = lambda call: not contracts.has_state(call.op)
         try:
-            call = twin.first(run)
+            stretches.explore()
         except BaseException:
             contracts.forget()
             raise
         checked = contracts.check()
         self._graph.add_unchecked(checked.unchecked)
         self._graph.report(checked.findings, self._index, self._caller)
-        return call
+        return stretches
 
     def _see_kernel(self, call: Dispatched) -> None:
-        self._graph.state.contracts.see(call)
         assert self._twin
-        for name, tensor in _written(call.op, call.args, call.kwargs):
-            if self._twin.is_argument(tensor):
-                self._in_place.add((call.op, name))
-
-    @contextmanager
-    def _listening(self, twin: Twin, callers: set[int]) -> Iterator[None]:
-        """Notes the compiled code's calls of ops that have effects, or write."""
-        thread, copies = threading.get_ident(), self._graph.record.copies
-
-        def around(op: Op, run: Run, args: Args, kwargs: Kwargs) -> Any:
-            if threading.get_ident() == thread:
-                with self._graph.state.guarded(), unobserved():
-                    self._kernels.append((op, words_of(args, kwargs)))
-                    for name, tensor in _written(op, args, kwargs):
-                        if (op, name) in self._in_place and address(tensor) not in callers:
-                            key = f"`{name}` of {display_op_name(op.name())}"
-                            copies[key] = max(copies.get(key, 0), tensor.untyped_storage().nbytes())
-            return run(args, kwargs)
-
-        ops = {*_effects(twin), *(op for op, _ in self._in_place)}
-        with ExitStack() as stack:
-            with self._working():
-                stack.enter_context(around_kernels(filter(is_custom, ops), around))
-            yield
+        self._graph.state.contracts.see(call)
+        self._kernels.see_eager(call, self._twin)
 
     def _lost_effects(self, twin: Twin, is_whole: bool) -> Iterator[Finding]:
-        if self._graph.traced.setting("triton.cudagraphs"):  # A replay shows no calls.
-            return
-        state = replace(twin.bounds.state, effects=_effects(twin))
-        eager = [each for each in twin.bounds.kernels if each[0] in state.effects]
-        if is_whole:
-            yield from lost_effects(eager, self._kernels, state)
-        else:  # Eager had to stop, so its calls are only the first.
-            called = {op for op, _ in self._kernels}
-            yield from lost_effects([each for each in eager if each[0] not in called], [], state)
+        if self._recording.is_on:
+            yield from self._kernels.lost_effects(twin, is_whole)
 
-    def _judge(self, twin: Twin, eager: Call, compiled: Call, found: list[Finding]) -> bool:
+    def _judge(
+        self,
+        twin: Twin,
+        stretches: Stretches,
+        compiled: Call,
+        generators: Mapping[str, int],
+        found: list[Finding],
+    ) -> bool:
         """Returns whether the sides have parted, so that gradients would say nothing new."""
-        is_other = twin.bounds.draws and not self._draws_alike(twin, eager, compiled)
-        left_out = twin.random if is_other else ()
+        graph, (eager,) = self._graph, stretches.replayed.calls
+        if self._is_out_of_step(twin, stretches):
+            return True
+        drawn = [p for p in eager.after.leaves if stretches.explorer.is_drawn(eager.makers.get(p))]
+        is_other = twin.bounds.draws and not self._draws_alike(
+            twin, stretches, drawn, compiled, generators
+        )
+        stretches.judges_draws, left_out = not is_other, drawn if is_other else ()
         if eager.hidden - compiled.hidden:
-            twin.find_writes_to_made_tensors()
+            plan = stretches.replayed.plan
+            twin.find_writes_to_made_tensors(lambda: EveryOp(Replayer(plan), fill_with_zeros))
         policy = replace(WATCHED_GRAPH, wanted=lambda path, *_: path not in left_out)
-        judged = judge(twin.subject(eager, twin.forward), Recorded([compiled]), policy)
-        self._graph.record.checked += 1
-        self._graph.add_unchecked(judged.unchecked)
+        judged = judge_replay(stretches, compiled, policy, twin.with_start)
+        graph.count_checked(stretches.replayed.trace.coverage(), twin.loans.nbytes)
+        graph.add_unchecked(judged.unchecked)
         self._report(twin, [*found, *judged.findings])
-        if is_other and not self._graph.is_wrong:
-            self._graph.check_with_eagers_draws(twin, self._index, self._caller)
-        return is_other or self._graph.is_wrong
+        if is_other and not graph.is_wrong:
+            graph.check_second_compile(twin, self._index, self._caller, *_OTHER_DRAWS)
+        return is_other or graph.is_wrong
+
+    def _is_out_of_step(self, twin: Twin, stretches: Stretches) -> bool:
+        has_state = self._graph.state.contracts.has_state
+        if ops := self._kernels.out_of_step(stretches.replayed.trace, self._recording, has_state):
+            names = ", ".join(display_op_name(op.name()) for op in ops)
+            why = f"The compiled code does not call {names} as eager does. That has hidden state,"
+            if self._graph.check_second_compile(
+                twin, self._index, self._caller, "state", f"{why} so the graph was", ""
+            ):
+                self._graph.count_checked(Coverage(), 0)
+        return bool(ops)
 
     def _recycled(self, twin: Twin, call: Call, values: Mapping[str, object]) -> set[str]:
         """The results in memory that an earlier call returned. CUDA graphs do that by design."""
@@ -222,17 +256,28 @@ class CheckedCall:
             for path, each in results.items()
             if each is not None and each.is_cpu and each.numel() and address(each) not in others
         }
+        # A kernel may return the same buffer each time, in eager too.
+        storages = {p: each for p, each in storages.items() if each not in self._kernels.returned}
         found = {path for path, each in storages.items() if each in self._graph.returned}
         self._graph.returned.update(storages.values())
         return found
 
-    def _draws_alike(self, twin: Twin, eager: Call, compiled: Call) -> bool:
-        if generator_states() != twin.generators:
+    def _draws_alike(
+        self,
+        twin: Twin,
+        stretches: Stretches,
+        drawn: Collection[str],
+        compiled: Call,
+        generators: Mapping[str, int],
+    ) -> bool:
+        if generators != twin.bounds.generators:
             return False
         # Inductor's own seeds may move the generator just as far.
-        traced = self._graph.traced
-        is_known = traced.backend in _LIKE_EAGER or traced.setting("fallback_random")
-        return bool(is_known) or not _differs_in(twin.random, eager, compiled)
+        traced, replayed = self._graph.traced, stretches.replayed
+        if traced.backend in _LIKE_EAGER or traced.setting("fallback_random"):
+            return True
+        in_doubt = any(x.is_drawn and not x.closeness.agrees for x in replayed.trace.meetings)
+        return not (in_doubt or _differs_in(drawn, replayed.calls[0], compiled))
 
     def _watch_backward(
         self, twin: Twin, given: Mapping[str, Any]
@@ -256,19 +301,28 @@ class CheckedCall:
             for path in seen.left_out:
                 text = f"The gradient of `{path}` was not compared: it went to that view's base."
                 self._graph.leave_out("gradient", text)
+            if twin.loans.have_changed():
+                seen.doubt = "the program has changed or freed a weight since the call"
             if seen.doubt:
                 self._graph.leave_out("gradient", f"Gradients were not compared: {seen.doubt}.")
             elif seen.gradients and not self._graph.is_wrong:
-                run = functools.partial(twin.backward, seen, call_state)
-                eager = self._first_run(twin, run)
-                compiled = gradients_call(seen.gradients, twin.arguments.twins()[1])
-                judged = judge(twin.subject(eager, run), Recorded([compiled]), WATCHED_GRAPH)
-                if judged.findings and self._has_own_hooks:
-                    self._graph.leave_out("gradient", _OWN_HOOKS)
-                    return
-                self._graph.record.backward_passes += 1
-                self._graph.add_unchecked(judged.unchecked)
-                self._report(twin, [replace(each, kind="gradient") for each in judged.findings])
+                self._judge_backward(twin, seen, call_state)
+        self._recording.close()
+
+    def _judge_backward(
+        self, twin: Twin, seen: gradient_hooks.SeenGradients, call_state: GradAndAutocastState
+    ) -> None:
+        stretches = self._explore(twin, functools.partial(twin.backward, seen, call_state))
+        if self._is_out_of_step(twin, stretches):
+            return
+        compiled = gradients_call(seen.gradients, twin.arguments.twins()[1])
+        judged = judge_replay(stretches, compiled, WATCHED_GRAPH)
+        if judged.findings and self._has_own_hooks:
+            self._graph.leave_out("gradient", _OWN_HOOKS)
+            return
+        self._graph.count_backward(stretches.replayed.trace.coverage(only_backward=True))
+        self._graph.add_unchecked(judged.unchecked)
+        self._report(twin, [replace(each, kind="gradient") for each in judged.findings])
 
     def _report(self, twin: Twin, found: Sequence[Finding]) -> None:
         placed = [self._with_place(each) for each in found]
@@ -281,19 +335,6 @@ class CheckedCall:
             return finding
         line = f"`{number[0]}` of the graph comes from {Location(place.file, place.line)}"
         return replace(finding, details=[*finding.details, f"{line}: {place.code}"])
-
-
-def _effects(twin: Twin) -> dict[Op, bool]:
-    """Returns the ops with side effects that eager has reached, even if it had to stop there."""
-    schemas = {op: schema_of(op) for op, _ in twin.bounds.kernels if is_custom(op)}
-    idle = {op: True for op, each in schemas.items() if each.returns_nothing and not each.mutated}
-    return {op: x for op, x in (idle | twin.bounds.state.effects).items() if can_be_watched(op)}
-
-
-def _written(op: Op, args: Args, kwargs: Kwargs) -> Iterator[tuple[str, torch.Tensor]]:
-    named = by_name(op, args, kwargs)
-    for name in schema_of(op).mutated:
-        yield from ((name, each) for each in plain_tensors(named.get(name)) if each.numel())
 
 
 def _raised(error: Exception) -> Finding:

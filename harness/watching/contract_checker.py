@@ -6,19 +6,26 @@ from dataclasses import replace
 import torch
 
 from harness._torch.ops.dispatching import Dispatched
-from harness._torch.ops.library import coordinates
+from harness._torch.ops.library import Op, coordinates, has_registered_effect
 from harness.capture.frozen_call import FrozenCall
 from harness.capture.op_calls import Detail, OpCalls
+from harness.checkpoints.replaying import run_as_it_is
 from harness.checks.contracts import rules
 from harness.checks.contracts.examining import examine
-from harness.execute.trials import Trial, run_trials
+from harness.execute.trials import Trial, run_trial, run_trials
 from harness.model.outcome import Outcome
-from harness.model.raising import UserCodeError
+from harness.model.raising import UserCodeError, users_code
+from harness.watching.bounds import CannotCheckError, TwinBounds
+
+_LARGEST_CALL = 1 << 28  # Bytes. Its arguments are copied several times over.
+_LARGEST_EXAMPLE = 1 << 24
 
 
 class ContractChecker:
     def __init__(self) -> None:
-        self._calls = OpCalls(Detail.LAYOUT)
+        self._calls = OpCalls(Detail.LAYOUT, most_bytes=_LARGEST_CALL)
+        self._examples: dict[object, FrozenCall] = {}  # By op.
+        self._has_state: dict[object, bool] = {}
         self._broken: set[object] = set()
 
     def see(self, made: Dispatched) -> None:
@@ -32,6 +39,8 @@ class ContractChecker:
     def check(self) -> Outcome:
         """Examines the new calls in another process, where kernels cannot touch the program."""
         calls = [replace(each, grads=()) for each in self._calls.take()]
+        for call in (each for each in calls if each.nbytes <= _LARGEST_EXAMPLE):
+            self._examples.setdefault(call.op, call)
         found = Outcome([], [rules.not_examined(*each) for each in self._calls.left_out.items()])
         self._calls.left_out.clear()
         outcomes = run_trials([Trial(functools.partial(_examine, call)) for call in calls])
@@ -42,6 +51,32 @@ class ContractChecker:
         new = [x for x in rules.distinct(found.findings) if x.identity not in self._broken]
         self._broken.update(each.identity for each in new)
         return Outcome(new, found.unchecked)
+
+    def has_state(self, op: Op) -> bool:
+        """Returns whether the kernel may reach more than its arguments, as a subprocess finds."""
+        if op not in self._has_state and (call := self._examples.get(op)):
+            is_pure = run_trial(Trial(functools.partial(_is_pure, call))).value
+            self._has_state[op] = not is_pure
+        return self._has_state.get(op, True)
+
+
+def _is_pure(call: FrozenCall) -> Outcome[bool]:
+    def spend(nbytes: int) -> None:
+        if nbytes > _LARGEST_EXAMPLE:
+            raise CannotCheckError("memory", "it reaches a large tensor")
+
+    bounds, tensors = TwinBounds(True, spend, lambda call: None), call.tensors()
+    args, kwargs = call.bind(tensors)
+    try:
+        with (
+            torch.compiler.set_stance("force_eager"),
+            bounds.finding(tensors.values(), run_as_it_is),
+            users_code(),
+        ):
+            call.op(*args, **kwargs)
+    except (UserCodeError, CannotCheckError):
+        return Outcome(value=False)
+    return Outcome(value=not (bounds.has_found_state or has_registered_effect(call.overload)))
 
 
 def _examine(call: FrozenCall) -> Outcome:

@@ -16,15 +16,19 @@ import torch
 from harness._torch.call_context import layout_key
 from harness._torch.compiler.frames import TracedGraph
 from harness.capture.frozen_args import FrozenArgs
+from harness.diagnose.blame import UNKNOWN
 from harness.graphs.placeholders import source_path
 from harness.model.errors import Location
-from harness.model.findings import Blame, Failure, Finding, failures_by_kind, paragraph
+from harness.model.findings import Blame, Failure, Finding, failures_by_kind, module_of, paragraph
+from harness.model.limits import MIB
 from harness.model.modes import WATCH, Mode
+from harness.model.report import Coverage
 from harness.model.unchecked import Unchecked
+from harness.model.watch_options import COPIES_PER_CHECK
 from harness.results.graph_record import GraphRecord
 from harness.system.origins import Origin, origin_of_file
 from harness.watching.process_state import ProcessState
-from harness.watching.replay import GraphReplay
+from harness.watching.replay import GraphReplay, Replayed
 from harness.watching.twin import Twin
 
 GUARDS = "guards"  # The code of a finding, and its stage.
@@ -42,13 +46,14 @@ class WatchedGraph:
     ) -> None:
         self.state, self.traced, self.record = state, traced, record
         self.names = _names(traced.sources)
+        self.uses = dict(zip(self.names, traced.uses, strict=True))
         self.is_wrong = False  # Then later calls would only say so again.
         self.returned: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # When checked.
 
         self._layouts: set[int] = set()
         self._checked_layouts = 0
         self._first: FrozenArgs | None = None
-        self._has_replayed_draws = self._has_usable_guards = False
+        self._has_second_compile = self._has_usable_guards = False
         self._reported: set[Hashable] = set()
         self._refusals: set[str] = set()
         self._saved_at = time.monotonic()
@@ -110,7 +115,8 @@ class WatchedGraph:
         return not refusal
 
     def keep_if_first(self, arguments: FrozenArgs, index: int) -> None:
-        if index == 0 and arguments.nbytes <= _SMALL_CALL and self.state.options.blame:
+        is_small = arguments.nbytes <= _SMALL_CALL and not arguments.lent
+        if index == 0 and is_small and self.state.options.blame:
             self._first = arguments
 
     def report(
@@ -129,35 +135,56 @@ class WatchedGraph:
         if not (twin and self.state.options.blame):
             return
         calls = [*([self._first] if self._first and index else []), twin.arguments]
-        replayed = self._replay(twin).run(calls, [replace(x, findings=found) for x in plain[:1]])
+        replayed = self._run_again(twin, calls, [replace(x, findings=found) for x in plain[:1]])
         text = replayed.explanation or paragraph(
             "No stage is blamed", [f"The graph was not replayed, since {replayed.problem}."]
         )
-        *others, last = (replace(x, blame=replayed.blame) for x in self.record.failures[start:])
+        blame = replayed.blame
+        if module := module_of(found):
+            blame = replace(blame or Blame(UNKNOWN), module=module)
+        *others, last = (replace(x, blame=blame) for x in self.record.failures[start:])
         self.record.failures[start:] = [*others, last.followed_by(text)]
 
-    def check_with_eagers_draws(self, twin: Twin, index: int, caller: str) -> None:
-        """Checks a second compile that draws eager's random numbers, since Inductor's differ."""
-        if self._has_replayed_draws:
-            return
-        self._has_replayed_draws = True
-        replayed = self._replay(twin).run([twin.arguments])
-        text = "The compiled code draws other random numbers than eager, so what they decide was"
+    def check_second_compile(
+        self, twin: Twin, index: int, caller: str, code: str, why: str, how: str
+    ) -> bool:
+        """Checks the graph once as a case, where a twin cannot. Returns whether that was done."""
+        if self._has_second_compile:
+            return False
+        self._has_second_compile = True
+        replayed = self._run_again(twin, [twin.arguments])
+        text = f"checked once, with its gradients, on a second compile{how}."
         if replayed.problem:
-            text += f" not checked. A second compile would not serve, since {replayed.problem}."
-        else:
-            text += " checked once, with its gradients, on a second compile with fallback_random."
-        self.leave_out("random", text)
-        how = ", compiled again with eager's random numbers"
+            text = f"not checked. A second compile would not serve, since {replayed.problem}."
+        self.leave_out(code, f"{why} {text}")
         for each in replayed.failures:
-            self.record.failures.append(
-                replace(self._introduced(each, index, caller + how), mode=WATCH)
-            )
+            introduced = self._introduced(each, index, f"{caller}, compiled again{how}")
+            self.record.failures.append(replace(introduced, mode=WATCH))
             self.is_wrong |= has_wrong_values(each.findings)
+        return not replayed.problem
 
-    def _replay(self, twin: Twin) -> GraphReplay:
+    def _run_again(
+        self, twin: Twin, calls: Sequence[FrozenArgs], found: Sequence[Failure] = ()
+    ) -> Replayed:
         options = self.state.options
-        return GraphReplay.of(self.traced, twin.call_state, options.reproducers, options.blame)
+        if (need := COPIES_PER_CHECK * twin.loans.nbytes // MIB) > options.memory:
+            return Replayed(problem=f"it needs {need:,} MiB, and the budget is {options.memory:,}")
+        replay = GraphReplay.of(self.traced, twin.call_state, options.reproducers, options.blame)
+        return replay.run(calls, found)
+
+    def count_checked(self, coverage: Coverage, uncopied: int) -> None:
+        record = self.record
+        record.checked += 1
+        record.uncopied = max(record.uncopied, uncopied)
+        record.coverage = Coverage.total([record.coverage, coverage])
+
+    def count_backward(self, coverage: Coverage) -> None:
+        self.record.backward_passes += 1
+        self.record.coverage = Coverage.total([self.record.coverage, coverage])
+
+    def add_copies(self, copies: Iterable[tuple[str, int]]) -> None:
+        for what, size in copies:
+            self.record.copies[what] = max(self.record.copies.get(what, 0), size)
 
     def _introduced(self, failure: Failure, index: int, caller: str) -> Failure:
         where = f"In {self.record.case}, call {index + 1} of its graph{caller}:"

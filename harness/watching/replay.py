@@ -251,4 +251,4 @@ def _describe(arguments: FrozenArgs, has_gradients: bool) -> Any:
             kind = traits.kind if traits else type(value)
             raise CannotFreezeError(f"`{name}` is a {kind.__name__}, which cannot be saved")
     devices = {view.storage: view.device for view in views.values()}
-    return [each.to(devices[at]) for at, each in enumerate(arguments.memory.storages)], described
+    return [arguments.bytes_of(at).to(devices[at]) for at in sorted(devices)], described

@@ -21,6 +21,7 @@ from harness._torch.ops.dispatching import is_tracing
 from harness.checks.expectations.compiles import recompile_reason
 from harness.model.errors import Location, first_line
 from harness.model.modes import WATCH
+from harness.model.report import Coverage
 from harness.model.watch_options import WatchOptions
 from harness.results.graph_record import BREAKS, UNWATCHED, GraphRecord
 from harness.watching.checking import CheckedCall
@@ -120,6 +121,7 @@ class Watcher:
         if graph.record.key not in self.state.used:
             if graph.record.calls:  # A fork has inherited it, and counts for itself.
                 counts: dict[str, Any] = {"calls": 0, "checked": 0, "backward_passes": 0}
+                counts["coverage"] = Coverage()
                 graph.record = replace(graph.record, key=uuid.uuid4().hex, failures=[], **counts)
             self.state.used[graph.record.key] = graph.record
             graph.save()

@@ -18,10 +18,12 @@ from torch.utils.checkpoint import checkpoint
 
 from harness._torch.compiler.capture import graph_break_in, tapping
 from harness._torch.compiler.guards import AllGuards
-from harness._torch.compiler.node_notes import notes_on
+from harness._torch.compiler.input_uses import Use, input_uses
+from harness._torch.compiler.node_notes import notes_on, place_of
 from harness._torch.compiler.settings import CONFIGS
 from harness._torch.isolation import assigned_settings
 from harness._torch.ops.library import is_opaque, overloads_of
+from harness._torch.ops.places import PLACE
 from harness._torch.patches import Patch
 from harness.graphs.notes import Place
 from harness.graphs.placeholders import user_name
@@ -49,6 +51,7 @@ class TracedGraph:
     frame: Frame
     module: GraphModule
     sources: list[str]  # Of the inputs, as guards spell them.
+    uses: list[Use]
     output_places: list[Place | None]
     is_dynamic: bool
     backend: str | _Callable
@@ -124,6 +127,7 @@ def _describe(frame: Frame, given: GraphModule, backend: Any) -> functools.parti
         frame,
         _copy(given),
         [notes.sources.get(each.target, each.target) for each in inputs],
+        input_uses(given),
         [notes.places.get(getattr(each, "name", "")) for each in outputs],
         any(isinstance(each.meta.get("example_value"), torch.SymInt) for each in inputs),
         *_as_given(backend),
@@ -136,7 +140,7 @@ def _copy(module: GraphModule) -> GraphModule:
     graph = torch.fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
     for node in graph.nodes:
-        node.meta = {}  # It would keep the compile's fake tensors alive.
+        node.meta = {PLACE: place_of(node)}  # The rest would keep the compile's fakes alive.
         # Run as it is, that op draws other numbers when it recomputes, which eager does not.
         if getattr(node.target, "__name__", "") == "tag_activation_checkpoint":
             node.target, node.kwargs = checkpoint, {"use_reentrant": False}

@@ -24,9 +24,7 @@ _QUERY = re.compile(r"(.*?)(?:\.(size|stride|storage_offset)\(\)(?:\[(\d+)\])?)?
 def notes_on(module: torch.fx.GraphModule) -> Notes:
     notes = Notes()
     for node in module.graph.nodes:
-        stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
-        path = next((str(each[0]) for each in reversed(stack.values())), "")
-        if place := _place(path, node.stack_trace or ""):
+        if (place := place_of(node)).file:
             notes.places[node.name] = place
         if source := getattr(node.meta.get("grapharg"), "source", None):
             notes.sources[node.target] = _spelled(source)
@@ -41,15 +39,22 @@ def notes_on(module: torch.fx.GraphModule) -> Notes:
     return notes
 
 
+def place_of(node: torch.fx.Node) -> Place:
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+    path = next((str(each[0]) for each in reversed(stack.values())), "")
+    return _place(path, node.stack_trace or "")
+
+
 @functools.lru_cache(maxsize=4096)
-def _place(module: str, stack_trace: str) -> Place | None:
-    """The innermost frame that is not torch's."""
+def _place(module: str, stack_trace: str) -> Place:
+    """The innermost frame that is not torch's, if there is one."""
+    # From `L['self']._modules['layers'][0].mlp` and the like.
+    words = re.findall(r"\w+", re.sub(r"\bgetattr\(|\b[LG]\[|\._modules\b", " ", module))
+    path = ".".join(words[words[:1] == ["self"] :])
     for file, line, code in reversed(_FRAME.findall(stack_trace)):
         if origin_of_file(file).is_under_test:
-            # From `L['self']._modules['layers'][0].mlp` and the like.
-            words = re.findall(r"\w+", re.sub(r"\bgetattr\(|\b[LG]\[|\._modules\b", " ", module))
-            return Place(".".join(words[words[:1] == ["self"] :]), file, int(line), code.strip())
-    return None
+            return Place(path, file, int(line), code.strip())
+    return Place(path, "", 0, "")
 
 
 def _constant(value: object) -> str:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -20,6 +21,9 @@ from harness.model.raising import harness_code, run_hook
 _ALLOCATORS = re.compile("(new_)?empty(_like|_permuted|_strided)?")
 # The higher-order ops that only call the functions which they are given.
 _CONTROL_FLOW = ("cond", "while_loop", "scan", "map_impl", "invoke_subgraph")
+# Those that AOTAutograd puts around the call of a custom op.
+_WRAPPERS = ("auto_functionalized", "auto_functionalized_v2", "with_effects")
+_PLAIN_DISPATCH = vars(torch.Tensor)["__torch_dispatch__"]
 _TRACERS = list(torch._C._TorchDispatchModeKey.__members__.values())
 
 
@@ -31,6 +35,7 @@ class OpFacts:
     is_random: bool = False
     allocates: bool = False  # It returns uninitialised memory.
     mutated: tuple[tuple[int, str], ...] = ()  # Positions and names.
+    defaults: dict[str, Any] = field(default_factory=dict)  # Of each argument, or None.
 
 
 @functools.cache
@@ -39,10 +44,11 @@ def facts_of(op: Op) -> OpFacts:
     return OpFacts(
         op._opname,
         is_kernel,
-        op.is_view or torch.Tag.inplace_view in op.tags,
+        op.is_view or op._opname == "_unsafe_view" or torch.Tag.inplace_view in op.tags,
         is_tagged_random(op),
         not is_kernel and bool(_ALLOCATORS.fullmatch(op._opname)),
         tuple((position, each.name) for position, each in arguments if each.mutated),
+        {each.name: each.default for each in schema_of(op).arguments},
     )
 
 
@@ -56,7 +62,7 @@ class Dispatched:
     kwargs: Kwargs
     run: Callable[[Args, Kwargs], Any]
 
-    @property
+    @functools.cached_property
     def tensors(self) -> list[torch.Tensor]:
         return list(tensors_in([self.args, self.kwargs]))
 
@@ -65,6 +71,24 @@ class Dispatched:
         args, kwargs = self.args, self.kwargs
         values = [args[at] if at < len(args) else kwargs.get(n) for at, n in self.facts.mutated]
         return list(tensors_in(values))
+
+    @property
+    def named(self) -> dict[str, Any]:
+        return self.by_name(self.args, self.kwargs)
+
+    def by_name(self, args: Args, kwargs: Kwargs) -> dict[str, Any]:
+        """Returns all the arguments, defaults included, in the schema's order."""
+        defaults = self.facts.defaults
+        return defaults | dict(zip(defaults, args, strict=False)) | kwargs
+
+    def replacing(self, new: Kwargs, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        """Returns the arguments, with new values for some of those that are given."""
+        if not new:
+            return args, kwargs
+        pairs = zip(self.facts.defaults, args, strict=False)
+        return tuple(new.get(*each) for each in pairs), {
+            n: new.get(n, x) for n, x in kwargs.items()
+        }
 
     def changed(self, change: Callable[[torch.Tensor], torch.Tensor]) -> tuple[Args, Kwargs]:
         """The arguments, with `change` applied to each plain tensor."""
@@ -96,9 +120,25 @@ class EveryOp(TorchDispatchMode):
         self,
         around: Callable[[Dispatched], Any] | None = None,
         fill: Callable[[torch.Tensor], None] | None = None,
+        enters_kernels: bool = True,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._around, self._fill = around, fill
+        self.around, self.fill, self._enters_kernels = around, fill, enters_kernels
+
+    def turn_on(self) -> None:
+        """Turns it on for this thread alone. `with` would also make Dynamo skip all frames."""
+        torch._C._push_on_torch_dispatch_stack(self)
+
+    def turn_off(self) -> None:
+        torch._C._pop_torch_dispatch_stack(None)
+
+    @contextmanager
+    def pushed(self) -> Iterator[None]:
+        self.turn_on()
+        try:
+            yield
+        finally:
+            self.turn_off()
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: Kwargs | None = None
@@ -108,36 +148,41 @@ class EveryOp(TorchDispatchMode):
             return func(*args, **kwargs)
         if not isinstance(func, OpOverload):
             return self._higher_order(func, args, kwargs)
-        if any(each is not torch.Tensor for each in types):
+        if any(each.__torch_dispatch__ is not _PLAIN_DISPATCH for each in types):
             return NotImplemented  # The subclass goes first, and its parts come back here.
-        if torch.is_inference_mode_enabled() and _is_only_composite(func):
-            with self:  # Outside inference mode, autograd has taken these apart already.
+        if _is_only_composite(func):
+            with self.pushed():  # Where autograd is on, it has taken these apart already.
                 # Not `decompose`, whose Python forms copy where eager returns its argument.
                 return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         return self._call(func, facts_of(func), args, kwargs)
 
     def _call(self, op: Any, facts: OpFacts, args: Args, kwargs: Kwargs) -> Any:
         def run(args: Args, kwargs: Kwargs) -> Any:
-            if facts.is_kernel:
-                with self:  # A mode is off while it handles a call, so enter it and step below it.
+            if facts.is_kernel and self._enters_kernels:
+                # A mode is off while it handles a call, so enter it and step below it.
+                with self.pushed():
                     return op.redispatch(kernel_keys(op, args, kwargs), *args, **kwargs)
             result = op(*args, **kwargs)
-            if self._fill and facts.allocates and is_plain(result):
+            if self.fill and facts.allocates and is_plain(result):
                 with harness_code():
-                    self._fill(result)
+                    self.fill(result)
             return result
 
-        if not (around := self._around):
+        if not (around := self.around):
             return run(args, kwargs)
         return run_hook(lambda run: around(Dispatched(op, facts, args, kwargs, run)), run)
 
     def _higher_order(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
         def seen(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            with self:
+            with self.pushed():
                 return function(*args, **kwargs)
 
         if op.name() in _CONTROL_FLOW:
             args = tuple(functools.partial(seen, each) if callable(each) else each for each in args)
+        elif op.name() in _WRAPPERS:
+            return seen(
+                op.py_kernels[torch._C.DispatchKey.CompositeExplicitAutograd], *args, **kwargs
+            )
         elif op.name().startswith("flex_attention"):  # Others may write, and have no schema.
             return self._call(op, OpFacts(op.name()), args, kwargs)
         return op(*args, **kwargs)
@@ -168,3 +213,12 @@ def decomposition_of(op: object) -> Callable[..., Any] | None:
     traced = getattr(op, "py_kernels", {}).get(torch._C.DispatchKey.Autograd)
     found: Callable[..., Any] | None = select_decomp_table().get(op, traced)
     return found
+
+
+def dispatched(op: Op, *args: Any, **kwargs: Any) -> Dispatched:
+    """Returns a call that the harness makes on eager's behalf."""
+    return Dispatched(op, facts_of(op), args, kwargs, lambda args, kwargs: op(*args, **kwargs))
+
+
+def is_compiling() -> bool:
+    return torch._guards.TracingContext.try_get() is not None

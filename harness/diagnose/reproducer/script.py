@@ -18,6 +18,7 @@ from harness._torch.ops.library import Op, is_custom
 from harness.capture.backward import cotangent_seed
 from harness.capture.captured import captured_variables, owner_of
 from harness.checks.side_effects import EFFECT, GENERATOR
+from harness.checks.stretch_findings import STRETCH
 from harness.compare.comparison import FLAG, OUTSIDE_VIEW
 from harness.compare.elements import BIAS
 from harness.compare.snapshot import GRADIENT, Call, Snapshot
@@ -163,6 +164,8 @@ class Script:
             return "'no error'"
         if self.finding.code == GENERATOR:
             return _NEXT_DRAWS[path]
+        if self.finding.code == STRETCH:
+            raise UnportableError("in the results, this fault is lost in the rounding noise")
         if self.finding.code == EFFECT:
             raise UnportableError("no assertion of plain torch shows an op's effect")
         value, view = self._path(source, path), self._left_by(eager).view(path)

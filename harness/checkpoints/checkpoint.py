@@ -1,0 +1,75 @@
+"""`Checkpoint`: one call of a product or a kernel, described alike on both sides."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Hashable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from harness._torch.ops.dispatching import Dispatched
+from harness._torch.ops.library import coordinates
+from harness._torch.ops.products import Addend, in_plain_form, is_product
+from harness._torch.tensors import is_plain
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    key: Hashable  # Equal for calls that give the same result if their operands' values are equal.
+    operands: dict[str, Tensor]  # By argument, or by its element: `caches[1]`.
+    addend: Addend = field(default_factory=Addend)
+    is_kernel: bool = False
+
+    @property
+    def strides(self) -> tuple[tuple[int, ...], ...]:
+        return tuple(map(_strides, self.operands.values()))
+
+
+def is_checkpoint(call: Dispatched) -> bool:
+    """A collective is none: its result is not there when it returns."""
+    return is_product(call) or (call.facts.is_kernel and not coordinates(call.op))
+
+
+def checkpoint_of(call: Dispatched, lent: Container[int]) -> Checkpoint | None:
+    """Describes the call, unless it takes a tensor that is more than its bytes.
+
+    `lent` are the addresses of the storages that both sides use.
+    """
+    is_kernel = call.facts.is_kernel
+    name, named, addend = (str(call.op), call.named, Addend()) if is_kernel else in_plain_form(call)
+    operands: dict[str, Tensor] = {}
+    first: dict[int, str] = {}
+    written = set(map(id, call.written))
+
+    def describe(path: str, value: object) -> Hashable:
+        if isinstance(value, list | tuple):
+            return tuple(describe(f"{path}[{at}]", each) for at, each in enumerate(value))
+        if not isinstance(value, Tensor):
+            return repr(value)
+        operands[path] = value
+        if not (is_kernel and is_plain(value) and value.numel()):
+            return value.is_nested or value.shape, value.dtype, value.device
+        # A kernel may read any of these, rightly or not.
+        address = value.untyped_storage().data_ptr()
+        layout = _strides(value), value.storage_offset(), first.setdefault(address, path)
+        is_shared_cache = id(value) in written and address in lent
+        return value.shape, value.dtype, value.device, layout, is_shared_cache and address
+
+    key = name, *(describe(*each) for each in named.items())
+    if not all(map(is_bytes_alone, operands.values())):
+        return None
+    return Checkpoint(
+        name, key, {n: x for n, x in operands.items() if x.numel()}, addend, is_kernel
+    )
+
+
+def is_bytes_alone(tensor: Tensor) -> bool:
+    return is_plain(tensor) and not (tensor.is_conj() or tensor.is_neg())
+
+
+def _strides(tensor: torch.Tensor) -> tuple[int, ...]:
+    return tuple(
+        step if size > 1 else 0 for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )

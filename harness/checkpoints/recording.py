@@ -1,0 +1,209 @@
+"""`Recording`: the operands and results of each checkpoint that compiled code has called."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Hashable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from harness._torch.ops.dispatching import Dispatched, EveryOp, is_compiling, is_in_backward
+from harness._torch.ops.library import Op
+from harness._torch.pytree import tree_leaves, tree_map
+from harness._torch.tensors import storage_bytes
+from harness.checkpoints.checkpoint import Checkpoint, checkpoint_of, is_bytes_alone, is_checkpoint
+from harness.compare.memory import equal, kept, revived
+from harness.compare.overlap import overlap, span
+from harness.compare.values import bits
+
+
+@dataclass(frozen=True)
+class _Result:
+    """Stands for a tensor in a recorded result."""
+
+    home: str | int  # The operand in whose storage it lies, or which of the call's own storages.
+    dtype: torch.dtype
+    device: torch.device
+    layout: tuple[Any, ...]
+
+
+@dataclass(eq=False)
+class RecordedCall:
+    op: Op
+    checkpoint: Checkpoint  # Its tensors are copies from before the call, unless they are lent.
+    strides: Hashable  # Of the operands, as they were passed.
+    call: int  # Of the case.
+    is_backward: bool
+    written: dict[str, Tensor] = field(default_factory=dict)  # What a kernel left in its operands.
+    result: Any = None
+    storages: list[Tensor] = field(default_factory=list)
+
+    def revive(self, operands: dict[str, Tensor]) -> Any:
+        """Makes the result anew, as a call with these operands would return it."""
+        own: dict[int, torch.UntypedStorage] = {}
+
+        def tensor(each: object) -> object:
+            if not isinstance(each, _Result):
+                return each
+            if isinstance(each.home, str):
+                storage = operands[each.home].untyped_storage()
+            elif (storage := own.get(each.home)) is None:  # type: ignore[assignment]
+                memory = revived(self.storages[each.home], each.device)
+                storage = own[each.home] = memory.untyped_storage()
+            return torch.empty(0, dtype=each.dtype, device=each.device).set_(storage, *each.layout)
+
+        return (
+            tensor(self.result)
+            if isinstance(self.result, _Result)
+            else tree_map(tensor, self.result)
+        )
+
+    def made(self) -> list[Tensor]:
+        """Returns the values that the call has computed."""
+        results = (x for x in tree_leaves(self.result) if isinstance(x, _Result))
+        own = [
+            _viewed(self.storages[each.home], each.dtype, *each.layout)
+            for each in results
+            if isinstance(each.home, int) and all(each.layout[1])
+        ]
+        return [*own, *self.written.values()]
+
+
+class Recording:
+    """Hand `mode` to `call_under` or `graphs_under`. It changes no bit of what is computed."""
+
+    def __init__(
+        self,
+        lent: Collection[int] = (),
+        can_spend: Callable[[int], bool] = lambda nbytes: True,
+        guarded: Callable[[], AbstractContextManager[object]] = nullcontext,
+    ) -> None:
+        """What lies in the `lent` storages is not copied. It stops once it cannot spend.
+
+        Its own work is done under `guarded`, which may keep an exception from the program.
+        """
+        self.lent, self._can_spend, self._guarded = lent, can_spend, guarded
+        self.calls: list[RecordedCall] = []
+        self.call = 0  # Of the case.
+        self.is_on = True
+        self.see_kernel: Callable[[Dispatched, Any], None] = lambda call, result: None
+
+    @property
+    def mode(self) -> EveryOp:
+        return EveryOp(self._record, enters_kernels=False)
+
+    def close(self) -> None:
+        """Frees the copies, which hooks on the call's autograd graph would keep alive."""
+        self.calls, self.is_on = [], False
+        self._can_spend, self.see_kernel = lambda nbytes: False, lambda call, result: None
+
+    def _record(self, call: Dispatched) -> Any:
+        if not is_checkpoint(call) or is_compiling():
+            return call.run(call.args, call.kwargs)
+        finish = None
+        with self._guarded():
+            finish = self._begin(call)
+        result = call.run(call.args, call.kwargs)
+        with self._guarded():
+            if call.facts.is_kernel:
+                self.see_kernel(call, result)
+            if finish:
+                finish(result)
+        return result
+
+    def _begin(self, call: Dispatched) -> Callable[[Any], None] | None:
+        live = checkpoint_of(call, self.lent) if self._can_copy() else None
+        if not live or _overwrites_operand(call, live):
+            return None
+        layouts, addend = _layouts(live), live.addend
+        copy = replace(
+            live,
+            operands={name: self._held(each) for name, each in live.operands.items()},
+            addend=addend
+            if addend.tensor is None
+            else replace(addend, tensor=self._held(addend.tensor)),
+        )
+        recorded = RecordedCall(call.op, copy, live.strides, self.call, is_in_backward())
+
+        def finish(result: Any) -> None:
+            # A kernel may resize an argument, or swap its storage.
+            if layouts == _layouts(live) and self._keep_result(recorded, call, live, result):
+                self.calls.append(recorded)
+
+        return finish
+
+    def _can_copy(self) -> bool:
+        is_captured = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        return self.is_on and not is_captured
+
+    def _is_lent(self, tensor: Tensor) -> bool:
+        return tensor.untyped_storage().data_ptr() in self.lent
+
+    def _held(self, tensor: Tensor) -> Tensor:
+        if self._is_lent(tensor) or not tensor.numel():
+            return tensor.detach()
+        start = int(tensor.storage_offset()) * tensor.element_size()
+        memory = storage_bytes(tensor)[start : start + span(tensor) * tensor.element_size()]
+        if not self._spend(len(memory)):
+            return tensor.new_empty(0)
+        return _viewed(kept(memory), tensor.dtype, 0, tensor.shape, tensor.stride())
+
+    def _spend(self, nbytes: int) -> bool:
+        self.is_on = self.is_on and self._can_spend(nbytes)
+        return self.is_on
+
+    def _keep_result(
+        self, recorded: RecordedCall, call: Dispatched, live: Checkpoint, result: Any
+    ) -> bool:
+        tensors = [each for each in tree_leaves(result) if isinstance(each, Tensor)]
+        if not (self.is_on and all(map(is_bytes_alone, tensors))):
+            return False
+        homes: dict[int, str | int] = {}
+        for name, each in live.operands.items() if live.is_kernel else ():
+            homes.setdefault(each.untyped_storage().data_ptr(), name)
+            if not self._is_lent(each):
+                # A declared write is taken whole, since what it left alone may be uninitialised.
+                is_declared = any(each is other for other in call.written)
+                if is_declared or not equal(bits(each), bits(recorded.checkpoint.operands[name])):
+                    recorded.written[name] = self._held(each)
+
+        def keep(each: object) -> object:
+            if not isinstance(each, Tensor):
+                return each
+            if call.written and not live.is_kernel:
+                each = _compact(each)
+            memory = storage_bytes(each)
+            if memory.data_ptr() not in homes or not len(memory):
+                homes[memory.data_ptr()] = len(recorded.storages)
+                recorded.storages.append(kept(memory) if self._spend(len(memory)) else memory[:0])
+            alive.append(each)
+            layout = each.storage_offset(), each.shape, each.stride()
+            return _Result(homes[memory.data_ptr()], each.dtype, each.device, layout)
+
+        alive: list[Tensor] = []  # So that no address is used twice.
+        recorded.result = keep(result) if isinstance(result, Tensor) else tree_map(keep, result)
+        return self.is_on
+
+
+def _compact(tensor: Tensor) -> Tensor:
+    """Returns the result as the op makes it when it is given no `out=`."""
+    is_plain = tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
+    return tensor if is_plain else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _viewed(memory: Tensor, dtype: torch.dtype, offset: Any, shape: Any, strides: Any) -> Tensor:
+    usable = len(memory) - len(memory) % dtype.itemsize
+    return memory[:usable].view(dtype).as_strided(shape, strides, offset)
+
+
+def _layouts(checkpoint: Checkpoint) -> list[object]:
+    return [(x.data_ptr(), x.shape, x.stride()) for x in checkpoint.operands.values()]
+
+
+def _overwrites_operand(call: Dispatched, checkpoint: Checkpoint) -> bool:
+    """Returns whether a product's result may be wrong though its operands are right."""
+    operands = checkpoint.operands.values()
+    return not checkpoint.is_kernel and any(overlap(x, y) for x in call.written for y in operands)

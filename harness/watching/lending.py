@@ -1,0 +1,155 @@
+"""Spares a twin the copies of large arguments, and keeps it from writing to the program's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from harness._torch.compiler.input_uses import Use
+from harness._torch.ops.dispatching import Dispatched
+from harness._torch.ops.indexing import within_domain, written_offsets
+from harness._torch.ops.interception import Args, Kwargs
+from harness._torch.tensors import storage_bytes
+from harness.checkpoints.matching import sample
+from harness.compare.leaves import address
+from harness.compare.snapshot import whole_elements
+from harness.compare.values import bits
+from harness.watching.bounds import CannotCheckError
+from harness.watching.graph_values import plain_tensors_in
+
+# Copies show a stray write, so the smallest arguments are copied, up to this many bytes in all.
+_COPIED = 1 << 24
+# And each that is this small, since an op may write such a one behind its schema: running means.
+_ALWAYS_COPIED = 1 << 16
+WRITTEN = " (the elements that eager writes)"
+
+
+class Loans:
+    """The large storages of one call's arguments.
+
+    One that is only read, or that only kernels write, is the program's own. One that generated
+    code writes is copied once. The twins work on that copy, and their writes are taken back.
+    """
+
+    def __init__(
+        self, named: Mapping[str, object], uses: dict[str, Use], spend: Callable[[int, int], None]
+    ) -> None:
+        """`uses` is the graph's, by argument. A twin that finds one to be wrong corrects it."""
+        self._uses, self._spend = uses, spend
+        self._tensors: dict[int, Tensor] = {}  # The program's, by address.
+        self._names: dict[int, list[str]] = {}
+        for name, value in named.items():
+            for each in plain_tensors_in({name: value}):
+                self._tensors.setdefault(address(each), each.detach())
+                self._names.setdefault(address(each), []).append(name)
+        self.storages: dict[int, torch.UntypedStorage] = {}  # The twin's, by the program's address.
+        self._copies: dict[int, int] = {}  # The program's address, by that of the copy.
+        copied = 0
+        for size, at in sorted(
+            (x.untyped_storage().nbytes(), at) for at, x in self._tensors.items()
+        ):
+            use = max(uses[name] for name in self._names[at])
+            if size <= _ALWAYS_COPIED or copied + size <= _COPIED or use is Use.ANY:
+                copied += size
+                spend(size, 0)
+            elif use is Use.CODE_WRITES:
+                spend(0, size)
+                self.storages[at] = copy = self._tensors[at].untyped_storage().clone()
+                self._copies[copy.data_ptr()] = at
+            else:
+                self.storages[at] = self._tensors[at].untyped_storage()
+        self.shared = self.storages.keys() - self._copies.values()
+        self.addresses = self.storages.keys() | self._copies.keys()
+        self.nbytes = sum(each.nbytes() for each in self.storages.values())
+        self._read: set[int] = set()
+        self._undo: list[tuple[int, Tensor, Tensor, Tensor]] = []
+        self._written: dict[int, Tensor] = {}  # Offsets, by the copy's address.
+        self._marks: list[Tensor] = []
+
+    def guard(self, call: Dispatched) -> Dispatched:
+        """Returns the call, such that to make it cannot change the program's memory."""
+        if not self.addresses or call.facts.is_view:
+            return call
+        for each in call.written:
+            if (at := address(each)) in self._copies:
+                args, kwargs = within_domain(call, call.args, call.kwargs)
+                offsets = written_offsets(replace(call, args=args, kwargs=kwargs), each)
+                memory = bits(whole_elements(storage_bytes(each), each.dtype))
+                self._undo.append((at, memory, offsets, memory[offsets]))
+            elif at in self._read:
+                self._give_up(at)
+        if not (shared := self.shared & set(map(address, call.tensors))):
+            return call
+
+        def run(args: Args, kwargs: Kwargs) -> Any:
+            self._read |= shared
+            for at in shared & set(map(address, call.written)):
+                self._give_up(at)
+            if call.facts.is_kernel:  # It may write more than it says.
+                args, kwargs = self._on_copies(replace(call, args=args, kwargs=kwargs))
+            return call.run(args, kwargs)
+
+        return replace(call, run=run)
+
+    def _on_copies(self, call: Dispatched) -> tuple[Args, Kwargs]:
+        used = self.shared & set(map(address, call.tensors))
+        self._spend(0, size := sum(self.storages[at].nbytes() for at in used))
+        self._spend(0, -size)
+        copies = {at: self.storages[at].clone() for at in used}
+
+        def moved(each: Tensor) -> Tensor:
+            if (storage := copies.get(address(each))) is None:
+                return each
+            return each.new_empty(0).set_(storage, each.storage_offset(), each.shape, each.stride())
+
+        return call.changed(moved)
+
+    def _give_up(self, at: int) -> None:
+        self._uses |= dict.fromkeys(self._names[at], Use.ANY)
+        why = f"`{self._names[at][0]}` had to be copied before it. It is for the next call"
+        raise CannotCheckError("twin", why)
+
+    @contextmanager
+    def taking_back_writes(self) -> Iterator[None]:
+        self._read.clear()
+        try:
+            yield
+        finally:
+            while self._undo:
+                _, memory, offsets, values = self._undo.pop()
+                memory[offsets] = values
+
+    def note_writes(self) -> None:
+        """Takes the elements that this run has written for those that are compared."""
+        for copy, at in self._copies.items():
+            width = self._tensors[at].element_size()
+            writes = [(x.element_size(), offsets) for of, x, offsets, _ in self._undo if of == copy]
+            if any(size != width for size, _ in writes):
+                self._give_up(at)
+            if writes:
+                self._written[copy] = torch.cat([offsets for _, offsets in writes]).unique()
+
+    def written(self, of_twin: bool) -> dict[str, Tensor]:
+        """Returns those elements as they are now, in the twin's copy or in the program."""
+        found = {}
+        for copy, offsets in self._written.items():
+            own = self._tensors[at := self._copies[copy]]
+            memory = own.new_empty(0).set_(self.storages[at] if of_twin else own.untyped_storage())
+            found[self._names[at][0] + WRITTEN] = bits(memory)[offsets].view(own.dtype)
+        return found
+
+    def remember(self) -> None:
+        self._marks = self._samples()
+
+    def have_changed(self) -> bool:
+        """Returns whether the program has freed or updated a weight since `remember`."""
+        return not all(map(torch.equal, self._marks, self._samples()))
+
+    def _samples(self) -> list[Tensor]:
+        memories = (storage_bytes(self._tensors[at]) for at in self.shared)
+        return [sample(each) if len(each) else each.double().cpu() for each in memories]
