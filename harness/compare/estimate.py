@@ -79,7 +79,8 @@ class Estimator:
             return call.run(call.args, call.kwargs)
         carried: list[Tensor | None] = []
         behind_schema: list[tuple[Tensor, Tensor]] = []
-        if not (call.facts.is_kernel or call.facts.is_random or call.facts.name.startswith("_for")):
+        is_opaque = call.facts.is_kernel or call.facts.is_random or call.facts.name.startswith("_for")
+        if not is_opaque and any(each.dtype in _ESTIMATED for each in call.tensors):
             with suppress(UserCodeError):  # The op may refuse the values or the dtype of a rule.
                 carried = self._carry(call, rounding, noises, behind_schema)
         for each in written:  # Its values are about to be lost.
@@ -235,8 +236,9 @@ def _of_sum(call: Dispatched, noises: _Noises) -> list[Tensor | None]:
         own = each.abs().float().mul_(step)
         return (own.hypot_(noises[id(each)]) if id(each) in noises else own).double().square_()
 
-    first, (total, *_) = call.tensors[0], _on(call, squared)
-    assert total is not None
+    first, (total, *_) = call.tensors[0], [*_on(call, squared), None]
+    if total is None or not total.is_floating_point():
+        return []
     terms = first.numel() // total.numel()
     noise = (total / terms if plain_name(call) == "mean" else total).sqrt_().float()
     if terms > 1 and plain_name(call) in ("sum", "mean") and first.dtype == torch.float32:
