@@ -147,10 +147,10 @@ def _listed(items: Sequence[str]) -> str:
     return ", ".join(items[:_PATHS]) + rest
 
 
-def _depths(trace: Trace, wrong: WrongStretch | None) -> list[Depth]:
+def _depths(trace: Trace, wrong: WrongStretch | None) -> tuple[Depth, ...]:
     """Returns the distance at each checkpoint of the call that is wrong."""
     call = wrong.meeting.call.call if wrong else 0
-    return [
+    return tuple(
         Depth(
             _module([trace.steps[each] for each in steps]),
             min(meeting.closeness.distance, 1e9),
@@ -160,4 +160,4 @@ def _depths(trace: Trace, wrong: WrongStretch | None) -> list[Depth]:
         for meeting, steps in trace.stretches()
         if steps and meeting.call.call == call
         if meeting.closeness.noise or not meeting.closeness.agrees
-    ]
+    )

@@ -79,7 +79,9 @@ class Estimator:
             return call.run(call.args, call.kwargs)
         carried: list[Tensor | None] = []
         behind_schema: list[tuple[Tensor, Tensor]] = []
-        is_opaque = call.facts.is_kernel or call.facts.is_random or call.facts.name.startswith("_for")
+        is_opaque = (
+            call.facts.is_kernel or call.facts.is_random or call.facts.name.startswith("_for")
+        )
         if not is_opaque and any(each.dtype in _ESTIMATED for each in call.tensors):
             with suppress(UserCodeError):  # The op may refuse the values or the dtype of a rule.
                 carried = self._carry(call, rounding, noises, behind_schema)

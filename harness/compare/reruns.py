@@ -15,6 +15,7 @@ from harness.compare.nudging import Nudging
 from harness.compare.snapshot import Call, View
 from harness.compare.values import differing
 from harness.model.consensus import ALONE, Consensus
+from harness.model.errors import first_line
 from harness.model.raising import UserCodeError
 
 _PLAIN, _IDLE = -1, -2  # The numbers of the reruns with no nudge.
@@ -82,7 +83,7 @@ class Reruns:
         try:
             calls = self.rerun(EveryOp(nudging, fill_with_zeros))
         except UserCodeError as error:  # A nudged matrix may be singular, for one.
-            problem = str(error)
+            problem = first_line(error.error)
         has_rounded = nudging and self.consensus.any(nudging.has_rounded)
         for index, noise in enumerate(self._noises(faithful)):
             if number == _IDLE:

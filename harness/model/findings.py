@@ -73,7 +73,7 @@ class Finding:
     writes: Writes | None = None
     ranks: Sequence[int] = ()  # Those that show it. The details are the first one's.
     module: str = ""  # The path of the one in which values first go wrong.
-    depths: Sequence[Depth] = ()
+    depths: tuple[Depth, ...] = ()
 
     def __str__(self) -> str:
         remedy = [f"remedy: {self.remedy}"] if self.remedy else []
@@ -137,7 +137,7 @@ class Failure:
             Finding(
                 **each
                 | {"writes": each["writes"] and Writes(**each["writes"])}
-                | {"depths": [Depth(**x) for x in each["depths"]]}
+                | {"depths": tuple(Depth(**x) for x in each["depths"])}
             )
             for each in data["findings"]
         ]

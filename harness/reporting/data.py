@@ -8,7 +8,6 @@ from harness.graphs.diff.changes import GraphChange
 from harness.graphs.diff.places import place_lines
 from harness.graphs.notes import Place
 from harness.model.findings import Failure, Finding
-from harness.model.report import Coverage
 from harness.model.unchecked import count_by_cause
 from harness.reporting.causes import group_cells
 from harness.reporting.groups import Member
@@ -63,7 +62,7 @@ def report_data(cells: Sequence[Record], is_update: bool, status: int) -> dict[s
                 ],
                 "diffs": [diffs[change] for change in cell.changes],
                 "writes": _writes(cell.findings),
-                "checkpoints": Coverage(*cell.coverage)._asdict(),
+                "checkpoints": cell.coverage._asdict(),
                 "depths": [
                     asdict(x) for x in next((y.depths for y in cell.findings if y.depths), ())
                 ],

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -55,7 +55,7 @@ class Record:
     ran_on: str = ""  # The device's own name. Empty until the cell has been judged.
     triton: str = ""
     served_by: str = ""  # The mode whose compile it has.
-    coverage: Sequence[int] = Coverage()
+    coverage: Coverage = field(default_factory=Coverage)
     torch: str = ""
     rerun: str = ""
     changes: list[GraphChange] = field(default_factory=list)  # In an update, those accepted.
@@ -101,6 +101,7 @@ class Record:
         record.failures = list(map(Failure.from_dict, data["failures"]))
         record.torch_faults = list(map(Failure.from_dict, data["torch_faults"]))
         record.unchecked = [Unchecked(each["code"], each["sentence"]) for each in data["unchecked"]]
+        record.coverage = Coverage(*data["coverage"])
         record.changes = list(map(GraphChange.from_dict, data["changes"]))
         if update := data["update"]:
             slot, mode = slot_from_wire(update["slot"], root), Mode.parse(record.mode)
