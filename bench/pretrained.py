@@ -2,8 +2,8 @@
 
     python pretrained.py [--faults N] [--sizes] [MODEL:DTYPE[:train] ...]
 
-It needs `transformers`, and downloads the models. Each norm and activation is followed by a gain
-of ones. A fault is the compiled code reading another gain, so one compile serves all places.
+It needs `transformers`, and downloads the models. For faults, each norm and activation is followed
+by a gain of ones. A fault is the compiled code reading another gain, so one compile serves all.
 """
 
 import argparse
@@ -101,7 +101,7 @@ def layer_of(path):
 
 
 class Bench:
-    def __init__(self, run, folder):
+    def __init__(self, run, folder, has_faults=False):
         kind, self.dtype, *self.trains = run.split(":")
         loader, name = MODELS[kind]
         dtype = getattr(torch, self.dtype)
@@ -112,7 +112,8 @@ class Bench:
             if isinstance(each, torch.nn.Dropout):
                 each.p = 0.0
         self.inputs = inputs_of(kind, name, dtype)
-        self.gains, self.live = add_gains(model, self.inputs, 1 if kind == "resnet" else -1)
+        if has_faults:
+            self.gains, self.live = add_gains(model, self.inputs, 1 if kind == "resnet" else -1)
         self.misread, self.folder = {}, folder
         self.compiled = torch.compile(lambda given: model(**given)[0], backend=self.backend)
 
@@ -199,7 +200,7 @@ if __name__ == "__main__":
             watch = Watch(WatchOptions(scratch, scratch, calls=None, blame=False), False)
             torch.compiler.reset()
             watch.begin()
-            bench = Bench(each, Path(scratch))
+            bench = Bench(each, Path(scratch), options.faults or options.sizes)
             bench.sound()
             bench.faults(options.faults, random.Random(f"{each} {options.seed}"))
             if options.sizes:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from harness._torch.isolation import generator_states
-from harness._torch.ops.dispatching import Dispatched, is_in_backward
+from harness._torch.ops.dispatching import Dispatched, is_in_backward, tensors_in
 from harness._torch.ops.places import Places
 from harness._torch.ops.products import is_always_contiguous
 from harness._torch.ops.rounding import Rounding, rounding_of
@@ -52,6 +52,8 @@ class Explorer(Replayer):
         self._makers: weakref.WeakKeyDictionary[torch.UntypedStorage, int]
         self._makers = weakref.WeakKeyDictionary()
         self._allocations: set[int] = set()
+        self._selections: set[int] = set()
+        self._fresh: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # No argument's.
         self._latest: dict[object, Meeting] = {}  # By eager's value.
         self._parents: list[Tensor] | None = None  # Of a step whose result is recorded.
         self._has_drawn = self._is_all_drawn = False
@@ -95,8 +97,18 @@ class Explorer(Replayer):
             assert recorded
             theirs = recorded.checkpoint.operands[name]
             if not (name in skipped or is_same_memory(operand, theirs)):
-                self._meet((self._step, name), operand, recorded, theirs, self._maker(operand))
+                spot, maker = (self._step, name), self._maker(operand)
+                meeting = self._meet(spot, operand, recorded, theirs, maker)
+                if self.plan.kinks is not None and meeting and self._is_kink(meeting, operand):
+                    self.plan.kinks.add(spot)
+                    self._estimator.rounded(operand)
         return recorded
+
+    def _is_kink(self, meeting: Meeting, operand: Tensor) -> bool:
+        storage = operand.untyped_storage()
+        is_whole = operand.nbytes == storage.nbytes() and storage in self._fresh
+        is_saved = operand.requires_grad and meeting.maker in self._selections
+        return is_whole and is_saved and meeting.closeness.agrees
 
     def _is_unwritten(self, tensor: Tensor) -> bool:
         """Returns whether it is as `torch.empty` made it. The dispatcher may not see a write."""
@@ -139,7 +151,11 @@ class Explorer(Replayer):
             self.trace.checkpoints.append(step)
             if call.facts.is_kernel:
                 self.trace.kernels.append((call.op, self.plan.calls.get(step)))
-        computes = rounding_of(call) not in (Rounding.MOVES, Rounding.CASTS) and not is_taken
+        if (rounding := rounding_of(call)) is Rounding.SELECTS:
+            self._selections.add(step)
+        if not (call.written or call.facts.is_kernel):
+            self._fresh.update(each.untyped_storage() for each in tensors_in(result))
+        computes = rounding not in (Rounding.MOVES, Rounding.CASTS) and not is_taken
         parents = tuple(each for each in makers if each is not None)
         name = display_op_name(call.op.name())
         steps.append(Step(name, self._places.here(), parents, computes, is_drawn, is_in_backward()))

@@ -1,7 +1,7 @@
 """Finds what in a recording stands for each of eager's calls, and for some of its values."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from harness.checkpoints.checkpoint import Checkpoint
 from harness.checkpoints.recording import RecordedCall
 from harness.checkpoints.trace import Spot
-from harness.compare.constants import ELEMENTS_FOR_BIAS, SAME_VALUE, SAMPLES
+from harness.compare.constants import ELEMENTS_FOR_BIAS, SAME_CALL, SAME_VALUE, SAMPLES
 from harness.compare.values import bits, flat, has_arithmetic, is_inexact
 
 _HUGE = 1e30  # Stands for an infinity or NaN in a sample.
@@ -54,8 +54,11 @@ def _gaps(own: Tensor, others: Tensor) -> Tensor:
 
 
 class Matcher:
-    def __init__(self, calls: Sequence[RecordedCall]) -> None:
-        self.unused = dict.fromkeys(calls)
+    def __init__(self, calls: Sequence[RecordedCall], scarce: Collection[Hashable] = ()) -> None:
+        """`scarce` are the keys of the kernel calls that eager makes more often."""
+        self.unused, self._scarce = dict.fromkeys(calls), scarce
+        self._missed: set[Hashable] = set()
+        self._far: set[Hashable] = set()
         self._alike: dict[Hashable, list[RecordedCall]] = {}
         self._samples: dict[Hashable, Tensor] = {}
         self._by_weight: dict[Hashable, list[RecordedCall]] = {}
@@ -73,15 +76,24 @@ class Matcher:
         An operand that `is_given`, such as a weight, was not computed. The `skipped` ones are
         uninitialised.
         """
-        found = self._only_user(own) or self._nearest(own, is_given, skipped)
+        found = None if own.key in self._scarce else self._only_user(own)
+        found = found or self._nearest(own, is_given, skipped)
         if found:
             self.unused.pop(found, None)
+        elif own.is_kernel:
+            self._missed.add(own.key)
         return found
+
+    @property
+    def mistaken(self) -> set[Hashable]:
+        """Returns the keys for which a call that was dropped may have taken another's place."""
+        return self._missed & self._far
 
     def _only_user(self, own: Checkpoint) -> RecordedCall | None:
         for name, each in own.operands.items():
             users = self._by_weight.get((own.key, name, each.data_ptr(), each.stride()), ())
             if len(users) == 1 and users[0] in self.unused:
+                self._far.add(own.key)  # For all that is known.
                 return users[0]
         return None
 
@@ -101,15 +113,20 @@ class Matcher:
         mine = torch.stack([sample(own.operands[name]) for name in names])
         gaps = _gaps(mine, self._samples[own.key][:, columns]).tolist()
         given = [is_given(own.operands[name]) for name in names]
-        # With one operand, or in a kernel, nothing else can say that the call is this one.
-        needs_near = not own.is_kernel
-        scores = {
-            call: sum(row) + _USED * (call not in self.unused)
-            for call, row, is_free in zip(alike, gaps, free, strict=True)
-            if is_free and (min(row) < SAME_VALUE or not needs_near)
-            if own.is_kernel or all(x < SAME_VALUE for x, y in zip(row, given, strict=True) if y)
-        }
-        return min(scores, key=scores.__getitem__, default=None)
+        rows = {call: row for call, row, ok in zip(alike, gaps, free, strict=True) if ok}
+        if not own.is_kernel:
+            rows = {call: row for call, row in rows.items() if _is_same_product(row, given)}
+        elif own.key in self._scarce:
+            rows = {call: row for call, row in rows.items() if max(row) < SAME_CALL}
+        found = min(rows, key=lambda x: sum(rows[x]) + _USED * (x not in self.unused), default=None)
+        if found and max(rows[found]) >= SAME_CALL:
+            self._far.add(own.key)
+        return found
+
+
+def _is_same_product(gaps: Sequence[float], are_given: Sequence[bool]) -> bool:
+    weights = (gap for gap, is_given in zip(gaps, are_given, strict=True) if is_given)
+    return min(gaps) < SAME_VALUE and all(each < SAME_VALUE for each in weights)
 
 
 @dataclass(frozen=True, eq=False)

@@ -31,6 +31,9 @@ class Plan:
     runs_kernels: bool  # For what they do besides their results, which are still the recorded ones.
     calls: dict[int, RecordedCall] = field(default_factory=dict)
     values: dict[Spot, FusedValue] = field(default_factory=dict)
+    # Results of ReLU and its kin that agree. Eager keeps the recorded ones for its backward pass,
+    # where one that rounds to the other side of zero would change a gradient wholly. None: never.
+    kinks: set[Spot] | None = field(default_factory=set)
 
     def without(self, spots: Collection[Spot]) -> Plan:
         steps = {step for step, which in spots if isinstance(which, str)}
@@ -103,6 +106,8 @@ class Replayer:
             self._keep((self._step, name), operand)
             if (share := self._mixed.get((self._step, name))) is not None:
                 twins[id(operand)] = _mixture(operand, recorded.checkpoint.operands[name], share)
+            elif (self._step, name) in (self.plan.kinks or ()):
+                overwrite(operand, recorded.checkpoint.operands[name])
         if not twins:
             return self._take(call, own, recorded)
         for each in call.written:

@@ -63,8 +63,12 @@ def _judged(ends: Outcome, cell: Cell, stretches: Stretches) -> Outcome:
         return replace(ends, findings=found, unchecked=others)
     if not anyone(replayed.trace.taken or replayed.trace.fused):
         return ends
-    last = judge(replayed, Recorded(stretches.compiled), policy_of(cell.runner))
+    compiled, policy = Recorded(stretches.compiled), policy_of(cell.runner)
+    last = judge(replayed, compiled, policy)
     found = [each for each in last.findings if each.code in (VALUES, BIAS)]
+    if anyone(found):  # Compiled code need not have used those results, or all of them.
+        last = judge(stretches.with_last_checkpoints_run(), compiled, policy)
+        found = [x for x in found if any(x.subject == y.subject for y in last.findings)]
     gaps = [*stretches.unchecked, *(each for each in last.unchecked if each.code == "noise")]
     found = located(found, None, replayed.trace, replayed.calls)
     return replace(ends, findings=found, unchecked=[*others, *gaps])

@@ -55,6 +55,9 @@ class Stretches:
         """Runs eager against the recording. Raises UserCodeError."""
         matcher = Matcher(self.recording.calls)
         self._explore(Plan(self.recording, self.runs_kernels), matcher)
+        if self.eager.consensus.any(matcher.mistaken):
+            matcher = Matcher(self.recording.calls, matcher.mistaken)
+            self._explore(Plan(self.recording, self.runs_kernels), matcher)
         plan, trace = self.replayed.plan, self.replayed.trace
         # A product that the backward pass computes again has no other counterpart.
         has_gaps = trace.taken != trace.checkpoints
@@ -69,6 +72,7 @@ class Stretches:
     def _explore(
         self, plan: Plan, matcher: Matcher | None = None, pairer: Pairer | None = None
     ) -> None:
+        plan = replace(plan, kinks=None if plan.kinks is None else set())
         self.explorer = Explorer(plan, self.eager.places(), matcher, pairer)
         calls = self.eager.explore(self.explorer)
         self.replayed = Replayed(self.eager, plan, calls, self.explorer.trace)
@@ -77,6 +81,11 @@ class Stretches:
         """Fills in `wrong`, or leaves `replayed` under a plan whose every value agrees."""
         consensus = self.eager.consensus
         while consensus.any(wrong := self._first_wrong()):
+            plan = self.replayed.plan
+            if consensus.any(wrong and wrong.meeting.call.is_backward and plan.kinks):
+                # Compiled code may have computed them again, with other rounding.
+                self._explore(replace(plan, kinks=None))
+                continue
             group = self._group(wrong.meeting) if wrong else []
             is_excused = self._is_excused(group)
             if consensus.any(wrong and not is_excused):
@@ -185,6 +194,12 @@ class Stretches:
             for index, each in enumerate(passes_of(self.replayed.calls))
             for path in each.after.leaves
         ]
+
+    def with_last_checkpoints_run(self) -> Replayed:
+        """Returns a replay in which eager makes the calls whose results go straight to the ends."""
+        trace = self.replayed.trace
+        plan = self.replayed.plan.without([(step, "") for step in trace.ancestors(trace.ends)])
+        return Replayed(self.eager, plan, self.eager.explore(Replayer(plan)), trace)
 
     def on_its_own(self) -> Sequence[Call]:
         """Runs eager with its own products. Of the recording it takes only the kernels."""

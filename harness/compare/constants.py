@@ -49,6 +49,8 @@ SPREAD_OF_ESTIMATES = 0.6
 SAMPLES = 64  # Of a tensor, to tell which recorded one it is.
 # Unrelated values are about 1.4 apart, and a lost one is 1. Nearer than this, they are one value.
 SAME_VALUE = 0.5
+# Rounding alone keeps two samples nearer than this, in fp8 too, where few elements flip.
+SAME_CALL = 0.05
 # A difference is harmless if its effect is this much less than that of a random half of it.
 HARMLESS = 4
 

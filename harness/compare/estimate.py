@@ -19,6 +19,7 @@ from harness._torch.ops.interception import Args, Kwargs
 from harness._torch.ops.library import schema_of
 from harness._torch.ops.rounding import Rounding, is_pointwise, plain_name, rounding_of
 from harness.compare.constants import growth, step_of
+from harness.compare.nudges import is_whole
 from harness.compare.overlap import repeats
 from harness.model.raising import UserCodeError, users_code
 
@@ -142,11 +143,15 @@ class Estimator:
     ) -> list[Tensor | None]:
         """Takes the op apart as Inductor does. Its schema may not say all that it writes."""
         copies: dict[int, Tensor] = {}
+        # Eager's kernel may round the mean, or scale first, so even an exact operand counts.
+        rounds_operands = rounding_of(call) is Rounding.SUMS
         with EveryOp(self).pushed():
             if call.written or not is_pointwise(call.op):
                 copies = {id(each): each.clone() for each in call.tensors}
             args, kwargs = call.changed(lambda each: copies.get(id(each), each))
             for copy in copies.values():
+                if rounds_operands and self.of(copy) is None and _is_rough(copy):
+                    self.rounded(copy)
                 self._written.discard(copy.untyped_storage())
             result = _try(parts, args, kwargs)
         for each in call.tensors if copies and not call.written else ():
@@ -164,8 +169,8 @@ class Estimator:
         storage, noise = tensor.untyped_storage(), noise.float().nan_to_num(0, 0, 0)
         self._written.add(storage)
         known, elements = self._known.get(storage), _elements(tensor)
-        is_whole = elements == tensor.numel() and not repeats(tensor)
-        if is_whole and (noise.shape, noise.stride()) == (tensor.shape, tensor.stride()):
+        is_all = elements == tensor.numel() and not repeats(tensor)
+        if is_all and (noise.shape, noise.stride()) == (tensor.shape, tensor.stride()):
             self._known[storage] = _OfStorage(
                 tensor.element_size(), noise.as_strided([elements], [1])
             )
@@ -186,6 +191,10 @@ def _try(function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
 
 def one_rounding(tensor: Tensor) -> Tensor:
     return tensor.detach().abs().float().mul_(step_of(tensor.dtype))
+
+
+def _is_rough(tensor: Tensor) -> bool:
+    return tensor.dtype in _ESTIMATED and not is_whole(tensor, tensor.dtype)
 
 
 def _elements(tensor: Tensor) -> int:
@@ -264,17 +273,19 @@ def _by_differences(call: Dispatched, noises: _Noises, both_ways: bool) -> list[
     dtype, written = torch.float32 if is_half else torch.float64, set(map(id, call.written))
     wide = {id(x): x.to(dtype) if x.is_floating_point() else x for x in call.tensors}
 
-    def result(values: dict[int, Tensor]) -> Tensor:
+    def result(values: dict[int, Tensor]) -> Any:
         values = values | {key: values[key].clone() for key in written}
         args, kwargs = call.changed(lambda each: values.get(id(each), each))
-        return next(tensors_in(_try(call.op, args, kwargs)))
+        return next(tensors_in(_try(call.op, args, kwargs)), None)
 
     plain, total = result(wide), None
-    if not plain.is_floating_point():
+    if plain is None or not plain.is_floating_point():
         return []
     for key, noise in noises.items():
-        gap = result(wide | {key: wide[key] + noise}).sub_(plain).abs_()
-        if both_ways:
-            gap = gap.maximum(result(wide | {key: wide[key] - noise}).sub_(plain).abs_())
+        shifts = (noise, -noise) if both_ways else (noise,)
+        moved = [result(wide | {key: wide[key] + each}) for each in shifts]
+        if any(each is None or each.shape != plain.shape for each in moved):  # As of `unique`.
+            return []
+        gap = functools.reduce(torch.maximum, (each.sub_(plain).abs_() for each in moved))
         total = gap if total is None else total.hypot_(gap)
     return [total]

@@ -229,13 +229,8 @@ class TwinBounds:
             self._imports += 1 if event == "call" else -1  # What an import does must stay done.
         if self._imports:
             return
+        refuse_output(frame, event, called)
         origin = origin_of_file(code.co_filename)
-        if (
-            event == "c_call"
-            and _is_output(called)
-            and origin not in (Origin.TORCH, Origin.HARNESS)
-        ):
-            raise CannotCheckError("unsafe", "a kernel prints, or writes to a file or a socket")
         is_graph = code.co_filename.startswith("<eval_with_key")
         if event == "call" and origin.is_under_test and not (is_graph or code in self._entered):
             self._entered.add(code)
@@ -276,6 +271,13 @@ def refuse_effects(call: Dispatched) -> None:
         raise CannotCheckError("unsafe", f"it calls {name}, which other ranks would not repeat")
     if call.facts.name == "_print" or (call.facts.is_kernel and has_registered_effect(call.op)):
         raise CannotCheckError("unsafe", f"it calls {name}, which has an ordered effect")
+
+
+def refuse_output(frame: types.FrameType, event: str, called: Any) -> None:
+    """A profile function, which stops a kernel just before it prints or writes."""
+    is_output = event == "c_call" and _is_output(called)
+    if is_output and origin_of_file(frame.f_code.co_filename) not in (Origin.TORCH, Origin.HARNESS):
+        raise CannotCheckError("unsafe", "a kernel prints, or writes to a file or a socket")
 
 
 def _is_output(function: Any) -> bool:

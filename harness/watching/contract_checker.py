@@ -7,6 +7,7 @@ import torch
 
 from harness._torch.ops.dispatching import Dispatched
 from harness._torch.ops.library import Op, coordinates, has_registered_effect
+from harness.capture.following import profiling
 from harness.capture.frozen_call import FrozenCall
 from harness.capture.op_calls import Detail, OpCalls
 from harness.checkpoints.replaying import run_as_it_is
@@ -15,7 +16,7 @@ from harness.checks.contracts.examining import examine
 from harness.execute.trials import Trial, run_trial, run_trials
 from harness.model.outcome import Outcome
 from harness.model.raising import UserCodeError, users_code
-from harness.watching.bounds import CannotCheckError, TwinBounds
+from harness.watching.bounds import CannotCheckError, TwinBounds, refuse_output
 
 _LARGEST_CALL = 1 << 28  # Bytes. Its arguments are copied several times over.
 _LARGEST_EXAMPLE = 1 << 24
@@ -80,8 +81,16 @@ def _is_pure(call: FrozenCall) -> Outcome[bool]:
 
 
 def _examine(call: FrozenCall) -> Outcome:
+    """An effect on the world outside would happen from another process too."""
+    if has_registered_effect(call.overload):
+        return Outcome.not_checked("it has an ordered effect")
+    args, kwargs = call.bind(call.tensors())
     try:
         with torch.compiler.set_stance("force_eager"):
+            with profiling(refuse_output), users_code():
+                call.op(*args, **kwargs)
             return Outcome(examine(call))
+    except CannotCheckError as error:
+        return Outcome.not_checked(str(error))
     except UserCodeError as error:
         return Outcome.refused(error)

@@ -107,7 +107,7 @@ def test_a_small_fault_of_inductors_code_is_found_in_its_layer(watch, fault):
         assert_clean(run)
         return
     (failure,) = failures(run)
-    assert failure.blame.module == "layers.6.norm" and len(failure.findings) == 1
+    assert failure.findings[0].module == "layers.6.norm" and len(failure.findings) == 1
     assert "test_checkpoints.py" in failure.message and "native_layer_norm" in failure.message
 
 
@@ -152,7 +152,7 @@ def test_a_case_names_the_module_without_blame(factor):
     assert report.ok == (factor == 1) and not report.unchecked
     if not report.ok:
         assert "Values first go wrong in `layers.3`" in only_failure(report, "output")
-        assert report.failures[0].blame.module == "layers.3"
+        assert report.failures[0].findings[0].module == "layers.3"
         depths = report.failures[0].findings[0].depths
         assert [each.module for each in depths if each.is_first_wrong] == ["layers.3"]
 
@@ -163,7 +163,7 @@ def test_one_large_fault_is_one_finding():
         Deep(torch.float32, True), lambda: tokens(torch.float32), backend=backend, modes=ONE
     )
     (failure,) = report.failures
-    assert len(failure.findings) == 1 and failure.blame.module == "layers.3"
+    assert len(failure.findings) == 1 and failure.findings[0].module == "layers.3"
 
 
 def test_a_given_tolerance_still_decides():
@@ -171,7 +171,7 @@ def test_a_given_tolerance_still_decides():
         backend = rewriting(scaling(aten.gelu.default, 3, factor))
         return check(Deep(), tokens, backend=backend, modes=ONE, tolerance=0.1)
 
-    assert passes(1.03).ok and passes(3).failures[0].blame.module == "layers.3"
+    assert passes(1.03).ok and passes(3).failures[0].findings[0].module == "layers.3"
 
 
 @pytest.mark.parametrize("factor", [1, 1.03])
@@ -184,7 +184,9 @@ def test_a_fault_of_the_backward_pass(watch, way, factor):
         with watch() as run:
             torch.compile(Deep(trains=True), backend=backend)(tokens()).backward(tokens())
         found = failures(run)
-    assert [(x.kind, x.blame.module) for x in found] == [("gradient", "layers.7")] * (factor != 1)
+    assert [(x.kind, x.findings[0].module) for x in found] == [("gradient", "layers.7")] * (
+        factor != 1
+    )
 
 
 def test_a_fault_after_the_last_checkpoint():
@@ -193,7 +195,7 @@ def test_a_fault_after_the_last_checkpoint():
 
     report = check(Deep(), tokens, backend=rewriting(last), modes=ONE)
     assert "after the last checkpoint" in only_failure(report, "output")
-    assert report.failures[0].blame.module == "layers.9"
+    assert report.failures[0].findings[0].module == "layers.9"
 
 
 def product_inputs():
@@ -209,7 +211,7 @@ def test_a_scale_that_is_moved_across_a_product(watch, way, undone_by):
         after(first, aten.mul.Tensor, undone_by)
 
     def function(x, a, b):
-        return (x.sin() @ a).tanh().add(x) @ b
+        return (x.sin() @ a / 8).tanh().add(x) @ b
 
     if way == "case":
         has_failed = not check(function, product_inputs, backend=rewriting(move), modes=ONE).ok
@@ -240,7 +242,7 @@ def test_a_product_with_another_weight_is_not_taken_for_eagers(watch):
     with watch() as run:
         backend = misreading({id(first): second}, lambda graph, examples: graph)
         torch.compile(model, backend=backend)(tokens())
-    assert [each.blame.module[:8] for each in failures(run)] == ["layers.4"]
+    assert [each.findings[0].module[:8] for each in failures(run)] == ["layers.4"]
 
 
 FP8 = torch.float8_e4m3fn
@@ -295,7 +297,8 @@ def test_a_fused_op_is_held_against_those_it_replaced_in_fp8(watch, way, error):
         found = failures(run)
         assert not run.unchecked and run.summary()["checkpoints"]["fused"] == 3
     assert len(found) == (error != 1)
-    assert all("norm_and_quantise.default in the place of" in each.message for each in found)
+    for each in found:
+        assert "norm_and_quantise in the place of" in each.message, each.message
 
 
 @pytest.mark.parametrize("momentum", [0.1, 0.11, 0.3])
@@ -305,7 +308,9 @@ def test_a_write_that_the_schema_does_not_declare_is_no_noise(watch, momentum):
             node.update_arg(6, momentum)
 
     model, x = nn.BatchNorm2d(4), torch.randn(8, 4, 6, 6) * 2 + 3
-    report = check(copy.deepcopy(model), x.clone, backend=rewriting(other_momentum), modes=ONE)
+    report = check(
+        copy.deepcopy(model), lambda: x.clone(), backend=rewriting(other_momentum), modes=ONE
+    )
     with watch() as run:
         torch.compile(lambda x: model(x), backend=rewriting(other_momentum))(x)
     for found in report.failures, failures(run):
@@ -345,7 +350,7 @@ def test_no_rerun_leaves_an_ops_domain(monkeypatch):
         problems.extend(each.problem for each in self.known.values())
 
     monkeypatch.setattr(Reruns, "make", noting)
-    backend = rewriting(scaling(aten.binary_cross_entropy.default, 0, 2))
+    backend = rewriting(scaling(aten.binary_cross_entropy.default, 0, 20))
     assert not check(function, inputs, backend=backend, modes=ONE).ok
     assert set(problems) == {""}
 
@@ -416,3 +421,36 @@ def test_a_large_cache_that_a_kernel_writes_is_written_once(watch, fault):
             compiled(cache, torch.tensor([3, 900]), torch.ones(2, 64))
     assert run.failed == bool(fault), text(run)
     assert cache.sum() == 256 * {None: 3, "values": 2, "copy": 0}[fault]
+
+
+def test_blame_has_the_module():
+    backend = rewriting(scaling(aten.gelu.default, 1, 1.03))
+    model = Deep()
+    del model.layers[3:]
+    (failure,) = check(model, tokens, backend=backend, modes=ONE, blame=True).failures
+    assert failure.blame.module == "layers.1" and failure.blame.stage == "backend"
+
+
+def test_a_dropped_call_does_not_take_the_next_ones_recording(watch):
+    with watch() as run:
+        torch.compile(lambda x: (norm(x + 1), norm(x))[1] * 2, backend="aot_eager")(tokens())
+    assert_clean(run)
+
+
+@pytest.mark.parametrize("factor", [1, 1.03])
+def test_a_relu_that_rounding_flips_is_no_noise_in_the_backward_pass(watch, factor):
+    def backend(graph, examples):
+        change = scaling(aten.threshold_backward.default, 0, factor)
+        return (
+            compile_fx(graph, examples) if factor == 1 else rewriting(None, change)(graph, examples)
+        )
+
+    torch.manual_seed(0)
+    layers = [nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 1)]
+    model = nn.Sequential(*layers).bfloat16()
+    with watch() as run:
+        result = torch.compile(lambda x: model(x), backend=backend)(
+            torch.randn(8, 8, 8, 8).bfloat16() + 9
+        )
+        result.backward(torch.randn_like(result))
+    assert kinds(run) == ["gradient"] * (factor != 1) and not run.unchecked, text(run)

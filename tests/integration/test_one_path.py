@@ -144,7 +144,7 @@ def test_an_exception_in_a_hook_around_the_users_op_is_not_the_ops(monkeypatch):
         )
 
     assert run().ok
-    monkeypatch.setattr("harness.compare.nudging._nudge", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr("harness.compare.nudging.nudge", lambda *_, **__: 1 / 0)
     assert "Internal error of the harness: ZeroDivisionError" in str(run())
 
 

@@ -92,7 +92,7 @@ def test_a_real_run_by_keyboard(project, browser):
 def test_5000_cells_in_light_and_dark(tmp_path, browser):
     blank = {"reason": "", "rerun": "", "failures": [], "writes": [], "outcome": "golden"}
     cells = [
-        {**blank, "case": f"case{n:03}", "mode": str(mode), "diffs": [n]}
+        {**blank, "case": f"case{n:03}", "mode": str(mode), "diffs": [n], "depths": []}
         for n in range(313)
         for mode in matrix()
     ]

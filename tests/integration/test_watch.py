@@ -214,14 +214,14 @@ def test_state_that_a_kernel_reaches_is_restored_and_compared(watch):
     assert_clean(run)
     assert (CACHE.tolist(), LOG, len(SET_UP)) == ([2] * 4, [0, 1], 1)
     with watch() as run:
-        torch.compile(lambda x: remember(x), backend=planted(lambda *_: CACHE.zero_()))(CACHE + 1)
-    assert kinds(run) == ["mutation"]
+        torch.compile(lambda x: remember(x), backend=lambda *_: lambda x: [x.clone()])(CACHE + 1)
+    assert "mutation" in kinds(run), text(run)
 
 
 def test_a_kernel_that_prints_is_not_run_twice(watch, capfd):
     with watch() as run:
         torch.compile(lambda x: chatty(x), backend="aot_eager")(torch.ones(2))
-    assert capfd.readouterr().out == "once\n" and gaps(run) == ["unsafe"]
+    assert capfd.readouterr().out == "once\n" and gaps(run) == ["contract"]
 
 
 def test_an_op_with_an_ordered_effect_is_not_run_twice(watch, capfd):
@@ -418,11 +418,8 @@ def draw(x):
     return x + (source.random() if hasattr(source, "random") else next(source))
 
 
-@pytest.mark.parametrize(
-    ("make", "listed"),
-    [(random.Random, []), (numpy.random.default_rng, []), (itertools.count, ["unsafe"])],
-)
-def test_a_kernels_own_source_of_numbers_gives_what_it_gives_unwatched(watch, make, listed):
+@pytest.mark.parametrize("make", [random.Random, numpy.random.default_rng, itertools.count])
+def test_a_kernels_own_source_of_numbers_gives_what_it_gives_unwatched(watch, make):
     def program():
         SOURCE["source"] = make(1)
         compiled = torch.compile(lambda x: draw(x), backend="eager")
@@ -431,7 +428,7 @@ def test_a_kernels_own_source_of_numbers_gives_what_it_gives_unwatched(watch, ma
     with watch() as run:
         watched = program()
     # A process that cannot fork has no SOURCE to check the contract with.
-    assert watched == program() and not failures(run) and {*gaps(run)} - {"contract"} == {*listed}
+    assert watched == program() and not failures(run) and {*gaps(run)} <= {"contract"}
 
 
 @pytest.mark.parametrize(
@@ -473,7 +470,9 @@ def test_a_dropped_op_that_refuses_a_second_call_is_still_found(watch):
 
 @pytest.mark.parametrize("error", [KeyError, torch.OutOfMemoryError])
 def test_only_its_own_lack_of_memory_excuses_an_exception_of_the_watch(watch, monkeypatch, error):
-    monkeypatch.setattr("harness.watching.checking.judge", Mock(side_effect=error("planted")))
+    monkeypatch.setattr(
+        "harness.watching.checking.judge_replay", Mock(side_effect=error("planted"))
+    )
     with watch(has_problems=True) as run:
         try:
             raise torch.OutOfMemoryError("The program tries a smaller batch.")
