@@ -95,9 +95,7 @@ def add_gains(model, inputs, channels):
 
 
 def layer_of(path):
-    return re.match(r"(.*\.(layers?|block)\.\d+)?", path.removeprefix("model."))[0].removeprefix(
-        "model."
-    )
+    return re.match(r"(.*\.(layers?|block)\.\d+)?", path)[0]
 
 
 class Bench:
@@ -135,7 +133,10 @@ class Bench:
         wrong = self.gains[path].clone()
         wrong[... if channel is None else channel] = factor
         self.misread, found = {id(self.gains[path]): wrong}, []
-        with mock.patch.object(WatchedGraph, "report", lambda _, new, *__: found.extend(new)):
+        with (
+            mock.patch.object(WatchedGraph, "report", lambda _, new, *__: found.extend(new)),
+            mock.patch.object(WatchedGraph, "is_wrong", property(lambda _: found), create=True),
+        ):
             self.call()
         self.misread = {}
         return found

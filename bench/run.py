@@ -136,12 +136,30 @@ def watch(folder, rounds):
     print(f"memory after 1,000 steps is {int(late) / int(early):.2f} of that after 100")
 
 
+def checked(folder, rounds):
+    def both(*program):
+        watching = ["-m", "harness", "watch", "--calls=all", "--unchecked=fail"]
+        outputs = (run(folder, [*each, "checked_calls.py", *program])[1] for each in ([], watching))
+        return [list(map(float, each.split())) for each in outputs]
+
+    for program in (["decoder", "bfloat16"], ["decoder", "float32"], ["resnet"]):
+        pairs = [both(*program) for _ in range(rounds)]
+        ratios = [watched[0] / plain[0] for plain, watched in pairs]
+        print(*program, f"{pairs[0][0][0]:.2f} s plain; checked, ratio {spread(ratios)}")
+    ratios = [both("cache", "3072")[1][0] / both("cache", "4")[1][0] for _ in range(rounds)]
+    print(f"a checked call with a cache of 3 GiB, over one with 4 MiB: {spread(ratios)}")
+    plain, watched = both("weights", "4096")
+    print(f"peak memory with 4 GiB of weights, watched over unwatched: {watched[1] / plain[1]:.2f}")
+
+
 def spread(ratios):
     return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (speed, models, costs, savings, scale, size, watch)}
+    parts = {
+        part.__name__: part for part in (speed, models, costs, savings, scale, size, watch, checked)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", choices=list(parts), default="speed")
     parser.add_argument("--rounds", type=int, default=3, help="of the parts that repeat")

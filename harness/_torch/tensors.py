@@ -11,12 +11,22 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 _T = TypeVar("_T")
 _MARKS = ("_dynamo_dynamic_indices", "_dynamo_weak_dynamic_indices", "_dynamo_unbacked_indices")
 
+_plain_by_keys: dict[int, bool] = {}
+
 
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether the tensor is a strided view of a storage that can be read."""
+    if torch.nn.parameter.is_lazy(tensor):
+        return False
+    keys = torch._C._dispatch_keys(tensor).raw_repr()
+    if keys not in _plain_by_keys:  # They decide it, and it is asked for each operand of each op.
+        _plain_by_keys[keys] = _is_plain(tensor)
+    return _plain_by_keys[keys]
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
     return (
-        not torch.nn.parameter.is_lazy(tensor)
-        and tensor.layout == torch.strided
+        tensor.layout == torch.strided
         and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
         and not torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
         and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)

@@ -179,6 +179,7 @@ class Explorer(Replayer):
             del self.plan.values[spot]
             return False
         if value.is_result:
+            meeting.is_fused = True
             self.trace.fused.append(self._step)
         self._estimator.exact(tensor)
         if tensor.nbytes == tensor.untyped_storage().nbytes():

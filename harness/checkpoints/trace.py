@@ -38,6 +38,7 @@ class Meeting:
     closeness: Closeness
     is_drawn: bool
     eager: Tensor | None = None  # A copy, if it is in doubt.
+    is_fused: bool = False  # It is the result of a call that only compiled code makes.
 
     @property
     def is_result(self) -> bool:

@@ -84,7 +84,13 @@ def _reached(
 
 def _steps_of(wrong: WrongStretch, trace: Trace) -> list[Step]:
     meeting = wrong.meeting
-    own = next(steps for each, steps in trace.stretches() if each is meeting)
+    own: list[int] = []
+    for each, steps in trace.stretches():
+        # A fused op has replaced the ops of all its results.
+        if each is meeting or (each.is_fused and meeting.is_fused and each.call is meeting.call):
+            own += steps
+        if each is meeting:
+            break
     last = meeting.spots[0][0] if meeting.maker is None else meeting.maker
     return [trace.steps[each] for each in own or [last]]
 
@@ -109,7 +115,7 @@ def _sentence(wrong: WrongStretch, trace: Trace) -> str:
     meeting, steps = wrong.meeting, _steps_of(wrong, trace)
     how = wrong.difference.headline.removeprefix(f"`{meeting.name}` ")
     op, user = display_op_name(meeting.call.op.name()), trace.steps[meeting.spots[0][0]]
-    if meeting.is_result:
+    if meeting.is_fused:
         replaced = _listed(list(dict.fromkeys(x.op for x in steps if x.computes)) or [user.op])
         what = f"compiled code calls {op} in the place of {replaced}, and its result"
     else:
@@ -128,12 +134,7 @@ def _op_lines(steps: Sequence[Step]) -> Iterator[str]:
     if len(groups) > _LINES:
         yield f"  {sum(len(same) for _, same in groups[:-_LINES])} earlier ops"
     for place, same in groups[-_LINES:]:
-        ops = ", ".join(
-            each.op.removeprefix("aten.").partition(".")[0]
-            if each.op.startswith("aten.")
-            else each.op
-            for each in same
-        )
+        ops = ", ".join(x.op.removeprefix("aten::").partition(".")[0] for x in same)
         where = [place.module, _line(place) if place.file else ""]
         yield (
             f"  {ops}"

@@ -20,6 +20,7 @@ from harness._torch.ops.library import schema_of
 from harness._torch.ops.rounding import Rounding, is_pointwise, plain_name, rounding_of
 from harness.compare.constants import growth, step_of
 from harness.compare.nudges import is_whole
+from harness.compare.nudging import terms_of
 from harness.compare.overlap import repeats
 from harness.model.raising import UserCodeError, users_code
 
@@ -47,6 +48,7 @@ class Estimator:
         self._known: weakref.WeakKeyDictionary[torch.UntypedStorage, _OfStorage]
         self._known = weakref.WeakKeyDictionary()
         self._written: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._terms = 0  # Of the op that is being taken apart.
 
     def of(self, tensor: Tensor) -> Tensor | None:
         """Returns the noise of each element, or None if nothing has rounded any."""
@@ -128,7 +130,7 @@ class Estimator:
         if name in ("add", "sub", "mul") and not call.kwargs and len(call.args) == 2:
             return [_of_arithmetic(name, call.args, noises)]
         if name in _ADDING and "dtype" not in call.kwargs:
-            return _of_sum(call, noises)
+            return _of_sum(call, noises, self._terms)
         if name in _VARIANCES and call.op.namespace == "aten" and isinstance(first, Tensor):
             return self._by_parts(call, functools.partial(_variance, call), behind_schema)
         parts = None if rounding is Rounding.SELECTS else decomposition_of(call.op)
@@ -153,7 +155,11 @@ class Estimator:
                 if rounds_operands and self.of(copy) is None and _is_rough(copy):
                     self.rounded(copy)
                 self._written.discard(copy.untyped_storage())
-            result = _try(parts, args, kwargs)
+            outer, self._terms = self._terms, terms_of(call) if rounds_operands else self._terms
+            try:
+                result = _try(parts, args, kwargs)
+            finally:
+                self._terms = outer
         for each in call.tensors if copies and not call.written else ():
             noise = self.of(copy := copies[id(each)])
             if copy.untyped_storage() in self._written and noise is not None:
@@ -239,9 +245,11 @@ def _of_arithmetic(name: str, operands: Any, noises: _Noises) -> Tensor | None:
     return (torch.hypot(*terms) if terms[1:] else terms[0].abs()).expand_as(shape)
 
 
-def _of_sum(call: Dispatched, noises: _Noises) -> list[Tensor | None]:
+def _of_sum(call: Dispatched, noises: _Noises, outer_terms: int) -> list[Tensor | None]:
     """Independent errors add as squares. Each term also has that of the sum that it goes into."""
-    step = step_of(torch.float32 if rounding_of(call) is Rounding.SUMS else call.tensors[0].dtype)
+    step = step_of(call.tensors[0].dtype)
+    if rounding_of(call) is Rounding.SUMS:
+        step = step_of(torch.float32) * growth(max(outer_terms, terms_of(call)))
 
     def squared(each: Tensor) -> Tensor:
         own = each.abs().float().mul_(step)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import re
 
 import pytest
 import torch
@@ -298,7 +299,9 @@ def test_a_fused_op_is_held_against_those_it_replaced_in_fp8(watch, way, error):
         assert not run.unchecked and run.summary()["checkpoints"]["fused"] == 3
     assert len(found) == (error != 1)
     for each in found:
-        assert "norm_and_quantise in the place of" in each.message, each.message
+        assert re.search(r"_quantise in the place of \S+::norm, \S+::quantise", each.message), (
+            each.message
+        )
 
 
 @pytest.mark.parametrize("momentum", [0.1, 0.11, 0.3])
@@ -454,3 +457,20 @@ def test_a_relu_that_rounding_flips_is_no_noise_in_the_backward_pass(watch, fact
         )
         result.backward(torch.randn_like(result))
     assert kinds(run) == ["gradient"] * (factor != 1) and not run.unchecked, text(run)
+
+
+@pytest.mark.parametrize("way", ["case", "watch"])
+def test_a_path_starts_from_the_model_unless_there_are_several(watch, way):
+    first, second = (nn.Sequential(Block()).requires_grad_(False) for _ in range(2))
+    backend = rewriting(scaling(aten.gelu.default, 0, 1.03))
+
+    def module_of(function):
+        if way == "case":
+            report = check(function, lambda: tokens(torch.float32), backend=backend, modes=ONE)
+            return report.failures[0].findings[0].module
+        with watch() as run:
+            torch.compile(function, backend=backend)(tokens(torch.float32))
+        return failures(run)[0].findings[0].module
+
+    assert module_of(lambda x: first(x)) == "0"
+    assert module_of(lambda x: second(first(x))) == "first.0"

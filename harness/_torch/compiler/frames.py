@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 from harness._torch.compiler.capture import graph_break_in, tapping
 from harness._torch.compiler.guards import AllGuards
 from harness._torch.compiler.input_uses import Use, input_uses
-from harness._torch.compiler.node_notes import notes_on, place_of
+from harness._torch.compiler.node_notes import notes_on, places_in_model
 from harness._torch.compiler.settings import CONFIGS
 from harness._torch.isolation import assigned_settings
 from harness._torch.ops.library import is_opaque, overloads_of
@@ -139,8 +139,9 @@ def _copy(module: GraphModule) -> GraphModule:
     """Copies the code, which a backend may edit, and none of the tensors."""
     graph = torch.fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
+    places = places_in_model(graph)
     for node in graph.nodes:
-        node.meta = {PLACE: place_of(node)}  # The rest would keep the compile's fakes alive.
+        node.meta = {PLACE: places[node.name]}  # The rest would keep the compile's fakes alive.
         # Run as it is, that op draws other numbers when it recomputes, which eager does not.
         if getattr(node.target, "__name__", "") == "tag_activation_checkpoint":
             node.target, node.kwargs = checkpoint, {"use_reentrant": False}

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import re
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -37,6 +38,17 @@ def notes_on(module: torch.fx.GraphModule) -> Notes:
         if isinstance(child, torch.fx.GraphModule):
             notes.subgraphs[name] = notes_on(child)
     return notes
+
+
+def places_in_model(graph: torch.fx.Graph) -> dict[str, Place]:
+    """Returns each node's place. If one model holds all modules, their paths start from it."""
+    places = {each.name: place_of(each) for each in graph.nodes}
+    stacks = (each.meta.get("nn_module_stack") for each in graph.nodes)
+    roots = {str(next(iter(each.values()))[0]) for each in stacks if each}
+    if len(roots) == 1 and re.fullmatch(r"[LG]\['\w+'\]", root := roots.pop()):
+        prefix = _place(root, "").module + "."
+        return {n: replace(x, module=x.module.removeprefix(prefix)) for n, x in places.items()}
+    return places
 
 
 def place_of(node: torch.fx.Node) -> Place:

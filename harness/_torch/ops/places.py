@@ -58,10 +58,19 @@ class Places:
         for frame in reversed(frames):
             used = {x: frame.f_globals[x] for x in frame.f_code.co_names if x in frame.f_globals}
             held = [list(_modules_in(*each)) for each in (used | dict(frame.f_locals)).items()]
-            for modules in sorted(held, key=len, reverse=True):
+            held = sorted(filter(None, held), key=len, reverse=True)
+            if held and not self._paths and _holds_all(held):  # As `named_modules` calls them.
+                held[0] = [(x.removeprefix(f"{held[0][0][0]}."), y) for x, y in held[0]]
+            for modules in held:
                 for path, module in modules:
                     self._paths.setdefault(id(module), path)
                     self._modules.append(module)
+
+
+def _holds_all(held: list[list[tuple[str, torch.nn.Module]]]) -> bool:
+    """Returns whether the first is one model, and no list, and the others are parts of it."""
+    parts = {id(module) for _, module in held[0]}
+    return "." not in held[0][0][0] and all(id(x) in parts for each in held for _, x in each)
 
 
 def _modules_in(name: str, value: object) -> Iterator[tuple[str, torch.nn.Module]]:

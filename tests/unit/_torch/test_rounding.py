@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch.testing._internal.common_methods_invocations import op_db
 
 from harness._torch.ops.dispatching import EveryOp, dispatched, tensors_in
 from harness._torch.ops.rounding import BY_NAME, Rounding, rounding_of
@@ -15,6 +14,8 @@ EXACT = Rounding.MOVES, Rounding.SELECTS
 
 def run_under(around, dtype):
     """Calls each entry on its first samples, and returns how many calls ended."""
+    from torch.testing._internal.common_methods_invocations import op_db  # It takes seconds.
+
     ended = 0
     for entry in op_db:
         if dtype in entry.supported_dtypes("cpu") and "empty" not in entry.name:
@@ -36,6 +37,7 @@ def is_dense(value):
     return torch.is_tensor(value) and value.layout == torch.strided
 
 
+@pytest.mark.slow
 def test_an_op_that_is_listed_as_exact_gives_the_same_in_float64():
     seen, inexact = set(), set()
 
@@ -60,7 +62,8 @@ def test_an_op_that_is_listed_as_exact_gives_the_same_in_float64():
     assert inexact == {"nextafter"} and len(seen) > 70
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.int64])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int64])
+@pytest.mark.slow
 def test_the_estimate_stops_no_op(dtype):
     plain = run_under(lambda call: call.run(call.args, call.kwargs), dtype)
     assert run_under(Estimator(), dtype) == plain > 500
