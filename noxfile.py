@@ -132,7 +132,7 @@ def fuzz(session: nox.Session) -> None:
 @nox.session
 def bench(session: nox.Session) -> None:
     """Time the harness against a loop by hand. `-- --help` lists the other parts."""
-    install(session, TORCH, "-e", ".")
+    install(session, TORCH, "-e", ".", *["transformers"] * ("checked" in session.posargs))
     session.run("python", "bench/run.py", *session.posargs)
 
 

@@ -133,11 +133,17 @@ class Bench:
         wrong = self.gains[path].clone()
         wrong[... if channel is None else channel] = factor
         self.misread, found = {id(self.gains[path]): wrong}, []
-        with (
-            mock.patch.object(WatchedGraph, "report", lambda _, new, *__: found.extend(new)),
-            mock.patch.object(WatchedGraph, "is_wrong", property(lambda _: found), create=True),
-        ):
+        graphs = []
+
+        def report(graph, new, *_):
+            found.extend(new)
+            graph.is_wrong = bool(found)
+            graphs.append(graph)
+
+        with mock.patch.object(WatchedGraph, "report", report):
             self.call()
+        for each in graphs:  # Or its next call would not be checked.
+            each.is_wrong = False
         self.misread = {}
         return found
 

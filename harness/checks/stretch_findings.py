@@ -125,7 +125,7 @@ def _sentence(wrong: WrongStretch, trace: Trace) -> str:
 
 
 def _line(place: Place) -> str:
-    return str(Location(place.file, place.line))
+    return str(Location(place.file, place.line)).rpartition("site-packages/")[2]
 
 
 def _op_lines(steps: Sequence[Step]) -> Iterator[str]:

@@ -158,7 +158,10 @@ class Elements:
                 return None
         if bias and not excess.mask.any():
             return self._biased(*bias, noise.reruns)
-        return self._beyond(excess, noise.reruns)
+        found = self._beyond(excess, noise.reruns)
+        if bias and bias[0] == "scale" and self.call.is_replayed:
+            found.details.insert(-1, f"It {_BIASES['scale'].format(bias[1])}.")
+        return found
 
     def _is_disturbed(self) -> bool:
         """Returns whether large noise is our own fault, as in float32 it is likely to be."""

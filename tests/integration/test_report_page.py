@@ -122,3 +122,27 @@ def test_5000_cells_in_light_and_dark(tmp_path, browser):
         browser.execute_cdp_cmd("Emulation.setEmulatedMedia", {"features": [feature]})
         backgrounds.add(find(browser, "body").value_of_css_property("background-color"))
     assert len(backgrounds) == 2
+
+
+DEEP = """
+def third_is_wrong(graph, examples):
+    graph.graph.find_nodes(op="call_method", target="tanh")[2].target = "sigmoid"
+    graph.recompile()
+    return graph
+
+@case(inputs=lambda: (torch.randn(4, 8), torch.randn(8, 8)), backend=third_is_wrong,
+      modes="static-v2-default", golden=False)
+def deep(x, w):
+    for _ in range(5):
+        x = x.tanh() @ w
+    return x
+"""
+
+
+def test_the_distance_along_the_depth(project, browser):
+    project.write("cases/deep.py", DEEP)
+    project.run("--harness-report=report.html", "--harness-no-blame").assert_outcomes(failed=1)
+    browser.get((project.root / "report.html").as_uri())
+    dots = find(browser, "svg.depths").find_elements("css selector", "circle")
+    assert [each.get_attribute("class") for each in dots] == ["", "", "first", "", ""]
+    assert min(dots, key=lambda each: each.location["y"]) == dots[2]
