@@ -107,8 +107,8 @@ class Matcher:
         if not (names and any(free)):
             return next((each for each in alike if each in self.unused), None)
         if own.key not in self._samples:
-            rows = [[sample(x) for x in each.checkpoint.operands.values()] for each in alike]
-            self._samples[own.key] = torch.stack([torch.stack(each) for each in rows])
+            taken = [[sample(x) for x in each.checkpoint.operands.values()] for each in alike]
+            self._samples[own.key] = torch.stack([torch.stack(each) for each in taken])
         columns = [at for at, name in enumerate(own.operands) if name in names]
         mine = torch.stack([sample(own.operands[name]) for name in names])
         gaps = _gaps(mine, self._samples[own.key][:, columns]).tolist()

@@ -18,8 +18,7 @@ from harness.checkpoints.replaying import Plan, Replayer, dense_copy
 from harness.checkpoints.trace import Meeting, Spot
 from harness.checks.judge import judge
 from harness.checks.policies import Policy
-from harness.compare.closeness import distance
-from harness.compare.constants import HARMLESS, few_steps, nearer
+from harness.compare.effects import Effect, effect_of
 from harness.compare.elements import BIAS, VALUES
 from harness.compare.snapshot import Call, passes_of
 from harness.model.findings import Finding
@@ -165,19 +164,17 @@ class Stretches:
         except UserCodeError:
             return False
         theirs = [*(each.recorded.cpu() for each in following), *self._ends(self.compiled)]
-        for compiled, own, recorded, mixed in zip(theirs, *runs, strict=True):
-            if compiled is None or own is None or recorded is None or mixed is None:
-                continue
-            if effect := distance(own, recorded):
-                compiled = (
-                    compiled.reshape(own.shape) if compiled.numel() == own.numel() else compiled
-                )
-                is_made_up = distance(compiled, own) < nearer(own.numel()) * distance(
-                    compiled, recorded
-                )
-                is_small = effect <= few_steps(own.dtype)[0]
-                return is_made_up or (is_small and HARMLESS * effect <= distance(own, mixed))
-        return True
+        are_gradients = [each.call.is_backward for each in following]
+        are_gradients += [
+            x.is_backward for x in passes_of(self.replayed.calls) for _ in x.after.leaves
+        ]
+        found = (effect_of(*each) for each in zip(theirs, *runs, strict=True))
+        effects = [(x, y) for x, y in zip(found, are_gradients, strict=True) if x]
+        if not effects or effects[0][0] is Effect.MADE_UP:
+            return True
+        # A norm may undo it for one of a value's users alone. A gradient may be all noise.
+        is_kept = any(x is Effect.KEPT and not is_gradient for x, is_gradient in effects)
+        return effects[0][0] is Effect.HARMLESS and not is_kept
 
     def _values(
         self, mixed: dict[Spot, float], following: Sequence[Meeting]

@@ -90,7 +90,8 @@ class Record:
         return [each for failure in self.failures for each in failure.findings]
 
     def to_wire(self, root: Path = Path()) -> dict[str, Any]:
-        data = asdict(self) | {"coverage": list(self.coverage)}
+        data = asdict(self)
+        data["coverage"] = list(self.coverage)
         if self.update:
             data["update"] |= {"slot": slot_to_wire(self.update.slot, root), "mode": self.mode}
         return data

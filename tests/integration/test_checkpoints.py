@@ -474,3 +474,16 @@ def test_a_path_starts_from_the_model_unless_there_are_several(watch, way):
 
     assert module_of(lambda x: first(x)) == "0"
     assert module_of(lambda x: second(first(x))) == "first.0"
+
+
+@pytest.mark.parametrize("has_other_user", [False, True])
+def test_a_scale_that_a_norm_undoes(watch, has_other_user):
+    def function(x, a, b):
+        hidden = x.sin()
+        first = F.normalize(hidden @ a) @ b
+        return first, (hidden @ a.t()).tanh() @ b if has_other_user else None
+
+    with watch() as run:
+        backend = rewriting(scaling(aten.sin.default, 0, 1.1))
+        torch.compile(function, backend=backend)(*(each.float() for each in product_inputs()))
+    assert ["go wrong in aten::sin" in x.message for x in failures(run)] == [True] * has_other_user

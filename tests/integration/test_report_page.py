@@ -144,5 +144,5 @@ def test_the_distance_along_the_depth(project, browser):
     project.run("--harness-report=report.html", "--harness-no-blame").assert_outcomes(failed=1)
     browser.get((project.root / "report.html").as_uri())
     dots = find(browser, "svg.depths").find_elements("css selector", "circle")
-    assert [each.get_attribute("class") for each in dots] == ["", "", "first", "", ""]
+    assert [each.get_attribute("class") for each in dots] == [None, None, "first", None, None]
     assert min(dots, key=lambda each: each.location["y"]) == dots[2]

@@ -48,7 +48,7 @@ def within_domain(call: Dispatched, args: Args, kwargs: Kwargs) -> tuple[Args, K
     elif name == "embedding_dense_backward":
         new["indices"] = _index(named["indices"], named["num_weights"])
     elif name in _LOSSES:
-        target, classes = named["target"], named["self"].size(named["self"].dim() > 1)
+        target, classes = named["target"], named["self"].size(int(named["self"].dim() > 1))
         new["target"] = target.where(target == named["ignore_index"], _index(target, classes))
     for word in _PROBABILITIES.get(name, ()):
         is_written = word == "self" and call.facts.name.endswith("_")

@@ -6,6 +6,7 @@ import torch
 from harness._torch.ops.dispatching import EveryOp, dispatched, tensors_in
 from harness._torch.ops.rounding import BY_NAME, Rounding, rounding_of
 from harness.compare.estimate import Estimator
+from harness.compare.nudging import Nudging
 from harness.model.raising import UserCodeError, users_code
 
 aten = torch.ops.aten
@@ -67,6 +68,12 @@ def test_an_op_that_is_listed_as_exact_gives_the_same_in_float64():
 def test_the_estimate_stops_no_op(dtype):
     plain = run_under(lambda call: call.run(call.args, call.kwargs), dtype)
     assert run_under(Estimator(), dtype) == plain > 500
+
+
+@pytest.mark.slow
+def test_a_rerun_that_moves_nothing_stops_no_op():
+    plain = run_under(lambda call: call.run(call.args, call.kwargs), torch.bfloat16)
+    assert run_under(Nudging(0, is_idle=True), torch.bfloat16) == plain
 
 
 def test_each_name_is_an_op():
