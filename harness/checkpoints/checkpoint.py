@@ -21,6 +21,7 @@ class Checkpoint:
     operands: dict[str, Tensor]  # By argument, or by its element: `caches[1]`.
     addend: Addend = field(default_factory=Addend)
     is_kernel: bool = False
+    shared_writes: tuple[Tensor, ...] = ()  # The operands that it writes, and that are lent.
 
     @property
     def strides(self) -> tuple[tuple[int, ...], ...]:
@@ -60,9 +61,9 @@ def checkpoint_of(call: Dispatched, lent: Container[int]) -> Checkpoint | None:
     key = name, *(describe(*each) for each in named.items())
     if not all(map(is_bytes_alone, operands.values())):
         return None
-    return Checkpoint(
-        name, key, {n: x for n, x in operands.items() if x.numel()}, addend, is_kernel
-    )
+    shared = tuple(x.detach() for x in call.written if x.untyped_storage().data_ptr() in lent)
+    operands = {path: each for path, each in operands.items() if each.numel()}
+    return Checkpoint(name, key, operands, addend, is_kernel, shared if is_kernel else ())
 
 
 def is_bytes_alone(tensor: Tensor) -> bool:

@@ -81,6 +81,7 @@ class Explorer(Replayer):
     def _compute(self, call: Dispatched, around: Any = None) -> Any:
         if not (call.facts.is_random or call.facts.is_kernel):
             return super()._compute(call, around)
+        self.prepare_draws()
         before = generator_states()
         result = super()._compute(call, around)
         self._has_drawn = generator_states() != before or bool(call.named.get("generator"))

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from harness._torch.isolation import generator_states, saved_generators
 from harness._torch.ops.dispatching import Dispatched, EveryOp, is_compiling, is_in_backward
 from harness._torch.ops.library import Op
 from harness._torch.pytree import tree_leaves, tree_map
@@ -40,6 +41,7 @@ class RecordedCall:
     written: dict[str, Tensor] = field(default_factory=dict)  # What a kernel left in its operands.
     result: Any = None
     storages: list[Tensor] = field(default_factory=list)
+    move_generators: Callable[[], None] | None = None  # To where it has left them, if it has drawn.
 
     def revive(self, operands: dict[str, Tensor]) -> Any:
         """Makes the result anew, as a call with these operands would return it."""
@@ -128,7 +130,12 @@ class Recording:
         )
         recorded = RecordedCall(call.op, copy, live.strides, self.call, is_in_backward())
 
+        may_draw = live.is_kernel or call.facts.is_random
+        generators = generator_states() if may_draw else None
+
         def finish(result: Any) -> None:
+            if may_draw and generators != generator_states():
+                recorded.move_generators = saved_generators()
             # A kernel may resize an argument, or swap its storage.
             if layouts == _layouts(live) and self._keep_result(recorded, call, live, result):
                 self.calls.append(recorded)

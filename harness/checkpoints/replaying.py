@@ -64,6 +64,8 @@ class Replayer:
         self._wanted, self._mixed = wanted, mixed or {}
         self.copies: dict[Spot, Tensor] = {}  # Of eager's values at the `wanted` spots.
         self._step, self._kernels = -1, 0
+        # Puts the generators as they were before the call, unless this run has done so.
+        self.prepare_draws: Callable[[], None] = lambda: None
 
     def __call__(self, call: Dispatched) -> Any:
         if call.facts.is_view:
@@ -131,6 +133,9 @@ class Replayer:
             result = real
         else:
             result = recorded.revive(own.operands)
+            if recorded.move_generators:
+                self.prepare_draws()
+                recorded.move_generators()
             if (
                 not own.is_kernel
                 and own.strides != recorded.strides

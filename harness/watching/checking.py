@@ -185,7 +185,9 @@ class CheckedCall:
             raise CannotCheckError(self._refusal.code, str(self._refusal))
         contracts = self._graph.state.contracts
         stretches = Stretches(twin.subject(run), [], self._recording, runs_kernels=False)
-        stretches.may_run = lambda call: not contracts.has_state(call.op)
+        stretches.may_run = lambda call: (
+            not (call.checkpoint.shared_writes or contracts.has_state(call.op))
+        )
         try:
             stretches.explore()
         except BaseException:
@@ -217,6 +219,8 @@ class CheckedCall:
         graph, (eager,) = self._graph, stretches.replayed.calls
         if self._is_out_of_step(twin, stretches):
             return True
+        taken = stretches.replayed.plan.calls
+        twin.loans.confirm_order(self._recording.calls, [taken[each] for each in sorted(taken)])
         drawn = [p for p in eager.after.leaves if stretches.explorer.is_drawn(eager.makers.get(p))]
         is_other = twin.bounds.draws and not self._draws_alike(
             twin, stretches, drawn, compiled, generators

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -15,8 +16,9 @@ from harness._torch.ops.dispatching import Dispatched
 from harness._torch.ops.indexing import within_domain, written_offsets
 from harness._torch.ops.interception import Args, Kwargs
 from harness._torch.tensors import storage_bytes
-from harness.checkpoints.matching import sample
+from harness.checkpoints.recording import RecordedCall
 from harness.compare.leaves import address
+from harness.compare.overlap import span
 from harness.compare.snapshot import whole_elements
 from harness.compare.values import bits
 from harness.watching.bounds import CannotCheckError
@@ -24,8 +26,9 @@ from harness.watching.graph_values import plain_tensors_in
 
 # Copies show a stray write, so the smallest arguments are copied, up to this many bytes in all.
 _COPIED = 1 << 24
-# And each that is this small, since an op may write such a one behind its schema: running means.
+# And each that is this small, since the graph does not show every write: to running means, for one.
 _ALWAYS_COPIED = 1 << 16
+_PAGE = 4096
 WRITTEN = " (the elements that eager writes)"
 
 
@@ -69,13 +72,14 @@ class Loans:
         self._read: set[int] = set()
         self._undo: list[tuple[int, Tensor, Tensor, Tensor]] = []
         self._written: dict[int, Tensor] = {}  # Offsets, by the copy's address.
-        self._marks: list[Tensor] = []
+        self._marks: list[object] = []
 
     def guard(self, call: Dispatched) -> Dispatched:
         """Returns the call, such that to make it cannot change the program's memory."""
         if not self.addresses or call.facts.is_view:
             return call
-        for each in call.written:
+        written = [*call.written, *call.statistics]
+        for each in written:
             if (at := address(each)) in self._copies:
                 args, kwargs = within_domain(call, call.args, call.kwargs)
                 offsets = written_offsets(replace(call, args=args, kwargs=kwargs), each)
@@ -88,7 +92,7 @@ class Loans:
 
         def run(args: Args, kwargs: Kwargs) -> Any:
             self._read |= shared
-            for at in shared & set(map(address, call.written)):
+            for at in shared & set(map(address, written)):
                 self._give_up(at)
             if call.facts.is_kernel:  # It may write more than it says.
                 args, kwargs = self._on_copies(replace(call, args=args, kwargs=kwargs))
@@ -122,7 +126,8 @@ class Loans:
         finally:
             while self._undo:
                 _, memory, offsets, values = self._undo.pop()
-                memory[offsets] = values
+                with torch.inference_mode():  # The view may have been made in that mode.
+                    memory[offsets] = values
 
     def note_writes(self) -> None:
         """Takes the elements that this run has written for those that are compared."""
@@ -143,13 +148,51 @@ class Loans:
             found[self._names[at][0] + WRITTEN] = bits(memory)[offsets].view(own.dtype)
         return found
 
+    def confirm_order(
+        self, compiled: Sequence[RecordedCall], eager: Sequence[RecordedCall]
+    ) -> None:
+        """Gives up unless both sides have read and written each shared cache in the same order.
+
+        The twin sees such a cache only as the call has left it, so its values cannot tell.
+        """
+        caches = {address(x) for call in compiled for x in call.checkpoint.shared_writes}
+        for at in caches & self.shared:
+            users = [each for each in compiled if _spans(each.checkpoint.operands.values(), at)]
+            turns = {call: [n for n, x in enumerate(eager) if x is call] for call in users}
+            for index, writer in enumerate(users):
+                if not (written := _spans(writer.checkpoint.shared_writes, at)):
+                    continue
+                if not turns[writer]:
+                    self._give_up(at)
+                for place, other in enumerate(users):
+                    used = _spans(other.checkpoint.operands.values(), at)
+                    meets = any(a < d and c < b for a, b in written for c, d in used)
+                    is_earlier = (turn < turns[writer][0] for turn in turns[other])
+                    if meets and any(each != (place < index) for each in is_earlier):
+                        self._give_up(at)
+
     def remember(self) -> None:
-        self._marks = self._samples()
+        self._marks = self._digests()
 
     def have_changed(self) -> bool:
         """Returns whether the program has freed or updated a weight since `remember`."""
-        return not all(map(torch.equal, self._marks, self._samples()))
+        return self._marks != self._digests()
 
-    def _samples(self) -> list[Tensor]:
-        memories = (storage_bytes(self._tensors[at]) for at in self.shared)
-        return [sample(each) if len(each) else each.double().cpu() for each in memories]
+    def _digests(self) -> list[object]:
+        return [_digest(storage_bytes(self._tensors[at])) for at in self.shared]
+
+
+def _spans(tensors: Iterable[Tensor], at: int) -> list[tuple[int, int]]:
+    """Returns where those of the tensors begin and end that lie in that storage."""
+    return [
+        (each.data_ptr(), each.data_ptr() + span(each) * each.element_size())
+        for each in tensors
+        if address(each) == at
+    ]
+
+
+def _digest(memory: Tensor) -> object:
+    """Sums each page in one pass, on the tensor's own device."""
+    pages = memory[: len(memory) - len(memory) % _PAGE].view(torch.int64).view(-1, _PAGE // 8)
+    rest = memory[len(pages) * _PAGE :]
+    return [zlib.crc32(each.cpu().numpy().data) for each in (pages.sum(1), rest)]

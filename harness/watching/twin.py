@@ -119,6 +119,9 @@ class Twin:
     def _under(
         self, mode: EveryOp | Replayer, own: Mapping[str, object]
     ) -> AbstractContextManager[object]:
+        replayer = mode if isinstance(mode, Replayer) else mode.around
+        if isinstance(replayer, Replayer):
+            replayer.prepare_draws = self._prepare_draws
         if isinstance(mode, Replayer):
             return self.bounds.finding(plain_tensors_in(own), self._guarded(mode))
         return EveryOp(self._guarded(mode.around or run_as_it_is), mode.fill)

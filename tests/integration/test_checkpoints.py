@@ -487,3 +487,83 @@ def test_a_scale_that_a_norm_undoes(watch, has_other_user):
         backend = rewriting(scaling(aten.sin.default, 0, 1.1))
         torch.compile(function, backend=backend)(*(each.float() for each in product_inputs()))
     assert ["go wrong in aten::sin" in x.message for x in failures(run)] == [True] * has_other_user
+
+
+@pytest.mark.parametrize("fault", [None, "late", "twice"])
+def test_the_order_of_calls_on_a_large_cache(watch, fault):
+    def function(cache, slots, x):
+        accumulate(cache, slots, x)
+        return x @ cache[:64]
+
+    def backend(graph, examples):
+        def run(*args):
+            cache, slots, x = sorted(args, key=lambda x: (x.numel() != LARGE, x.dim()))
+            early = x @ cache[:64] if fault == "late" else None
+            for _ in range(1 + (fault == "twice")):
+                accumulate(cache, slots, x)
+            return [x @ cache[:64] if early is None else early]
+
+        return run
+
+    cache = torch.zeros(LARGE // 64, 64)
+    with watch() as run:
+        accumulate_small = torch.compile(lambda *args: accumulate(*args), backend="eager")
+        accumulate_small(cache[:9].clone(), torch.tensor([3]), torch.ones(1, 64))
+        compiled = torch.compile(function, backend=backend)
+        for _ in range(2):
+            compiled(cache, torch.tensor([3, 9]), torch.ones(2, 64))
+    assert (run.failed, gaps(run)) == ((True, ["twin"]) if fault else (False, [])), text(run)
+
+
+def test_statistics_in_a_large_storage_are_updated_once(watch):
+    flat, x = torch.zeros(LARGE), torch.full((8, 4, 2), 3.0)
+    with watch() as run:
+        update = torch.compile(lambda *args: F.batch_norm(*args, training=True), backend="eager")
+        for _ in range(2):
+            update(x, flat[:4], flat[4:8])
+    assert flat[0].item() == pytest.approx(0.57) and not run.failed
+    assert run.summary()["calls_checked"] == 1
+
+
+def test_a_large_cache_in_inference_mode(watch):
+    with watch() as run, torch.inference_mode():
+        cache = torch.zeros(LARGE // 64, 64)
+        store = torch.compile(
+            lambda x: cache.index_copy_(0, torch.arange(2), x).size(), backend="eager"
+        )
+        store(torch.ones(2, 64))
+    assert_clean(run)
+
+
+def test_a_graph_with_a_transform_inside(watch):
+    with watch() as run:
+        torch.compile(lambda x: torch.vmap(torch.sin)(x), backend="aot_eager")(torch.ones(2, 2))
+    assert_clean(run)
+
+
+@pytest.mark.parametrize("is_changed", [False, True])
+def test_a_few_rows_of_a_large_weight_that_change_before_the_backward_pass(watch, is_changed):
+    bank, x = torch.randn(LARGE // 64, 64), torch.randn(64, requires_grad=True)
+    with watch() as run:
+        loss = torch.compile(lambda i: (x * bank[i]).tanh().sum(), backend="eager")(
+            torch.tensor([9])
+        )
+        bank[9] += is_changed
+        loss.backward()
+    assert not run.failed and gaps(run) == ["gradient"] * is_changed
+
+
+def test_draws_that_move_the_generator_as_far_as_inductors_seed(watch):
+    with watch() as run:
+        torch.compile(lambda x: x * torch.rand(2, 1))(torch.ones(2, 4))
+    assert not run.failed and gaps(run) == ["random"]
+
+
+def test_eager_draws_on_from_where_a_recorded_kernel_stopped(watch):
+    @op("(Tensor x) -> Tensor", fake=torch.empty_like)
+    def noisy(x):
+        return x + torch.rand_like(x)
+
+    with watch() as run:
+        torch.compile(lambda x: F.dropout(noisy(x)), backend="eager")(torch.ones(32))
+    assert_clean(run)

@@ -55,6 +55,8 @@ def _example(node: Any) -> torch.Tensor | None:
 
 def _storage(node: Any) -> int:
     value = _example(node)
+    while value is not None and torch._C._functorch.is_functorch_wrapped_tensor(value):
+        value = torch._C._functorch.get_unwrapped(value)
     is_strided = value is not None and value.layout == torch.strided
     return value.untyped_storage()._cdata if value is not None and is_strided else 0
 

@@ -73,6 +73,15 @@ class Dispatched:
         return list(tensors_in(values))
 
     @property
+    def statistics(self) -> list[torch.Tensor]:
+        """Returns the running statistics that the op updates, which its schema may not say."""
+        if "running_mean" not in self.facts.defaults or "backward" in self.facts.name:
+            return []
+        named = self.named
+        running = [named["running_mean"], named.get("running_var")]
+        return list(tensors_in(running)) if named.get("training", True) else []
+
+    @property
     def named(self) -> dict[str, Any]:
         return self.by_name(self.args, self.kwargs)
 
