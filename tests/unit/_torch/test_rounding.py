@@ -1,5 +1,7 @@
 """The table of how ops round, and the estimate of their noise, hold for what `op_db` calls."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -20,7 +22,8 @@ def run_under(around, dtype):
     ended = 0
     for entry in op_db:
         if dtype in entry.supported_dtypes("cpu") and "empty" not in entry.name:
-            for _, sample in zip(range(3), entry.sample_inputs("cpu", dtype), strict=False):
+            samples = entry.sample_inputs_func(entry, "cpu", dtype, False)
+            for sample in itertools.islice(samples, 3):
                 try:
                     with EveryOp(around), users_code():
                         # Some noise for each op to carry.
