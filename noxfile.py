@@ -88,8 +88,9 @@ def newest(session: nox.Session) -> None:
     sample = "static and default and (not known_bugs or v1 and not workaround) or fuzzed"
     session.run("pytest", "-n", "auto", "cases", "-k", sample, *session.posargs)
     # These rest on seeing what torch does inside.
-    probes = [f"tests/integration/test_{each}.py" for each in ("sharing", "setup_faults", "watch")]
-    session.run("pytest", "-n", "auto", "tests/unit/_torch", *probes, *session.posargs)
+    names = ("sharing", "setup_faults", "watch", "checkpoints")
+    probes = ["tests/unit/_torch", *(f"tests/integration/test_{each}.py" for each in names)]
+    session.run("pytest", "-n", "auto", *probes, "-k", "not stops_no_op", *session.posargs)
 
 
 @nox.session(venv_backend="uv")

@@ -16,6 +16,7 @@ from harness._torch.ops.library import Op
 from harness._torch.pytree import tree_leaves, tree_map
 from harness._torch.tensors import storage_bytes
 from harness.checkpoints.checkpoint import Checkpoint, checkpoint_of, is_bytes_alone, is_checkpoint
+from harness.compare.leaves import address
 from harness.compare.memory import equal, kept, revived
 from harness.compare.overlap import overlap, span
 from harness.compare.values import bits
@@ -213,4 +214,5 @@ def _layouts(checkpoint: Checkpoint) -> list[object]:
 def _overwrites_operand(call: Dispatched, checkpoint: Checkpoint) -> bool:
     """Returns whether a product's result may be wrong though its operands are right."""
     operands = checkpoint.operands.values()
-    return not checkpoint.is_kernel and any(overlap(x, y) for x in call.written for y in operands)
+    pairs = ((x, y) for x in call.written for y in operands if address(x) == address(y))
+    return not checkpoint.is_kernel and any(overlap(*each) for each in pairs)

@@ -93,9 +93,16 @@ def _sums(eager: Tensor, compiled: Tensor, noise: Tensor | None) -> list[float]:
     scale = noise.clamp(min=max(atol, torch.finfo(work).tiny))
     shares, weights = (gaps / scale).reshape(-1), (values / scale).reshape(-1)
     beyond += int(shares.numel() and not shares.abs().max() <= margin_of(dtype))
-    norms = (torch.linalg.vector_norm(x, dtype=torch.float64) ** 2 for x in (gaps, values, noise))
     sums = [noise.count_nonzero(), shares @ weights, weights @ weights, shares @ shares]
-    return [beyond, *map(float, [*sums, gaps.sum(), sizes.sum(), *norms])]
+    norms = map(_squared_norm, (gaps, values, noise))
+    return [beyond, *map(float, [*sums, gaps.sum(), sizes.sum()]), *norms]
+
+
+def _squared_norm(values: Tensor) -> float:
+    norm = float(torch.linalg.vector_norm(values))
+    if not 1e-15 < norm < 1e15:  # The squares may have left float32's range.
+        norm = float(torch.linalg.vector_norm(values, dtype=torch.float64))
+    return norm * norm
 
 
 def distance(one: Tensor, other: Tensor) -> float:

@@ -59,6 +59,9 @@ def holds_large_copies() -> bool:
 
 def slabs(tensor: torch.Tensor) -> Iterator[Slab]:
     """Indices that cover the tensor once and keep its dimensions, in the order of its memory."""
+    if 0 < tensor.numel() <= SLAB_ELEMENTS and not _mappings:
+        yield tuple(slice(0, each) for each in tensor.shape)
+        return
     steps, room = [1] * tensor.dim(), SLAB_ELEMENTS
     order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim])
     for dim in reversed(order):

@@ -1,6 +1,7 @@
 """Prints a graph so that it changes only when the computation does. See docs/goldens.md."""
 
 import ast
+import functools
 import keyword
 import re
 from collections.abc import Mapping, Sequence
@@ -35,6 +36,7 @@ def stable_op_name(name: str) -> str:
     return re.sub(rf"^(\w+?){NAMESPACE_SUFFIX}\d+\b", r"\1", name)
 
 
+@functools.lru_cache(maxsize=4096)
 def display_op_name(name: str) -> str:
     """An op's name as `namespace::name`, from that or a graph's `namespace.name.default`."""
     dotted = stable_op_name(name.replace("::", ".")).removesuffix(".default")

@@ -37,10 +37,10 @@ class Block(nn.Module):
 
 
 class Deep(nn.Module):
-    def __init__(self, dtype=torch.bfloat16, trains=False):
+    def __init__(self, dtype=torch.bfloat16, trains=False, depth=DEPTH):
         super().__init__()
         torch.manual_seed(0)
-        self.layers = nn.ModuleList(Block() for _ in range(DEPTH))
+        self.layers = nn.ModuleList(Block() for _ in range(depth))
         self.to(dtype).requires_grad_(trains)
 
     def forward(self, x):
@@ -161,7 +161,10 @@ def test_a_case_names_the_module_without_blame(factor):
 def test_one_large_fault_is_one_finding():
     backend = rewriting(scaling(aten.gelu.default, 3, 2))
     report = check(
-        Deep(torch.float32, True), lambda: tokens(torch.float32), backend=backend, modes=ONE
+        Deep(torch.float32, True, depth=4),
+        lambda: tokens(torch.float32),
+        backend=backend,
+        modes=ONE,
     )
     (failure,) = report.failures
     assert len(failure.findings) == 1 and failure.findings[0].module == "layers.3"
@@ -170,7 +173,7 @@ def test_one_large_fault_is_one_finding():
 def test_a_given_tolerance_still_decides():
     def passes(factor):
         backend = rewriting(scaling(aten.gelu.default, 3, factor))
-        return check(Deep(), tokens, backend=backend, modes=ONE, tolerance=0.1)
+        return check(Deep(depth=5), tokens, backend=backend, modes=ONE, tolerance=0.1)
 
     assert passes(1.03).ok and passes(3).failures[0].findings[0].module == "layers.3"
 
@@ -180,12 +183,12 @@ def test_a_given_tolerance_still_decides():
 def test_a_fault_of_the_backward_pass(watch, way, factor):
     backend = rewriting(backward=scaling(aten.gelu_backward.default, 2, factor))
     if way == "case":
-        found = check(Deep(trains=True), tokens, backend=backend, modes=ONE).failures
+        found = check(Deep(trains=True, depth=4), tokens, backend=backend, modes=ONE).failures
     else:
         with watch() as run:
-            torch.compile(Deep(trains=True), backend=backend)(tokens()).backward(tokens())
+            torch.compile(Deep(trains=True, depth=4), backend=backend)(tokens()).backward(tokens())
         found = failures(run)
-    assert [(x.kind, x.findings[0].module) for x in found] == [("gradient", "layers.7")] * (
+    assert [(x.kind, x.findings[0].module) for x in found] == [("gradient", "layers.1")] * (
         factor != 1
     )
 
@@ -194,9 +197,9 @@ def test_a_fault_after_the_last_checkpoint():
     def last(graph):
         after(nodes(graph, aten.add.Tensor)[-1], aten.mul.Tensor, 1.03)
 
-    report = check(Deep(), tokens, backend=rewriting(last), modes=ONE)
+    report = check(Deep(depth=4), tokens, backend=rewriting(last), modes=ONE)
     assert "after the last checkpoint" in only_failure(report, "output")
-    assert report.failures[0].findings[0].module == "layers.9"
+    assert report.failures[0].findings[0].module == "layers.3"
 
 
 def product_inputs():
@@ -428,9 +431,7 @@ def test_a_large_cache_that_a_kernel_writes_is_written_once(watch, fault):
 
 def test_blame_has_the_module():
     backend = rewriting(scaling(aten.gelu.default, 1, 1.03))
-    model = Deep()
-    del model.layers[3:]
-    (failure,) = check(model, tokens, backend=backend, modes=ONE, blame=True).failures
+    (failure,) = check(Deep(depth=3), tokens, backend=backend, modes=ONE, blame=True).failures
     assert failure.blame.module == "layers.1" and failure.blame.stage == "backend"
 
 

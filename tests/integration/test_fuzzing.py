@@ -165,8 +165,14 @@ def test_a_dead_worker_is_replaced_and_ctrl_c_leaves_the_findings(project):
     project.write("cases/aimed.py", DEADLY + TARGET.replace("BACKEND", "deadly"))
     os.mkfifo(project.root / "went on")
     command = [sys.executable, "-m", "pytest", "-n1", "--harness-fuzz=600"]
+    default = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
     with subprocess.Popen(
-        command, cwd=project.root, stdout=subprocess.PIPE, text=True, start_new_session=True
+        command,
+        cwd=project.root,
+        stdout=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        preexec_fn=default,  # A shell's background job ignores it.
     ) as run:
         (project.root / "went on").read_bytes()  # A pipe: this returns when the backend writes.
         os.killpg(run.pid, signal.SIGINT)

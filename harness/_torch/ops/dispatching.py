@@ -68,6 +68,8 @@ class Dispatched:
 
     @property
     def written(self) -> list[torch.Tensor]:
+        if not self.facts.mutated:
+            return []
         args, kwargs = self.args, self.kwargs
         values = [args[at] if at < len(args) else kwargs.get(n) for at, n in self.facts.mutated]
         return list(tensors_in(values))

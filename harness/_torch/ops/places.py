@@ -1,5 +1,6 @@
 """Finds the module and the source line for which an op is being called."""
 
+import bisect
 import functools
 import inspect
 import linecache
@@ -22,6 +23,8 @@ class Places:
 
     def __init__(self, graph: GraphModule | None = None) -> None:
         self._lines = None if graph is None else _lines_of(graph)
+        self._files = {file for file, _ in self._lines or ()}
+        self._ranges: dict[str, list[tuple[int, int, int | None]]] = {}
         self._paths: dict[int, str] = {}
         self._modules: list[torch.nn.Module] = []  # So that no id is used twice.
         self._of_nodes: dict[int, Place] = {}
@@ -35,8 +38,16 @@ class Places:
         return place
 
     def _in_graph(self, lines: Mapping[tuple[str, int], Place]) -> Place:
-        found = (lines.get((each.f_code.co_filename, each.f_lineno)) for each in _frames())
+        generated = (x for x in _frames() if x.f_code.co_filename in self._files)
+        found = (lines.get((each.f_code.co_filename, self._line_of(each))) for each in generated)
         return next(filter(None, found), NOWHERE)
+
+    def _line_of(self, frame: types.FrameType) -> int:
+        """Returns `f_lineno`, which itself walks all of a long graph's lines each time."""
+        if (file := frame.f_code.co_filename) not in self._ranges:
+            self._ranges[file] = list(frame.f_code.co_lines())
+        ranges = self._ranges[file]
+        return ranges[bisect.bisect_right(ranges, frame.f_lasti, key=lambda x: x[0]) - 1][2] or 0
 
     def _in_python(self) -> Place:
         frames: list[types.FrameType] = []
