@@ -1,7 +1,10 @@
 """Tensors as bytes."""
 
+import functools
+import gc
 import importlib
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -64,6 +67,22 @@ def parts_of(tensor: torch.Tensor) -> dict[str, object]:
 def storage_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """The whole storage behind a tensor, not copied. Writing to it moves no version counter."""
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+
+
+@functools.cache
+def collector_loses_storages() -> bool:
+    """Returns whether Python's collector clears weak references to a storage that is in use.
+
+    On torch 2.8 it does, if garbage holds the storage's object.
+    """
+    with torch.utils._mode_utils.no_dispatch():
+        tensor = torch.empty(1, device="cpu")
+    garbage: list[object] = [tensor.untyped_storage()]
+    garbage.append(garbage)
+    held = weakref.ref(garbage[0])
+    del garbage
+    gc.collect(1)
+    return held() is None
 
 
 def fill_with_zeros(tensor: torch.Tensor) -> None:

@@ -15,6 +15,7 @@ from watching import assert_clean, failures, gaps, kinds, text, watcher
 
 from harness import op
 from harness.checkpoints.recording import Recording
+from harness.checkpoints.replaying import Replayer
 from harness.compare.reruns import Reruns
 
 F, aten = nn.functional, torch.ops.aten
@@ -123,16 +124,17 @@ def test_the_ends_alone_miss_that_fault_and_the_run_says_so(watch, monkeypatch):
 
 def test_a_sound_call_runs_no_product_again(watch, monkeypatch):
     monkeypatch.setattr(Reruns, "_attempt", lambda *_: pytest.fail("rerun"))
-    compiled, x = torch.compile(Deep()), tokens()
+    computed, compute = [], Replayer._compute
+
+    def noting(self, call, *rest):
+        computed.append(call.facts.name)
+        return compute(self, call, *rest)
+
+    monkeypatch.setattr(Replayer, "_compute", noting)
     with watch() as run:
-        compiled(x)
-        with torch.profiler.profile() as profile:
-            compiled(x)
+        torch.compile(Deep())(tokens())
     assert_clean(run)
-    products = [x for x in profile.events() if x.name in ("aten::addmm", "aten::mm")]
-    assert (
-        sum(not any(y.name == "PythonDispatchMode" for y in x.cpu_children) for x in products) == 20
-    )
+    assert set(computed) == {"native_layer_norm", "gelu", "add"}
 
 
 def test_the_compile_and_its_bits_are_those_of_an_unwatched_call(watch):

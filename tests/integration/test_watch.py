@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from watching import assert_clean, failures, gaps, kinds, text, watcher
 
 from harness import op
+from harness._torch.devices import can_fork
 
 
 @pytest.fixture
@@ -491,6 +492,7 @@ def test_a_kernel_may_hold_objects_that_raise_when_they_are_looked_at(watch):
 
     with watch() as run:
         torch.compile(lambda x: doubled(x), backend="aot_eager")(torch.ones(3))
-    assert not (run.failed or gaps(run))
+    # Where the process cannot fork, such a kernel cannot be sent to have its contract checked.
+    assert not run.failed and gaps(run) == ["contract"] * (not can_fork())
     report = check(lambda x: doubled(x), lambda: torch.ones(3), modes="aot_eager-static-v2-default")
     assert report.ok and not report.unchecked, report

@@ -40,8 +40,10 @@ def input_uses(module: GraphModule) -> list[Use]:
             uses |= dict.fromkeys(given, Use.ANY)  # The dispatcher does not see its writes.
         elif _storage(node) not in given or _is_in_place(node):
             read |= given
-            if _is_in_place(node) and (storage := _storage(node.args[0])) in uses:
-                uses[storage] = Use.ANY
+            targets = torch.utils._pytree.tree_leaves(node.args[:1]) if _is_in_place(node) else ()
+            for storage in set(map(_storage, targets)) - {0}:
+                is_alone = uses.get(storage, Use.CODE_WRITES) is Use.CODE_WRITES
+                uses[storage] = Use.CODE_WRITES if is_alone else Use.ANY
     return [
         uses.get(_storage(each), Use.CODE_WRITES if _has_changed(each) else Use.READ)
         for each in inputs
@@ -63,7 +65,14 @@ def _storage(node: Any) -> int:
 
 def _is_in_place(node: Node) -> bool:
     name = str(getattr(node.target, "__name__", node.target)).partition(".")[0]
-    return name.endswith("_") or name in ("setitem", "iadd", "isub", "imul", "itruediv")
+    is_operator = name in ("and_", "or_", "not_", "is_") or name.endswith("__")
+    return (name.endswith("_") and not is_operator) or name in (
+        "setitem",
+        "iadd",
+        "isub",
+        "imul",
+        "itruediv",
+    )
 
 
 def _has_changed(node: Node) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from harness._torch.ops.interception import Args, Kwargs
 from harness._torch.ops.library import Op, is_composite, is_opaque, is_tagged_random, schema_of
-from harness._torch.tensors import is_plain, kernel_keys
+from harness._torch.tensors import collector_loses_storages, is_plain, kernel_keys
 from harness.model.raising import harness_code, run_hook
 
 _ALLOCATORS = re.compile("(new_)?empty(_like|_permuted|_strided)?")
@@ -135,9 +136,23 @@ class EveryOp(TorchDispatchMode):
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.around, self.fill, self._enters_kernels = around, fill, enters_kernels
+        self._pauses: list[bool] = []
+
+    def __enter__(self) -> Any:
+        _add_rules()
+        self._pauses.append(gc.isenabled() and collector_loses_storages())
+        if self._pauses[-1]:
+            gc.disable()
+        return super().__enter__()  # type: ignore[no-untyped-call]
+
+    def __exit__(self, *details: Any) -> None:
+        if self._pauses.pop():
+            gc.enable()
+        super().__exit__(*details)  # type: ignore[no-untyped-call]
 
     def turn_on(self) -> None:
         """Turns it on for this thread alone. `with` would also make Dynamo skip all frames."""
+        _add_rules()
         torch._C._push_on_torch_dispatch_stack(self)
 
     def turn_off(self) -> None:
@@ -197,6 +212,18 @@ class EveryOp(TorchDispatchMode):
         elif op.name().startswith("flex_attention"):  # Others may write, and have no schema.
             return self._call(op, OpFacts(op.name()), args, kwargs)
         return op(*args, **kwargs)
+
+
+def _add_rules() -> None:
+    """On torch 2.8, a mode sees only the higher-order ops for which it has a rule."""
+
+    def rule(op: Any, mode: EveryOp, /, *args: Any, **kwargs: Any) -> Any:
+        return mode.__torch_dispatch__(op, (), args, kwargs)
+
+    if not hasattr(TorchDispatchMode, "supports_higher_order_operators"):
+        for op in torch._ops._higher_order_ops.values():
+            if EveryOp not in op.python_key_table:
+                op.py_impl(EveryOp)(functools.partial(rule, op))
 
 
 @functools.cache
