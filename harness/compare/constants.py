@@ -25,6 +25,8 @@ _STEPS_OF_BIAS = {2: 1, 4: 11, 8: 64}
 # The largest of 4 reruns is about 1.5 standard deviations, and that of 32 about 2.3. A tie that
 # flips in a third of the reruns is missed by 32 of them once in 400,000 times.
 RERUNS = (4, 8, 16, 32)
+# Each of these last ones is judged by those before it, which shows how often sound values fail.
+LATE_RERUNS = 8
 ELEMENTS_FOR_BIAS = 16  # The mean of fewer errors is no steadier than one of them.
 # How many times the reruns' bias a tensor may have. A norm varies far less between them.
 BIAS_MARGINS = {"scale": 2, "offset": 2, "distance": 1.25}

@@ -151,7 +151,8 @@ class Elements:
                 return self._unmeasured(tolerance, noise.problem)
             excess = spread.excess(self.eager, self.compiled, doubtful)
             bias = spread.bias(drift, self.dtype)
-            if not (excess.mask.any() or bias):
+            is_rare = self.call.is_replayed and spread.has_such_outliers(excess)
+            if (is_rare or not excess.mask.any()) and not bias:
                 if spread.large_share(self._large) and self._is_disturbed():
                     return self._unmeasured(tolerance, _DISTURBED)
                 self._note_large_noise(spread, doubtful)

@@ -13,7 +13,9 @@ from harness.compare.constants import (
     BIAS_MARGINS,
     ELEMENTS_FOR_BIAS,
     LARGE_FOR_UPDATES,
+    LATE_RERUNS,
     RERUNS,
+    few_steps,
     free_bias,
     margin_of,
 )
@@ -90,6 +92,9 @@ class Spread:
     drifts: list[Drift] = field(default_factory=list)
     changes_shape: bool = False
     by_range: bool = False
+    # Of the late reruns: the elements that went beyond all earlier ones, and the furthest of them.
+    outliers: int = 0
+    furthest: float = 0.0
 
     def add(self, eager: Tensor, rerun: Tensor, before: Tensor | None) -> None:
         if (eager.shape, eager.dtype) != (rerun.shape, rerun.dtype):
@@ -108,6 +113,11 @@ class Spread:
                 wavers = ~(gaps < math.inf)
                 wavers &= differing(values, moved, 0, 0) if wavers.any() else False
                 reach, wavered = self.ranges.get(corner, (gaps.new_zeros(()), wavers))
+                if len(self.drifts) > RERUNS[-1] - LATE_RERUNS:
+                    least = few_steps(eager.dtype)[0] * values.abs()
+                    beyond = gaps[gaps > least.maximum(margin_of(eager.dtype) * reach)]
+                    self.outliers += len(beyond := beyond[beyond.isfinite()])
+                    self.furthest = max(self.furthest, float(beyond.max()) if len(beyond) else 0)
                 self.ranges[corner] = torch.maximum(reach, gaps.nan_to_num(0, 0)), wavered | wavers
 
     def _is_ranged(self, eager: Tensor) -> bool:
@@ -134,6 +144,14 @@ class Spread:
             index = tuple(start + int(offset) for start, offset in zip(corner, at, strict=True))
             worst = max(worst, (float(beyond[at]), float(gaps[at]), float(allowed[at]), index))
         return Excess(mask, worst[3], worst[1], worst[2], most)
+
+    def has_such_outliers(self, excess: Excess) -> bool:
+        """Returns whether a rerun, too, has so many elements that no other rerun explains.
+
+        Among a million inputs of a ReLU, some change sides too rarely for the reruns to show it.
+        """
+        is_few = int(excess.mask.count_nonzero()) <= self.outliers // LATE_RERUNS
+        return is_few and excess.gap - excess.allowed <= self.furthest
 
     def bias(self, drift: Drift, dtype: torch.dtype) -> tuple[str, float, float] | None:
         """The field of `drift` that is furthest beyond the reruns', its value, and its limit."""
