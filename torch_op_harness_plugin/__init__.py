@@ -38,6 +38,9 @@ _FLAGS = {
     "watch-calls N": "check the first N calls of each graph, or all (default: 3)",
     "watch-layouts N": "and N later ones with new sizes, strides or aliasing (default: all)",
     "watch-memory MIB": "the most that those checks may hold (default: 8192)",
+    "watch-require PATTERN": "watch, and fail unless the functions that fit this glob were checked",
+    "baseline FILE": "the findings of the watch that are accepted, and do not fail",
+    "update-baseline": "write this run's findings to that file",
     "watch-goldens": "watch, and hold each test's graphs against a golden",
     "fuzz SECONDS": "fuzz schemas and programs for this long, in place of running the tests",
     "fuzz-out DIR": "write each finding's case.py and repro.py under DIR (default: fuzz-findings)",
@@ -49,6 +52,7 @@ _PARSING: dict[str, dict[str, Any]] = {
     "unchecked": {"choices": ["list", "fail"], "default": "list"},
     "report": {"action": "append", "default": []},
     "audit": {"action": "append"},
+    "watch-require": {"action": "append", "default": []},
     "watch-memory": {"type": int},
     "fuzz": {"type": float},
     "fuzz-out": {"default": "fuzz-findings"},
@@ -127,10 +131,12 @@ def pytest_configure(config: pytest.Config) -> None:
         from harness.plugin.audit_session import AuditSession
 
         config.pluginmanager.register(AuditSession(config), "torch-op-harness-audit")
-    if config.getoption("--harness-watch") or config.getoption("--harness-watch-goldens"):
+    if any(config.getoption(f"--harness-watch{each}") for each in ("", "-goldens", "-require")):
         from harness.plugin.watch_session import WatchSession
 
         config.pluginmanager.register(WatchSession(config), "torch-op-harness-watch")
+    elif config.getoption("--harness-baseline") or config.getoption("--harness-update-baseline"):
+        raise pytest.UsageError("A baseline holds a watch's findings, so it needs --harness-watch.")
     if config.getoption("--harness-fuzz") is not None:
         from harness.plugin.fuzz_session import FuzzSession
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from torch._dynamo.utils import set_torch_function_mode_stack
 from torch.utils._python_dispatch import _disable_current_modes
 
 from harness._torch.isolation import dispatch_state_restored
+from harness.system.threads import ignoring_warnings
 
 _DEVICES = ("cpu", "cuda")
 
@@ -72,8 +72,7 @@ def disable_user_modes() -> Iterator[None]:
         while hooks := torch._C._autograd._top_saved_tensors_default_hooks(True):
             torch._C._autograd._pop_saved_tensors_default_hooks()
             stack.callback(torch._C._autograd._push_saved_tensors_default_hooks, *hooks)
-        stack.enter_context(warnings.catch_warnings())
-        warnings.simplefilter("ignore")
+        stack.enter_context(ignoring_warnings())
         stack.enter_context(_PLAIN.entered())
         yield
 
@@ -82,9 +81,11 @@ def why_not_repeatable() -> str:
     """Why nothing can be run beside the program just now, if that is so."""
     if torch._C._functorch.peek_interpreter_stack() is not None:
         return "it is called under a torch.func transform"
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-        return "it is called while a CUDA graph is captured"
     return ""
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def ends_recomputation(error: BaseException) -> bool:

@@ -6,7 +6,6 @@ import importlib
 import logging
 import random
 import warnings
-import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -17,9 +16,10 @@ import torch
 from torch._dynamo.utils import set_torch_function_mode_stack
 from torch.utils._config_module import _UNSET_SENTINEL
 
-from harness._torch import devices, precision
+from harness._torch import precision
 from harness._torch.compiler.leftovers import forgetting_compiles
 from harness._torch.compiler.settings import CONFIGS
+from harness._torch.generators import generators_restored
 
 _SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
     (torch.get_default_dtype, torch.set_default_dtype),
@@ -51,52 +51,6 @@ def seed(value: int) -> None:
         torch.default_generator.manual_seed(value)
     numpy.random.seed(value)
     random.seed(value)
-
-
-def generator_states() -> dict[str, int]:
-    """A digest of each global generator's state, by whose it is."""
-    states = {"torch": torch.get_rng_state()}
-    if _has_working_gpu():
-        states["CUDA"] = torch.cuda.get_rng_state()
-    of_numpy: Any = numpy.random.get_state()
-    return {
-        **{name: zlib.crc32(state.numpy().data) for name, state in states.items()},
-        "NumPy": zlib.crc32(of_numpy[1], of_numpy[2]),
-        "Python": hash(random.getstate()[1]),
-    }
-
-
-@contextmanager
-def generators_restored() -> Iterator[None]:
-    restore = saved_generators()
-    try:
-        yield
-    finally:
-        restore()
-
-
-def saved_generators() -> Callable[[], None]:
-    """A function that puts the global generators back as they are now."""
-    python, of_numpy, cpu = random.getstate(), numpy.random.get_state(), torch.get_rng_state()
-    gpu = torch.cuda.get_rng_state() if _has_working_gpu() else None
-
-    def restore() -> None:
-        random.setstate(python)
-        numpy.random.set_state(of_numpy)
-        torch.set_rng_state(cpu)
-        if gpu is not None:
-            _restore_gpus_generator(gpu)
-
-    return restore
-
-
-def _has_working_gpu() -> bool:
-    return devices.current_gpu() is not None and not devices.is_poisoned()
-
-
-def _restore_gpus_generator(state: torch.Tensor) -> None:
-    if _has_working_gpu():  # If not, the cell has its own error to report.
-        torch.cuda.set_rng_state(state)
 
 
 def is_isolated() -> bool:

@@ -18,6 +18,8 @@ _DYNAMO, _COMPILE_FX = "torch._dynamo", "torch._inductor.compile_fx:"
 _OBSERVER = "torch.fx.passes.graph_transform_observer:GraphTransformObserver."
 _INTERPRETER, _DUMP = "triton.runtime.interpreter:", "skips a dump of settings"
 
+_STANDALONE = "torch._inductor.standalone_compile:"
+_AOTI = "torch.export.pt2_archive._package:AOTICompiledModel."
 _SETTINGS = "torch.utils._config_module:ConfigModule."
 _FX_CACHE = "torch._inductor.codecache:FxGraphCache."
 _AOT_CACHE = "torch._functorch._aot_autograd.autograd_cache:"
@@ -60,6 +62,22 @@ class Patch(Enum):
     # Watching a program.
     FRAME = f"{_DYNAMO}.convert_frame:_compile", _REQUIRED, "sees each frame that is compiled"
     GUARDS = f"{_DYNAMO}.guards:CheckFunctionManager.__init__", _REQUIRED, "keeps dropped guards"
+    AOT_COMPILE = f"{_DYNAMO}.aot_compile:aot_compile_fullgraph", _OPTIONAL, "sees such a compile"
+    AOT_FUNCTION = (
+        f"{_DYNAMO}.aot_compile:AOTCompiledFunction.__post_init__",
+        _OPTIONAL,
+        "sees a compiled function that is loaded",
+    )
+    PRECOMPILED = f"{_DYNAMO}.package:CompilePackage.install", _OPTIONAL, "sees a package loaded"
+    STANDALONE = f"{_STANDALONE}standalone_compile", _OPTIONAL, "sees a compile without Dynamo"
+    INDUCTOR_CALL = (
+        "torch._inductor.output_code:CompiledFxGraph.__call__",
+        _REQUIRED,
+        "sees all other code of Inductor's run",
+    )
+    AOTI_LOAD = f"{_AOTI}__init__", _REQUIRED, "lists an AOTInductor package"
+    AOTI_CALL = f"{_AOTI}__call__", _REQUIRED, "counts its calls"
+    CUDA_CAPTURE = "torch.cuda:CUDAGraph.capture_begin", _REQUIRED, "sees that a call only captures"
     # Caches.
     FX_FOLDER = f"{_FX_CACHE}_get_tmp_dir", _REQUIRED, "gives a cell a cache of its own"
     AOT_FOLDER = f"{_AOT_CACHE}AOTAutogradCache._get_tmp_dir", _REQUIRED, "does so for AOTAutograd"
@@ -70,7 +88,6 @@ class Patch(Enum):
     OVERLOAD = "torch._ops:OpOverload.__call__", _REQUIRED, "sees the calls of custom ops"
     PACKET = "torch._ops:OpOverloadPacket.__call__", _REQUIRED, "sees the calls of custom ops"
     NODE = "torch.autograd.function:BackwardCFunction.__init__", _REQUIRED, "sees Functions"
-    LOG_SWITCH = "logging:Logger.disabled", _OPTIONAL, "hides the errors of fake kernels"
     # Triton on the CPU.
     LAUNCH = "triton:JITFunction.run", _REQUIRED, "launches under the interpreter"
     DEVICE_CALL = "triton:JITFunction.__call__", _REQUIRED, "lets a kernel call another"

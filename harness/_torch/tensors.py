@@ -5,7 +5,8 @@ import gc
 import importlib
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -83,6 +84,19 @@ def collector_loses_storages() -> bool:
     del garbage
     gc.collect(1)
     return held() is None
+
+
+@contextmanager
+def storages_kept() -> Iterator[None]:
+    """Pauses the collector, where it would lose them."""
+    pauses = gc.isenabled() and collector_loses_storages()
+    if pauses:
+        gc.disable()
+    try:
+        yield
+    finally:
+        if pauses:
+            gc.enable()
 
 
 def fill_with_zeros(tensor: torch.Tensor) -> None:

@@ -13,6 +13,7 @@ from harness._torch.distributed import peers
 from harness._torch.ops.interception import Args, Kwargs
 from harness._torch.ops.library import Op, Schema, by_name, schema_of
 from harness._torch.pytree import (
+    plain_tensors,
     tree_leaves,
 )
 from harness._torch.tensors import version
@@ -49,6 +50,14 @@ class FrozenCall(FrozenArgs):
         is_cast = torch.is_autocast_enabled(call.device)
         autocast = torch.get_autocast_dtype(call.device) if is_cast else None
         return replace(call, grads=grads, autocast_dtype=autocast)
+
+    @classmethod
+    def outline(cls, op: Op, args: Args, kwargs: Kwargs) -> FrozenCall:
+        """Describes the call for a message, and copies no memory."""
+        named = {name: _as_lists(each) for name, each in by_name(op, args, kwargs).items()}
+        storages = (each.untyped_storage() for each in plain_tensors(named))
+        frozen = freeze(named, lent={each.data_ptr(): each for each in storages})
+        return cls(**vars(replace(frozen, grads=(), lent={})), op=op)
 
     def with_values(self, values: Mapping[str, object]) -> FrozenCall:
         """Returns the call with other arguments. A tensor keeps the traits that its path had."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from harness._torch.isolation import generator_states
+from harness._torch.generators import generator_states
 from harness._torch.ops.dispatching import Dispatched, is_in_backward, tensors_in
 from harness._torch.ops.library import Op, by_name, has_registered_effect, is_custom, schema_of
 from harness._torch.ops.products import is_product

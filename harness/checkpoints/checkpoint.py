@@ -17,11 +17,18 @@ from harness._torch.tensors import is_plain
 @dataclass(frozen=True)
 class Checkpoint:
     name: str
-    key: Hashable  # Equal for calls that give the same result if their operands' values are equal.
+    kind: Hashable  # The op, its scalars, and its operands' sizes and dtypes.
     operands: dict[str, Tensor]  # By argument, or by its element: `caches[1]`.
     addend: Addend = field(default_factory=Addend)
     is_kernel: bool = False
     shared_writes: tuple[Tensor, ...] = ()  # The operands that it writes, and that are lent.
+    layout: Hashable = ()  # The strides, offsets and sharing, which a kernel may read.
+    is_collective: bool = False
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for calls that give the same result if their operands' values are equal."""
+        return self.kind, self.layout
 
     @property
     def strides(self) -> tuple[tuple[int, ...], ...]:
@@ -29,7 +36,7 @@ class Checkpoint:
 
 
 def is_checkpoint(call: Dispatched) -> bool:
-    """A collective is none: its result is not there when it returns."""
+    """Collectives are left to `Recording.takes`."""
     return is_product(call) or (call.facts.is_kernel and not coordinates(call.op))
 
 
@@ -38,32 +45,35 @@ def checkpoint_of(call: Dispatched, lent: Container[int]) -> Checkpoint | None:
 
     `lent` are the addresses of the storages that both sides use.
     """
-    is_kernel = call.facts.is_kernel
+    is_kernel, is_collective = call.facts.is_kernel, coordinates(call.op)
     name, named, addend = (str(call.op), call.named, Addend()) if is_kernel else in_plain_form(call)
     operands: dict[str, Tensor] = {}
     first: dict[int, str] = {}
+    layouts = []
     written = set(map(id, call.written))
 
     def describe(path: str, value: object) -> Hashable:
         if isinstance(value, list | tuple):
             return tuple(describe(f"{path}[{at}]", each) for at, each in enumerate(value))
         if not isinstance(value, Tensor):
-            return repr(value)
+            return repr(getattr(value, "group_name", value) if is_collective else value)
         operands[path] = value
-        if not (is_kernel and is_plain(value) and value.numel()):
+        if is_collective or not (is_kernel and is_plain(value) and value.numel()):
             return value.is_nested or value.shape, value.dtype, value.device
-        # A kernel may read any of these, rightly or not.
         address = value.untyped_storage().data_ptr()
-        layout = _strides(value), value.storage_offset(), first.setdefault(address, path)
+        layouts.append((_strides(value), value.storage_offset(), first.setdefault(address, path)))
         is_shared_cache = id(value) in written and address in lent
-        return value.shape, value.dtype, value.device, layout, is_shared_cache and address
+        return value.shape, value.dtype, value.device, is_shared_cache and address
 
-    key = name, *(describe(*each) for each in named.items())
+    kind = name, *(describe(*each) for each in named.items())
     if not all(map(is_bytes_alone, operands.values())):
         return None
     shared = tuple(x.detach() for x in call.written if x.untyped_storage().data_ptr() in lent)
     operands = {path: each for path, each in operands.items() if each.numel()}
-    return Checkpoint(name, key, operands, addend, is_kernel, shared if is_kernel else ())
+    shared = shared if is_kernel else ()
+    return Checkpoint(
+        name, kind, operands, addend, is_kernel, shared, tuple(layouts), is_collective
+    )
 
 
 def is_bytes_alone(tensor: Tensor) -> bool:

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from harness._torch.isolation import generator_states
+from harness._torch.generators import Generators
 from harness._torch.ops.dispatching import Dispatched, is_in_backward, tensors_in
 from harness._torch.ops.places import Places
 from harness._torch.ops.products import is_always_contiguous
 from harness._torch.ops.rounding import Rounding, rounding_of
 from harness._torch.tensors import is_plain, storage_bytes
-from harness.checkpoints.checkpoint import Checkpoint, is_checkpoint
+from harness.checkpoints.checkpoint import Checkpoint
 from harness.checkpoints.layouts import eager_strides
 from harness.checkpoints.matching import FusedValue, Matcher, Pairer, is_same_memory
 from harness.checkpoints.recording import RecordedCall
@@ -54,6 +55,8 @@ class Explorer(Replayer):
         self._allocations: set[int] = set()
         self._selections: set[int] = set()
         self._fresh: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # No argument's.
+        self._launched_on_draws: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self.drawn: set[str] = set()  # The paths of the ends that random numbers have gone into.
         self._latest: dict[object, Meeting] = {}  # By eager's value.
         self._parents: list[Tensor] | None = None  # Of a step whose result is recorded.
         self._has_drawn = self._is_all_drawn = False
@@ -62,6 +65,11 @@ class Explorer(Replayer):
         tensors = {p: x for p, x in values.items() if isinstance(x, Tensor) and is_plain(x)}
         noises = {path: self._estimator.of(each) for path, each in tensors.items()}
         makers = {path: self._maker(each) for path, each in tensors.items()}
+        self.drawn = {
+            p
+            for p in values
+            if self._is_all_drawn or (p in tensors and self.holds_draws(tensors[p]))
+        }
         self.trace.ends.update(each for each in makers.values() if each is not None)
         return {
             "is_replayed": bool(self.trace.taken or self.trace.fused),
@@ -69,8 +77,19 @@ class Explorer(Replayer):
             "makers": {path: each for path, each in makers.items() if each is not None},
         }
 
-    def is_drawn(self, step: int | None) -> bool:
+    def _is_drawn(self, step: int | None) -> bool:
         return self._is_all_drawn or (step is not None and self.trace.steps[step].is_drawn)
+
+    def see_launch(self, tensors: Sequence[Tensor]) -> None:
+        makers = {self._maker(each) for each in tensors}
+        if any(map(self.holds_draws, tensors)):  # It may have written those numbers to any of them.
+            self._launched_on_draws.update(each.untyped_storage() for each in tensors)
+            for step in (each for each in makers if each is not None):
+                self.trace.steps[step] = replace(self.trace.steps[step], is_drawn=True)
+
+    def holds_draws(self, tensor: Tensor) -> bool:
+        is_launched = tensor.untyped_storage() in self._launched_on_draws
+        return is_launched or self._is_drawn(self._maker(tensor))
 
     def _maker(self, tensor: Tensor) -> int | None:
         return self._makers.get(tensor.untyped_storage())
@@ -81,17 +100,17 @@ class Explorer(Replayer):
     def _compute(self, call: Dispatched, around: Any = None) -> Any:
         if not (call.facts.is_random or call.facts.is_kernel):
             return super()._compute(call, around)
-        self.prepare_draws()
-        before = generator_states()
+        before = self.generators.states()
         result = super()._compute(call, around)
-        self._has_drawn = generator_states() != before or bool(call.named.get("generator"))
+        self._has_drawn = self.generators.states() != before or bool(call.named.get("generator"))
         return result
 
     def _recorded(self, call: Dispatched, own: Checkpoint) -> RecordedCall | None:
         skipped = {name for name, each in own.operands.items() if self._is_unwritten(each)}
         if self._matcher and (own.is_kernel or not call.written):
+            own = self._matcher.as_recorded(call.op, own)
             found = self._matcher.match(own, lambda each: self._maker(each) is None, skipped)
-            if found and _can_take(call, own, found):
+            if found and _can_take(call, own, found, self.generators):
                 self.plan.calls[self._step] = found
         recorded = super()._recorded(call, own)
         for name, operand in own.operands.items() if recorded else ():
@@ -128,7 +147,7 @@ class Explorer(Replayer):
         large, noise = LARGE_FOR_STRETCHES, self._estimator.of(own)
         near = closeness(own, theirs.to(own.device), noise, large, is_gradient=is_in_backward())
         copy = None if near.agrees else dense_copy(own)
-        meeting = Meeting([spot], maker, call, theirs, near, self.is_drawn(maker), copy)
+        meeting = Meeting([spot], maker, call, theirs, near, self.holds_draws(own), copy)
         self.trace.meetings.append(meeting)
         self._latest[value] = meeting
         return meeting
@@ -143,12 +162,12 @@ class Explorer(Replayer):
     def _made(self, call: Dispatched, result: Any) -> None:
         step, steps, is_taken = self._step, self.trace.steps, self._parents is not None
         makers = [self._maker(each) for each in call.tensors]
-        is_drawn = self._has_drawn or any(map(self.is_drawn, makers))
+        is_drawn = self._has_drawn or self._is_all_drawn or any(map(self.holds_draws, call.tensors))
         if self._parents is not None:
             # What a kernel leaves of a larger storage still comes from where it did.
             parts = [x for x in call.written if x.nbytes < x.untyped_storage().nbytes()]
             makers = [self._maker(each) for each in (*self._parents, *parts)]
-        if is_checkpoint(call):
+        if self.plan.recording.takes(call):
             self.trace.checkpoints.append(step)
             if call.facts.is_kernel:
                 self.trace.kernels.append((call.op, self.plan.calls.get(step)))
@@ -159,7 +178,17 @@ class Explorer(Replayer):
         computes = rounding not in (Rounding.MOVES, Rounding.CASTS) and not is_taken
         parents = tuple(each for each in makers if each is not None)
         name = display_op_name(call.op.name())
-        steps.append(Step(name, self._places.here(), parents, computes, is_drawn, is_in_backward()))
+        steps.append(
+            Step(
+                name,
+                self._places.here(),
+                parents,
+                computes,
+                is_drawn,
+                is_in_backward(),
+                call.facts.is_kernel,
+            )
+        )
         self._parents, self._has_drawn = None, False
         self._is_all_drawn |= is_drawn and isinstance(result, int | float)  # As from `.item()`.
         if call.facts.allocates:
@@ -188,7 +217,9 @@ class Explorer(Replayer):
         return True
 
 
-def _can_take(call: Dispatched, own: Checkpoint, recorded: RecordedCall) -> bool:
+def _can_take(
+    call: Dispatched, own: Checkpoint, recorded: RecordedCall, generators: Generators
+) -> bool:
     if own.is_kernel:
         return True
     theirs = recorded.checkpoint.addend
@@ -200,4 +231,4 @@ def _can_take(call: Dispatched, own: Checkpoint, recorded: RecordedCall) -> bool
             return False
     if own.strides == recorded.strides or is_always_contiguous(own.name):
         return True
-    return eager_strides(call, own, recorded) is not None
+    return eager_strides(call, own, recorded, generators) is not None

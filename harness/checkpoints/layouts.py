@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from harness._torch.isolation import generators_restored
+from harness._torch.generators import Generators
 from harness._torch.ops.dispatching import Dispatched, tensors_in
 from harness._torch.pytree import tree_map
 from harness.checkpoints.checkpoint import Checkpoint
@@ -18,7 +18,9 @@ _Strides = list[tuple[int, ...]]
 _known: dict[Hashable, _Strides | None] = {}
 
 
-def eager_strides(call: Dispatched, own: Checkpoint, recorded: RecordedCall) -> _Strides | None:
+def eager_strides(
+    call: Dispatched, own: Checkpoint, recorded: RecordedCall, generators: Generators
+) -> _Strides | None:
     """Returns the strides of eager's results; None if torch's kernel depends on the layout.
 
     Only the kernel knows, so it runs once in a process for each pair of layouts, on the recorded
@@ -29,8 +31,8 @@ def eager_strides(call: Dispatched, own: Checkpoint, recorded: RecordedCall) -> 
         theirs = recorded.checkpoint.operands
         twins = {id(each): laid_out_like(each, theirs[name]) for name, each in own.operands.items()}
         args, kwargs = call.changed(lambda each: twins.get(id(each), each))
-        with generators_restored() if call.facts.is_random else nullcontext():
-            results = list(tensors_in(call.op(*args, **kwargs)))
+        with generators.restored() if call.facts.is_random else nullcontext():
+            results = list(tensors_in(call.run(args, kwargs)))
         first, addends = results[0], (own.addend.tensor, recorded.checkpoint.addend.tensor)
         made = recorded.made()[0].to(first.device)
         if any(each is not None for each in addends):

@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from harness._torch.ops.library import Op
 from harness.checkpoints.checkpoint import Checkpoint
 from harness.checkpoints.recording import RecordedCall
 from harness.checkpoints.trace import Spot
@@ -54,9 +55,15 @@ def _gaps(own: Tensor, others: Tensor) -> Tensor:
 
 
 class Matcher:
-    def __init__(self, calls: Sequence[RecordedCall], scarce: Collection[Hashable] = ()) -> None:
+    def __init__(
+        self,
+        calls: Sequence[RecordedCall],
+        scarce: Collection[Hashable] = (),
+        takes_any_layout: Callable[[Op], bool] = lambda op: False,
+    ) -> None:
         """`scarce` are the keys of the kernel calls that eager makes more often."""
         self.unused, self._scarce = dict.fromkeys(calls), scarce
+        self._takes_any_layout = takes_any_layout
         self._missed: set[Hashable] = set()
         self._far: set[Hashable] = set()
         self._alike: dict[Hashable, list[RecordedCall]] = {}
@@ -67,6 +74,14 @@ class Matcher:
             for name, each in call.checkpoint.operands.items():
                 place = call.checkpoint.key, name, each.data_ptr(), each.stride()
                 self._by_weight.setdefault(place, []).append(call)
+
+    def as_recorded(self, op: Op, own: Checkpoint) -> Checkpoint:
+        """Gives a kernel's call the layout of the next one like it, if it can have no other."""
+        if not own.is_kernel or any(each in self.unused for each in self._alike.get(own.key, ())):
+            return own
+        others = (each.checkpoint for each in self.unused if each.checkpoint.kind == own.kind)
+        other = next(others, None)
+        return replace(own, layout=other.layout) if other and self._takes_any_layout(op) else own
 
     def match(
         self, own: Checkpoint, is_given: Callable[[Tensor], bool], skipped: set[str]
@@ -103,7 +118,7 @@ class Matcher:
         alike = self._alike.get(own.key, [])
         names = [name for name in own.operands if name not in skipped]
         # A kernel may have state, so each of its calls serves once.
-        free = [each in self.unused or not own.is_kernel for each in alike]
+        free = [x in self.unused or not own.is_kernel or own.is_collective for x in alike]
         if not (names and any(free)):
             return next((each for each in alike if each in self.unused), None)
         if own.key not in self._samples:
@@ -118,6 +133,8 @@ class Matcher:
             rows = {call: row for call, row in rows.items() if _is_same_product(row, given)}
         elif own.key in self._scarce:
             rows = {call: row for call, row in rows.items() if max(row) < SAME_CALL}
+        if own.is_collective:  # A backward pass may compute one again, but not another.
+            rows = {x: row for x, row in rows.items() if x in self.unused or max(row) < SAME_CALL}
         found = min(rows, key=lambda x: sum(rows[x]) + _USED * (x not in self.unused), default=None)
         if found and max(rows[found]) >= SAME_CALL:
             self._far.add(own.key)

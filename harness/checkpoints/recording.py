@@ -10,8 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness._torch.isolation import generator_states, saved_generators
-from harness._torch.ops.dispatching import Dispatched, EveryOp, is_compiling, is_in_backward
+from harness._torch.distributed import functional
+from harness._torch.generators import SavedGenerators, generator_states
+from harness._torch.ops.dispatching import (
+    Dispatched,
+    EveryOp,
+    Recorder,
+    is_compiling,
+    is_in_backward,
+    tensors_in,
+)
 from harness._torch.ops.library import Op
 from harness._torch.pytree import tree_leaves, tree_map
 from harness._torch.tensors import storage_bytes
@@ -42,7 +50,7 @@ class RecordedCall:
     written: dict[str, Tensor] = field(default_factory=dict)  # What a kernel left in its operands.
     result: Any = None
     storages: list[Tensor] = field(default_factory=list)
-    move_generators: Callable[[], None] | None = None  # To where it has left them, if it has drawn.
+    generators: SavedGenerators | None = None  # As it has left them, if it has drawn.
 
     def revive(self, operands: dict[str, Tensor]) -> Any:
         """Makes the result anew, as a call with these operands would return it."""
@@ -75,6 +83,10 @@ class RecordedCall:
         return [*own, *self.written.values()]
 
 
+# Is called before a kernel. What it returns is called after it, with the result and its record.
+SeeKernel = Callable[[Dispatched], Callable[[Any, RecordedCall | None], None]]
+
+
 class Recording:
     """Hand `mode` to `call_under` or `graphs_under`. It changes no bit of what is computed."""
 
@@ -83,6 +95,7 @@ class Recording:
         lent: Collection[int] = (),
         can_spend: Callable[[int], bool] = lambda nbytes: True,
         guarded: Callable[[], AbstractContextManager[object]] = nullcontext,
+        takes_collectives: bool = False,
     ) -> None:
         """What lies in the `lent` storages is not copied. It stops once it cannot spend.
 
@@ -92,39 +105,71 @@ class Recording:
         self.calls: list[RecordedCall] = []
         self.call = 0  # Of the case.
         self.is_on = True
-        self.see_kernel: Callable[[Dispatched, Any], None] = lambda call, result: None
+        self.see_kernel: SeeKernel | None = None
+        self.has_other_collectives = False  # Than those that it takes.
+        self._takes_collectives = takes_collectives
+        self._unwaited: list[tuple[RecordedCall, Dispatched, Any]] = []
+
+    def takes(self, call: Dispatched) -> bool:
+        return is_checkpoint(call) or (self._takes_collectives and functional.is_collective(call))
 
     @property
     def mode(self) -> EveryOp:
-        return EveryOp(self._record, enters_kernels=False)
+        return Recorder(self._record, enters_kernels=False)
 
     def close(self) -> None:
         """Frees the copies, which hooks on the call's autograd graph would keep alive."""
-        self.calls, self.is_on = [], False
-        self._can_spend, self.see_kernel = lambda nbytes: False, lambda call, result: None
+        self.calls, self._unwaited, self.is_on = [], [], False
+        self._can_spend, self.see_kernel = lambda nbytes: False, None
+
+    def wait_for_collectives(self) -> None:
+        """Completes those whose results the compiled code has handed on as they were."""
+        for _, _, result in self._unwaited:
+            for each in tensors_in(result):
+                functional.wait_for(each)
+        self._keep_collectives(None)
 
     def _record(self, call: Dispatched) -> Any:
-        if not is_checkpoint(call) or is_compiling():
+        if self._unwaited and functional.is_wait(call):
+            result = call.run(call.args, call.kwargs)
+            with self._guarded():
+                self._keep_collectives(set(map(address, call.tensors)))
+            return result
+        if not self.takes(call) or is_compiling():
+            self.has_other_collectives |= call.facts.is_kernel and not functional.is_wait(call)
             return call.run(call.args, call.kwargs)
-        finish = None
+        finish = seen = None
         with self._guarded():
-            finish = self._begin(call)
+            is_collective = functional.is_collective(call)
+            finish = self._begin(functional.in_functional_form(call) if is_collective else call)
+            if self.see_kernel and call.facts.is_kernel and not is_collective:
+                seen = self.see_kernel(call)
         result = call.run(call.args, call.kwargs)
         with self._guarded():
-            if call.facts.is_kernel:
-                self.see_kernel(call, result)
-            if finish:
-                finish(result)
+            recorded = finish(result) if finish else None
+            if seen:
+                seen(result, recorded)
         return result
 
-    def _begin(self, call: Dispatched) -> Callable[[Any], None] | None:
+    def _keep_collectives(self, waited: Collection[int] | None) -> None:
+        """Keeps the results that lie at those addresses, or all."""
+        pending, self._unwaited = self._unwaited, []
+        for recorded, call, result in pending:
+            if waited is not None and not any(address(x) in waited for x in tensors_in(result)):
+                self._unwaited.append((recorded, call, result))
+                continue
+            apart = replace(recorded.checkpoint, operands={})
+            if not self._keep_result(recorded, call, apart, tree_map(_compact, result)):
+                self.calls.remove(recorded)
+
+    def _begin(self, call: Dispatched) -> Callable[[Any], RecordedCall | None] | None:
         live = checkpoint_of(call, self.lent) if self._can_copy() else None
         if not live or _overwrites_operand(call, live):
             return None
         layouts, addend = _layouts(live), live.addend
         copy = replace(
             live,
-            operands={name: self._held(each) for name, each in live.operands.items()},
+            operands={n: self._held(x, live.is_collective) for n, x in live.operands.items()},
             addend=addend
             if addend.tensor is None
             else replace(addend, tensor=self._held(addend.tensor)),
@@ -134,12 +179,20 @@ class Recording:
         may_draw = live.is_kernel or call.facts.is_random
         generators = generator_states() if may_draw else None
 
-        def finish(result: Any) -> None:
+        def finish(result: Any) -> RecordedCall | None:
             if may_draw and generators != generator_states():
-                recorded.move_generators = saved_generators()
-            # A kernel may resize an argument, or swap its storage.
-            if layouts == _layouts(live) and self._keep_result(recorded, call, live, result):
+                recorded.generators = SavedGenerators.now()
+            if live.is_collective:
                 self.calls.append(recorded)
+                self._unwaited.append((recorded, call, result))
+                if not functional.is_waited_for_later(call):
+                    self._keep_collectives(set(map(address, tensors_in(result))))
+            # A kernel may resize an argument, or swap its storage.
+            elif layouts == _layouts(live) and self._keep_result(recorded, call, live, result):
+                self.calls.append(recorded)
+            else:
+                return None
+            return recorded
 
         return finish
 
@@ -150,8 +203,8 @@ class Recording:
     def _is_lent(self, tensor: Tensor) -> bool:
         return tensor.untyped_storage().data_ptr() in self.lent
 
-    def _held(self, tensor: Tensor) -> Tensor:
-        if self._is_lent(tensor) or not tensor.numel():
+    def _held(self, tensor: Tensor, may_change: bool = False) -> Tensor:
+        if (self._is_lent(tensor) and not may_change) or not tensor.numel():
             return tensor.detach()
         start = int(tensor.storage_offset()) * tensor.element_size()
         memory = storage_bytes(tensor)[start : start + span(tensor) * tensor.element_size()]

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from harness._torch.generators import Generators
 from harness._torch.ops.dispatching import Dispatched, dispatched, tensors_in
 from harness._torch.ops.products import Addend, is_always_contiguous
-from harness.checkpoints.checkpoint import Checkpoint, checkpoint_of, is_checkpoint
+from harness.checkpoints.checkpoint import Checkpoint, checkpoint_of
 from harness.checkpoints.layouts import eager_strides, laid_out_like, with_strides
 from harness.checkpoints.matching import FusedValue, is_same_memory
 from harness.checkpoints.recording import RecordedCall, Recording
@@ -64,16 +65,15 @@ class Replayer:
         self._wanted, self._mixed = wanted, mixed or {}
         self.copies: dict[Spot, Tensor] = {}  # Of eager's values at the `wanted` spots.
         self._step, self._kernels = -1, 0
-        # Puts the generators as they were before the call, unless this run has done so.
-        self.prepare_draws: Callable[[], None] = lambda: None
+        self.generators = Generators()  # Those from which the run draws.
 
     def __call__(self, call: Dispatched) -> Any:
         if call.facts.is_view:
             return run_as_it_is(call)
         if self._kernels:
             return self._inside_kernel(call)
-        self._step += 1
-        own = checkpoint_of(call, self.plan.recording.lent) if is_checkpoint(call) else None
+        self._step, recording = self._step + 1, self.plan.recording
+        own = checkpoint_of(call, recording.lent) if recording.takes(call) else None
         result = self._checkpoint(call, own) if own else self._compute(call)
         self._made(call, result)
         return result
@@ -81,6 +81,9 @@ class Replayer:
     def notes(self, values: Mapping[str, object]) -> dict[str, Any]:
         """Returns fields for the `Call` that has left these values."""
         return {}
+
+    def see_launch(self, tensors: Sequence[Tensor]) -> None:
+        """Learns that a Triton kernel has run on these, which no op shows."""
 
     def _inside_kernel(self, call: Dispatched) -> Any:
         return self._around(call)
@@ -98,7 +101,7 @@ class Replayer:
 
     def _recorded(self, call: Dispatched, own: Checkpoint) -> RecordedCall | None:
         found = self.plan.calls.get(self._step)
-        return found if found and found.checkpoint.key == own.key else None
+        return found if found and found.checkpoint.kind == own.kind else None
 
     def _checkpoint(self, call: Dispatched, own: Checkpoint) -> Any:
         if not (recorded := self._recorded(call, own)):
@@ -133,15 +136,16 @@ class Replayer:
             result = real
         else:
             result = recorded.revive(own.operands)
-            if recorded.move_generators:
-                self.prepare_draws()
-                recorded.move_generators()
+            if recorded.generators:
+                self.generators.move_to(recorded.generators)
             if (
                 not own.is_kernel
                 and own.strides != recorded.strides
                 and not is_always_contiguous(own.name)
             ):
-                result = with_strides(result, eager_strides(call, own, recorded) or [])
+                result = with_strides(
+                    result, eager_strides(call, own, recorded, self.generators) or []
+                )
         for name, values in recorded.written.items():
             overwrite(own.operands[name], values)
         self._took(own, recorded, result)

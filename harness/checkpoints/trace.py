@@ -25,6 +25,7 @@ class Step:
     computes: bool  # It does more than move numbers.
     is_drawn: bool  # Random numbers have gone into it.
     is_backward: bool
+    is_kernel: bool
 
 
 @dataclass(eq=False)

@@ -36,14 +36,11 @@ def _memo(finding: Finding, eager: Call, compiled: Call, state: State) -> Unchec
     return Unchecked("state", text)
 
 
-def _scratch(advice: str) -> Excuse:
-    def excuse(finding: Finding, eager: Call, compiled: Call, state: State) -> Unchecked | None:
-        if not (finding.subject in state.scratch and finding.subject in eager.hidden):
-            return None
-        text = f"`{finding.subject}` differs. It is taken for scratch memory, which kernels fill"
-        return Unchecked("state", f"{text} before they read it.{advice}")
-
-    return excuse
+def _scratch(finding: Finding, eager: Call, compiled: Call, state: State) -> Unchecked | None:
+    if not (finding.subject in state.scratch and finding.subject in eager.hidden):
+        return None
+    text = f"`{finding.subject}` differs. It is taken for scratch memory, which kernels fill"
+    return Unchecked("state", f"{text} before they read it. state= has it compared.")
 
 
 def _unrepeatable(finding: Finding, eager: Call, compiled: Call, state: State) -> Unchecked | None:
@@ -51,8 +48,7 @@ def _unrepeatable(finding: Finding, eager: Call, compiled: Call, state: State) -
         return None
     return Unchecked(
         "state",
-        f"`{finding.subject}` has other values in each run of eager. If a kernel has state that "
-        "cannot be restored, the checks have changed it.",
+        f"`{finding.subject}` has other values in each run of eager, so it was not compared.",
     )
 
 
@@ -61,8 +57,8 @@ def _is_gradient(path: str, expected: Call, actual: Call) -> bool:
 
 
 # A case can be mended to be repeatable, so it fails if it is not. A watched program is as it is.
-CASE = Policy(excuses=(_memo, _scratch(" state= has it compared.")))
-WATCHED_GRAPH = Policy(excuses=(_unrepeatable, _memo, _scratch("")))
+CASE = Policy(excuses=(_memo, _scratch))
+WATCHED_GRAPH = Policy(excuses=(_unrepeatable,))
 SAME_VALUES = Policy(values_only=True)
 SAME_GRADIENTS = Policy(values_only=True, wanted=_is_gradient)
 

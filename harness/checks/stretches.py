@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from harness._torch.ops.library import Op
 from harness.checkpoints.exploring import Explorer
 from harness.checkpoints.matching import Matcher, Pairer
 from harness.checkpoints.recording import RecordedCall, Recording
@@ -44,6 +45,8 @@ class Stretches:
     runs_kernels: bool
     # Whether a recorded kernel may run, on other operands.
     may_run: Callable[[RecordedCall], bool] = lambda call: True
+    # Whether a kernel's recorded call may stand for one with other strides or offsets.
+    takes_any_layout: Callable[[Op], bool] = lambda op: False
     judges_draws: bool = True  # Whether both sides draw the same random numbers.
     wrong: WrongStretch | None = None
     unchecked: list[Unchecked] = field(default_factory=list)
@@ -52,10 +55,10 @@ class Stretches:
 
     def explore(self) -> None:
         """Runs eager against the recording. Raises UserCodeError."""
-        matcher = Matcher(self.recording.calls)
+        matcher = Matcher(self.recording.calls, (), self.takes_any_layout)
         self._explore(Plan(self.recording, self.runs_kernels), matcher)
         if self.eager.consensus.any(matcher.mistaken):
-            matcher = Matcher(self.recording.calls, matcher.mistaken)
+            matcher = Matcher(self.recording.calls, matcher.mistaken, self.takes_any_layout)
             self._explore(Plan(self.recording, self.runs_kernels), matcher)
         plan, trace = self.replayed.plan, self.replayed.trace
         # A product that the backward pass computes again has no other counterpart.

@@ -5,13 +5,13 @@ import os
 import shlex
 import shutil
 import signal
-import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
+from harness.cli.supervising import supervising
 from harness.goldens.updating import record_goldens
 from harness.goldens.watch_goldens import golden_file
 from harness.model.unchecked import POLICIES
@@ -20,10 +20,9 @@ from harness.reporting.data import report_data
 from harness.reporting.report_files import why_unwritable, write_reports
 from harness.reporting.watch_lines import sections
 from harness.reporting.watched_run import WatchedRun, variables_for_children
+from harness.results.baseline import Baseline, BaselineError
 from harness.results.journal import Journal
 from harness.system.files import unused_folder
-
-_PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,6 +38,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--no-blame", action="store_true", help="give findings no stage and no reproducer")
     add("--repro", metavar="DIR", help="where reproducers go (default: a temporary folder)")
     add("--unchecked", choices=POLICIES, default="list", help="list it (default), or fail for it")
+    text = "fail unless the functions whose qualified name fits this glob were checked"
+    add("--require", metavar="PATTERN", action="append", default=[], help=text)
+    add("--baseline", metavar="FILE", help="the findings that are accepted, and do not fail")
+    add("--update-baseline", action="store_true", help="write this run's findings to that file")
     add("--goldens", action="store_true", help="compare the graphs with the program's golden")
     add("--update-goldens", action="store_true", help="record them")
     add("--name", help="the golden's name (default: the script's or the module's)")
@@ -57,9 +60,18 @@ def watch(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> int
     reports = [Path(each).absolute() for each in arguments.report]
     for problem in filter(None, map(why_unwritable, reports)):
         parser.error(f"--report {problem}")
-    run = WatchedRun(arguments.unchecked == "fail", shlex.join(["harness", *sys.argv[1:]]))
+    run = WatchedRun(
+        arguments.unchecked == "fail",
+        shlex.join(["harness", *sys.argv[1:]]),
+        arguments.require,
+        _baseline(arguments, parser),
+    )
     reproducers = arguments.repro or unused_folder()
-    with tempfile.TemporaryDirectory(prefix="harness-watch-", ignore_cleanup_errors=True) as folder:
+    baseline = str(Path(arguments.baseline).absolute()) if arguments.baseline else ""
+    with (
+        tempfile.TemporaryDirectory(prefix="harness-watch-", ignore_cleanup_errors=True) as folder,
+        supervising(folder) as supervisor,
+    ):
         journal = Journal.create(Path(folder))
         options = WatchOptions(
             folder,
@@ -69,25 +81,45 @@ def watch(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> int
             arguments.memory,
             not arguments.no_blame,
             arguments.goldens or arguments.update_goldens,
+            baseline,
+            arguments.update_baseline,
         )
         try:
-            environment = os.environ | variables_for_children(options)
-            process = subprocess.Popen(command, env=environment, close_fds=False)
+            program = supervisor.start(command, os.environ | variables_for_children(options))
         except OSError as error:
             parser.error(f"cannot run {command[0]}: {error.strerror}")
-        with _passing_signals_to(process):
-            status = process.wait()
+        status = supervisor.wait(program)
         run.read(journal)
-    if options.goldens and not status:  # A program that has failed has not compiled all.
-        tests = {*run.recordings, *(each.test for each in run.records)}
-        update = run.judge_golden(name, tests, golden, arguments.update_goldens)
-        run.accept(record_goldens([update] if update else []))
-    status = _report(run, reports, status or int(run.failed), arguments)
+        run.ending = _ending(status)
+        if options.goldens and not status:  # A program that has failed has not compiled all.
+            tests = {*run.recordings, *(each.test for each in run.records)}
+            update = run.judge_golden(name, tests, golden, arguments.update_goldens)
+            run.accept(record_goldens([update] if update else []))
+        if arguments.update_baseline:
+            run.update_baseline(Path(baseline), is_whole=True)
+        status = _report(run, reports, status or int(run.failed), arguments)
     if status < 0:  # The program was killed by this signal.
         with suppress(OSError):
             signal.signal(-status, signal.SIG_DFL)
         os.kill(os.getpid(), -status)
     return status
+
+
+def _baseline(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> Baseline:
+    if not arguments.baseline:
+        if arguments.update_baseline:
+            parser.error("--update-baseline needs --baseline FILE")
+        return Baseline()
+    try:
+        return Baseline.read(Path(arguments.baseline), arguments.update_baseline)
+    except BaselineError as error:
+        parser.error(f"--baseline: {error}")
+
+
+def _ending(status: int) -> str:
+    if status < 0:
+        return f"the program was ended by signal {-status} ({signal.strsignal(-status)})"
+    return f"the program ended with status {status}" if status else ""
 
 
 def _command(
@@ -108,25 +140,6 @@ def _command(
         script.relative_to(Path.cwd()) if script.is_relative_to(Path.cwd()) else Path(script.name)
     )
     return rest if is_command else [sys.executable, *rest], name.as_posix()
-
-
-@contextmanager
-def _passing_signals_to(process: "subprocess.Popen[bytes]") -> Iterator[None]:
-    def pass_on(number: int, _: object) -> None:
-        if number != signal.SIGINT or not _has_terminal():  # Ctrl-C has reached it already.
-            process.send_signal(number)
-
-    with ExitStack() as stack:
-        for number in (getattr(signal, each) for each in _PASSED_ON if hasattr(signal, each)):
-            stack.callback(signal.signal, number, signal.signal(number, pass_on))
-        yield
-
-
-def _has_terminal() -> bool:
-    for descriptor in range(3):
-        with suppress(OSError):
-            return sys.platform == "win32" or os.tcgetpgrp(descriptor) == os.getpgrp()
-    return False
 
 
 def _report(

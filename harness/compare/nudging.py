@@ -171,7 +171,7 @@ class Nudging:
         with suppress(UserCodeError):  # Not every decomposition works outside the compiler.
             with users_code():
                 plain = parts(*args, **kwargs)
-                with nudged:
+                with nudged.pushed():
                     noisy = parts(*others, **other_kwargs)
             pairs = zip(tensors_in(plain), tensors_in(noisy), strict=False)
             return [

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from harness._torch.isolation import generators_restored, seed
+from harness._torch.generators import generators_restored
+from harness._torch.isolation import seed
 from harness._torch.ops.interception import Args, Kwargs
 from harness._torch.ops.kernels import AroundKernel, Run, around_kernels
 from harness._torch.ops.library import Op, by_name, schema_of

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from harness._torch.isolation import generator_states
+from harness._torch.generators import generator_states
 from harness._torch.tensors import is_plain, storage_bytes
 from harness.capture.backward import Backward, BackwardError, Under, is_forward_only
 from harness.compare.leaves import address, as_tensor, children, outermost, summary, walk

@@ -142,7 +142,7 @@ class RankExecutor:
 
     def _answer(self, rank: int, asked: "futures.Future[Any]") -> Any:
         try:
-            answer = self._processes[rank].answer(asked, None)
+            answer = self._processes[rank].answer(asked)
         except GoneError as gone:
             stood = peers.where_each_stands(peers.positions(self._store, range(self._size)))
             raise GoneError(_RanksDied(f"Rank {rank} {gone.died.how}", stood)) from None

@@ -32,7 +32,8 @@ def is_serving() -> bool:
     return _serving.is_set()
 
 
-def serve() -> None:
+def serve(most_idle: float | None = None) -> None:
+    """Answers until the parent is gone, or has asked nothing for so many seconds."""
     _serving.set()
     end_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends it.
@@ -42,7 +43,10 @@ def serve() -> None:
     messages: queue.Queue[object] = queue.Queue()
     threading.Thread(target=_listen, args=(requests, messages), daemon=True).start()
     while True:
-        message = messages.get()
+        try:
+            message = messages.get(timeout=most_idle)
+        except queue.Empty:
+            os._exit(0)
         if isinstance(message, Surroundings):
             with not_collecting():
                 message.enter()

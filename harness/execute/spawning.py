@@ -1,13 +1,17 @@
 """Runs tasks in a second Python, for where a process cannot fork."""
 
 import atexit
+import functools
 import os
 import pickle
 import subprocess
 import sys
+import threading
+import time
 from collections.abc import Callable, Mapping
 from concurrent import futures
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from harness.execute.endings import Died, Unsent
@@ -15,13 +19,17 @@ from harness.execute.executor import TIMEOUT, Executor
 from harness.execute.spawned import Answer
 from harness.execute.task_pickling import Surroundings, dumps
 from harness.model.errors import first_line
+from harness.system.threads import OWN_THREAD
 
 _T = TypeVar("_T")
 # Not multiprocessing's spawn, which would run the user's script again.
-_START = (
+START = (
     "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); "
     "from harness.execute.spawned import serve; serve()"
 )
+
+
+_LOOK_EVERY = 0.1  # Seconds.
 
 
 class GoneError(Exception):
@@ -30,18 +38,44 @@ class GoneError(Exception):
 
 
 class Process:
-    def __init__(self, variables: Mapping[str, str] = {}) -> None:
-        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        command, environment = [sys.executable, "-c", _START], os.environ | dict(variables)
-        self._reader = futures.ThreadPoolExecutor(1)
+    def __init__(
+        self, variables: Mapping[str, str] = {}, start: str = START, **options: Any
+    ) -> None:
+        options |= {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        command, environment = [sys.executable, "-c", start], os.environ | dict(variables)
+        launch = functools.partial(subprocess.Popen, command, env=environment, **options)
+        started: futures.Future[subprocess.Popen[bytes]] = futures.Future()
+        self._asked: list[futures.Future[Any]] = []
+        self._lock, self._has_ended = threading.Lock(), False
         # The process ends with the thread that starts it, and the caller's may be short-lived.
-        self._process = self._reader.submit(
-            lambda: subprocess.Popen(command, env=environment, **pipes)
-        ).result()
+        # A pool's would take no work once the program's main thread has ended.
+        self._reader = threading.Thread(
+            None, self._read, OWN_THREAD, (launch, started), daemon=True
+        )
+        self._reader.start()
+        self._process = started.result()
         self._send(sys.path)
+        self.variables = variables
         self.surroundings: Surroundings | None = None
         self.ops: set[str] = set()  # Those that its imports have registered.
         self.tasks = 0
+
+    def _read(self, launch: Callable[[], Any], started: "futures.Future[Any]") -> None:
+        try:
+            started.set_result(process := launch())
+        except Exception as error:
+            started.set_exception(error)
+            return
+        try:
+            while True:
+                answer = pickle.load(process.stdout)
+                self._asked.pop(0).set_result(answer)
+        except Exception as error:
+            with self._lock:
+                self._has_ended = True
+                for each in self._asked:
+                    each.set_exception(error)
+        process.wait()
 
     def _send(self, message: object) -> None:
         assert self._process.stdin
@@ -53,19 +87,18 @@ class Process:
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    def ask(self, message: object, timeout: int) -> Any:
-        return self.answer(self.begin(message), timeout)
-
     def begin(self, message: object) -> "futures.Future[Any]":
-        assert self._process.stdout
+        asked: futures.Future[Any] = futures.Future()
+        with self._lock:
+            if self._has_ended:
+                asked.set_exception(EOFError())
+            self._asked.append(asked)
         self._send(message)
-        return self._reader.submit(pickle.load, self._process.stdout)
+        return asked
 
-    def answer(self, asked: "futures.Future[Any]", timeout: int | None) -> Any:
+    def answer(self, asked: "futures.Future[Any]") -> Any:
         try:
-            return asked.result(timeout)
-        except futures.TimeoutError:
-            raise GoneError(Died(f"did not finish in {timeout} seconds"), True) from None
+            return asked.result()
         except (EOFError, pickle.UnpicklingError):
             raise GoneError(Died.with_status(self._process.wait())) from None
 
@@ -74,9 +107,11 @@ class Process:
 
     def end(self) -> None:
         self.kill()
-        self._reader.shutdown()
+        self._process.wait()
+        self._reader.join(_LOOK_EVERY)  # What the process has started may hold its pipe.
         with suppress(OSError):
-            self._process.__exit__(None, None, None)
+            if not self._reader.is_alive():
+                self._process.__exit__(None, None, None)
 
 
 class SpawnExecutor(Executor):
@@ -87,10 +122,11 @@ class SpawnExecutor(Executor):
     def __init__(self) -> None:
         super().__init__(isolates=True)
         self._process: Process | None = None
+        self._owner = os.getpid()
         atexit.register(self.close)
 
     def close(self) -> None:
-        if self._process:
+        if self._process and self._owner == os.getpid():  # A fork leaves its parent's alone.
             self._process.end()
         self._process = None
 
@@ -100,13 +136,16 @@ class SpawnExecutor(Executor):
         except GoneError as gone:
             self.close()
             return unsent(f"while it imported this one's modules, that process {gone.died.how}")
+        except BaseException:
+            self.close()
+            raise
         try:
             payload = dumps(task, process.ops)
         except Exception as error:
             return unsent(first_line(error))
         process.tasks += 1
         try:
-            answer: Answer = process.ask(payload, timeout)
+            answer: Answer = self._ask(process, payload, timeout)
         except GoneError as gone:
             self.close()
             # An earlier task may have corrupted the heap that this one died of.
@@ -126,13 +165,30 @@ class SpawnExecutor(Executor):
 
     def _ready(self) -> Process:
         now = Surroundings.here()
-        earlier = self._process and self._process.surroundings
-        if earlier and not now.extends(earlier):
-            self.close()
-        process = self._process = self._process or Process()
+        if (process := self._process) and process.surroundings:
+            is_own = self._owner == os.getpid() and process.is_alive
+            if not (is_own and now.extends(process.surroundings)):
+                self.close()
+        process = self._process = self._process or self._start()
+        self._owner = os.getpid()
         if process.surroundings != now:
-            process.ops, process.surroundings = process.ask(now, TIMEOUT), now
+            sent = replace(now, environment=now.environment | dict(process.variables))
+            process.ops, process.surroundings = self._ask(process, sent, TIMEOUT), now
         return process
+
+    def _ask(self, process: Process, message: object, timeout: int) -> Any:
+        asked, end = process.begin(message), time.monotonic() + timeout
+        while futures.wait([asked], _LOOK_EVERY).not_done:
+            self._while_waiting()
+            if time.monotonic() > end:
+                raise GoneError(Died(f"did not finish in {timeout} seconds"), True)
+        return process.answer(asked)
+
+    def _start(self) -> Process:
+        return Process()
+
+    def _while_waiting(self) -> None:
+        pass
 
 
 def unsent(cause: str) -> Unsent:

@@ -25,6 +25,7 @@ from harness._torch.ops import library
 from harness._torch.ops.definitions import loaded_libraries
 from harness._torch.ops.op_pickling import OpSender
 from harness._torch.triton.interpreter import interpreting_triton, is_interpreting
+from harness._torch.triton.launches import reduce_kernel
 from harness.capture.captured import global_names
 from harness.system.origins import Origin, is_being_imported, origin_of_file
 
@@ -125,6 +126,7 @@ def dumps(task: Callable[[], object], known_ops: Set[str]) -> bytes:
         def reducer_override(self, value: object) -> object:
             return (
                 ops.reduce(value)
+                or reduce_kernel(value)
                 or _reduce_function(value, scopes)
                 or super().reducer_override(value)
             )

@@ -33,6 +33,10 @@ CAUSES = {
     "twin": "calls that eager could not repeat",
     "random": "values that depend on random numbers",
     "guards": "dropped guards",
+    "threads": "arguments that other threads may have written",
+    "signal": "checks that were cut short",
+    "loaded": "compiled code that was loaded",
+    "unseen": "compiled code that eager has no graph of",
     "process": "processes that could not be watched, and compiles that raised",
 }
 

@@ -20,6 +20,8 @@ class WatchOptions:
     memory: int = 8192  # In MiB.
     blame: bool = True
     goldens: bool = False
+    baseline: str = ""  # The file of the findings that are accepted.
+    accepts_all: bool = False  # As when that file is written.
 
     def to_text(self) -> str:
         return json.dumps(asdict(self))

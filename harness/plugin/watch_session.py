@@ -4,6 +4,7 @@ import argparse
 import shutil
 from collections.abc import Generator
 from contextlib import ExitStack, nullcontext
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -14,9 +15,10 @@ from harness.goldens.watch_goldens import golden_file
 from harness.model.watch_options import WatchOptions, number_or_all
 from harness.plugin.journal_session import WayIn
 from harness.plugin.stash import RECORD, WATCHED
-from harness.plugin.update_goldens import is_update
+from harness.plugin.update_goldens import is_update, runs_whole
 from harness.reporting.watch_lines import sections
 from harness.reporting.watched_run import WatchedRun, variables_for_children
+from harness.results.baseline import Baseline, BaselineError
 from harness.results.record import Record
 from harness.system.files import unused_folder
 from harness.watching.start import Watch
@@ -29,9 +31,14 @@ class WatchSession(WayIn):
         super().__init__(config)
         self._cleanup = ExitStack()
         config.add_cleanup(self._cleanup.close)
-        self._run = WatchedRun(config.getoption("--harness-unchecked") == "fail")
         self._passed: list[str] = []
+        self._has_failures = False
         self._options = _options(config, str(self.journal.folder))
+        self._run = WatchedRun(
+            config.getoption("--harness-unchecked") == "fail",
+            required=config.getoption("--harness-watch-require"),
+            baseline=_baseline(self._options),
+        )
         patch = self._cleanup.enter_context(pytest.MonkeyPatch.context())
         for name, text in variables_for_children(self._options).items():
             patch.setenv(name, text)
@@ -48,6 +55,14 @@ class WatchSession(WayIn):
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.when == "call" and report.passed:
             self._passed.append(report.nodeid)
+        self._has_failures |= report.failed
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtestloop(self) -> Generator[None, object, object]:
+        self._run.ending = "pytest stopped before its last test"
+        result = yield
+        self._run.ending = ""
+        return result
 
     def end(self) -> None:
         self._watch.end()
@@ -56,6 +71,9 @@ class WatchSession(WayIn):
         self._run.read(self.journal)
         if self._options.goldens:
             self._judge_goldens()
+        if self._options.accepts_all:
+            is_whole = runs_whole(self.config, self.config.rootpath) and not self._has_failures
+            self._run.update_baseline(Path(self._options.baseline), is_whole)
         self.config.stash[WATCHED] = self._run
         return self._run.failed
 
@@ -89,6 +107,7 @@ def _options(config: pytest.Config, folder: str) -> WatchOptions:
                 chosen[name] = text if name == "memory" else number_or_all(text)
             except argparse.ArgumentTypeError as error:
                 raise pytest.UsageError(f"--harness-watch-{name}: {error}.") from None
+    baseline = config.getoption("--harness-baseline")
     return WatchOptions(
         folder,
         str(
@@ -96,5 +115,18 @@ def _options(config: pytest.Config, folder: str) -> WatchOptions:
         ),
         blame=not config.getoption("--harness-no-blame"),
         goldens=config.getoption("--harness-watch-goldens"),
+        baseline=str(config.invocation_params.dir / baseline) if baseline else "",
+        accepts_all=config.getoption("--harness-update-baseline"),
         **chosen,
     )
+
+
+def _baseline(options: WatchOptions) -> Baseline:
+    if not options.baseline:
+        if options.accepts_all:
+            raise pytest.UsageError("--harness-update-baseline needs --harness-baseline FILE.")
+        return Baseline()
+    try:
+        return Baseline.read(Path(options.baseline), options.accepts_all)
+    except BaselineError as error:
+        raise pytest.UsageError(f"--harness-baseline: {error}.") from None

@@ -9,6 +9,7 @@ from harness.model.report import Coverage, count
 from harness.model.unchecked import CAUSES
 from harness.reporting.causes import group_cells
 from harness.reporting.group_lines import group_lines
+from harness.reporting.watched_functions import percent, row_line
 from harness.reporting.watched_run import WatchedRun
 from harness.results.graph_record import GraphRecord
 
@@ -21,10 +22,15 @@ def sections(run: WatchedRun, width: int, whole: bool) -> Iterator[tuple[str, li
         changes.append("Accept the graphs with --update-goldens.")
     parts = {
         "watch: findings": list(_findings(run)),
-        "watch: errors": [str(x) for each in run.problems for x in each.failures],
+        "watch: errors": [*(str(x) for each in run.problems for x in each.failures), *run.errors],
+        "watch: required": [x.message for each in run.unmet for x in each.failures],
         "watch: goldens": [*changes, *run.news.lines, *run.news.errors],
         "watch: not checked": list(_not_checked(run, whole)),
-        "watch": [*summary_lines(run.summary(), whole), _verdict(run)],
+        "watch": [
+            *summary_lines(run.summary(), whole),
+            *filter(None, [run.baseline_news]),
+            _verdict(run),
+        ],
     }
     return ((title, lines) for title, lines in parts.items() if lines)
 
@@ -88,6 +94,10 @@ def summary_lines(summary: Mapping[str, Any], whole: bool = True) -> Iterator[st
         f"{graphs - summary['graphs_checked']} not. {count(calls, 'call')}: {checked} checked"
         f"{with_gradients}, {calls - checked} not."
     )
+    for title, is_checked in (("Checked, largest first:", True), ("Not checked:", False)):
+        if rows := [each for each in summary["functions"] if each["checked"] == is_checked]:
+            yield title
+            yield from _cut(list(map(row_line, rows)), most)
     if (coverage := Coverage(**summary["checkpoints"])).checkpoints:
         yield str(coverage)
     if uncopied := summary["uncopied_bytes"]:
@@ -106,15 +116,41 @@ def summary_lines(summary: Mapping[str, Any], whole: bool = True) -> Iterator[st
         yield "The largest copies around mutating ops:"
     for each in summary["copies"]:
         yield f"  {each['bytes']:,} bytes for {each['argument']}, in {each['function']}"
+    if accepted := summary["accepted"]:
+        yield f"The baseline accepts {count(len(accepted), 'finding')}:"
+        yield from _cut([f"  {each}" for each in accepted], most)
+    if gone := summary["no_longer_found"]:
+        yield "These entries of the baseline no longer show in this run:"
+        yield from (f"  {each}" for each in gone)
 
 
 def _verdict(run: WatchedRun) -> str:
-    if run.problems and not _causes(run):
+    short = f"The run was cut short: {run.cut_short}." if run.cut_short else ""
+    if causes := _causes(run):
+        return f"{short} {count(len(causes), 'finding')}.".strip()
+    if run.problems:
         return "The watch itself has failed. That is no pass."
     if not run.graphs:
         return "Nothing was compiled with torch.compile, so nothing was checked. That is no pass."
-    if causes := _causes(run):
-        return f"{count(len(causes), 'finding')}."
     if not any(each.checked for each in run.records):
-        return "No call was checked. That is no pass."
-    return "The checked calls did what eager does" + (", but the run fails." if run.failed else ".")
+        return f"{short} No call was checked. That is no pass.".strip()
+    if short:
+        return f"{short} There was no finding until then, which is no pass."
+    if run.unmet:
+        return "A function that is required was not checked. That is no pass."
+    fails = ", but the run fails." if run.failed else "."
+    rows = run.summary()["functions"]
+    checked, others = ([x for x in rows if x["checked"] == each] for each in (True, False))
+    share = sum(each["share_of_ops"] for each in others)
+    size = f", with {percent(share)} of all ops" if all(each["ops"] for each in others) else ""
+    left_out = f"Not checked: {_names(others)}{size}. " if others else ""
+    if run.accepted:
+        return f"{left_out}No new finding, and {len(run.accepted)} accepted{fails}"
+    if others:
+        return f"{left_out}The checked calls of {_names(checked)} did what eager does{fails}"
+    return f"The checked calls did what eager does, in {_names(checked)}{fails}"
+
+
+def _names(rows: Sequence[Mapping[str, Any]]) -> str:
+    first, *rest = (each["name"] for each in rows)
+    return " and ".join([first, *([count(len(rest), "more function")] if rest[1:] else rest)])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,8 @@ from harness.model.modes import WATCH, Mode
 from harness.model.report import Coverage
 from harness.model.unchecked import Unchecked
 from harness.model.watch_options import VARIABLE, WatchOptions
+from harness.reporting.watched_functions import function_table, unmet_requirements
+from harness.results.baseline import Baseline
 from harness.results.graph_record import BREAKS, COMPILATIONS, UNWATCHED, GraphRecord
 from harness.results.journal import Journal
 from harness.results.record import Record
@@ -29,19 +31,25 @@ _COPIES_SHOWN = 5
 def variables_for_children(options: WatchOptions) -> dict[str, str]:
     """The environment with which every Python below this process is watched."""
     startup = str(OWN_FOLDER.parent / "torch_op_harness_plugin" / "startup")
-    others = [
-        x for x in os.environ.get("PYTHONPATH", "").split(os.pathsep) if x not in ("", startup)
-    ]
-    return {VARIABLE: options.to_text(), "PYTHONPATH": os.pathsep.join([startup, *others])}
+    path = os.environ.get("PYTHONPATH", "")  # An empty entry in it means the current folder.
+    if startup not in path.split(os.pathsep):
+        path = os.pathsep.join(filter(None, [startup, path]))
+    return {VARIABLE: options.to_text(), "PYTHONPATH": path}
 
 
 @dataclass
 class WatchedRun:
     fails_unchecked: bool = False
     rerun: str = ""
+    required: Sequence[str] = ()  # Globs for the functions that must be checked.
+    baseline: Baseline = field(default_factory=Baseline)
+    ending: str = ""  # How the program was cut short, if it was.
+    baseline_news: str = ""
+    errors: list[str] = field(default_factory=list)  # Of writing the baseline.
     graphs: dict[str, GraphRecord] = field(default_factory=dict)
     breaks: dict[str, str] = field(default_factory=dict)  # The reason, by file and line.
-    unwatched: list[str] = field(default_factory=list)  # Processes, and compiles that raised.
+    # Processes, and compiles that raised. The second have the function's name.
+    unwatched: dict[str, str | None] = field(default_factory=dict)
     problems: list[Record] = field(default_factory=list)  # Internal errors, and lost results.
     recordings: dict[str, list[list[Any]]] = field(default_factory=dict)  # By test, then process.
     golden_cells: list[Record] = field(default_factory=list)
@@ -49,8 +57,11 @@ class WatchedRun:
 
     def read(self, journal: Journal) -> None:
         self.graphs = {each.key: each for each in journal.records(GraphRecord)}
+        for each in self.graphs.values():
+            if each.open_checks:
+                each.unchecked.append(Unchecked("signal", "Its process ended during a check."))
         self.breaks = {display_path(Path(at)): why for at, why in journal.notes(BREAKS).items()}
-        self.unwatched, self.problems = list(journal.notes(UNWATCHED)), journal.problems(WATCH)
+        self.unwatched, self.problems = journal.notes(UNWATCHED), journal.problems(WATCH)
         by_recorder: dict[str, list[Any]] = {}
         for key, each in journal.notes(COMPILATIONS).items():
             by_recorder.setdefault(key.partition(" ")[0], []).append(each)
@@ -89,13 +100,17 @@ class WatchedRun:
         """Returns a record for each graph and each golden, and for what belongs to neither."""
         cells, taken = list[Record](), Counter[str]()
         for each in self.records:
-            where = ", ".join(filter(None, [f"graph {each.compile_id}", each.process, each.test]))
-            taken[name := f"{each.case}, {where}"] += 1
+            where = ", ".join(
+                filter(
+                    None, [each.compile_id and f"graph {each.compile_id}", each.process, each.test]
+                )
+            )
+            taken[name := f"{each.case}, {where}".removesuffix(", ")] += 1
             name += f" #{taken[name]}" if taken[name] > 1 else ""
             cells.append(self._judged(replace(each, case=name), each.checked > 0))
         if gaps := [Unchecked("process", text) for text in self.unwatched]:
             cells.append(self._judged(Record("the program", WATCH, unchecked=gaps), False))
-        return [*cells, *self.golden_cells, *self.problems]
+        return [*cells, *self.unmet, *self.golden_cells, *self.problems]
 
     def _judged(self, record: Record, is_checked: bool) -> Record:
         gaps = [entry.finding for entry in record.unchecked] if self.fails_unchecked else []
@@ -110,13 +125,48 @@ class WatchedRun:
         )
 
     @property
+    def unmet(self) -> list[Record]:
+        found = unmet_requirements(
+            self.required, self.records, filter(None, self.unwatched.values())
+        )
+        return [Record.of_finding(f"required: {each.subject}", WATCH, each) for each in found]
+
+    @property
+    def cut_short(self) -> str:
+        """How the run has ended before its time, if it has."""
+        has_open = any(each.open_checks for each in self.graphs.values())
+        return self.ending or ("a process ended during a check" if has_open else "")
+
+    @property
+    def accepted(self) -> set[str]:
+        return {entry for each in self.graphs.values() for entry in each.accepted}
+
+    def update_baseline(self, file: Path, is_whole: bool) -> None:
+        """Unless the run `is_whole`, it keeps the entries of functions that it has not checked."""
+        if self.cut_short or self.problems or not any(each.checked for each in self.records):
+            self.errors.append(f"{display_path(file)} was not written: this run is incomplete.")
+            return
+        checked = tuple(f"{each.function}: " for each in self.records if each.checked)
+        others = (x for x in self.baseline.entries if not (is_whole or x.startswith(checked)))
+        entries = {*self.accepted, *others}
+        try:
+            self.baseline.write(file, entries)
+        except OSError as error:
+            self.errors.append(f"{display_path(file)} could not be written: {error}")
+            return
+        self.baseline = Baseline({each: [] for each in entries})
+        self.baseline_news = f"{display_path(file)} was written."
+
+    @property
     def unchecked(self) -> list[tuple[str, Unchecked]]:
         listed = [(each.case, entry) for each in self.records for entry in each.unchecked]
         return [*dict.fromkeys(listed), *(("", Unchecked("process", x)) for x in self.unwatched)]
 
     @property
     def failed(self) -> bool:
-        is_wrong = any(each.failures for each in self.cells()) or bool(self.news.errors)
+        is_wrong = any(each.failures for each in self.cells()) or bool(
+            self.news.errors or self.errors
+        )
         return is_wrong or not any(each.checked for each in self.records)
 
     def summary(self) -> dict[str, Any]:
@@ -143,5 +193,9 @@ class WatchedRun:
                 {"function": function, "argument": what, "bytes": size}
                 for (function, what), size in Counter(copies).most_common(_COPIES_SHOWN)
             ],
-            "problems": self.unwatched,
+            "problems": list(self.unwatched),
+            "functions": function_table(records),
+            "cut_short": self.cut_short,
+            "accepted": sorted(self.accepted),
+            "no_longer_found": sorted(self.baseline.entries.keys() - self.accepted),
         }

@@ -10,8 +10,11 @@ BREAKS, UNWATCHED, COMPILATIONS = "break", "unwatched", "compilation"
 
 @dataclass(kw_only=True)
 class GraphRecord(Record):
-    """One graph that Dynamo has handed to a backend. `case` is its function and place."""
+    """One compiled graph. `case` is its function and place."""
 
+    function: str  # Its qualified name, after that of its module.
+    qualname: str
+    ops: int  # 0 if that is not known.
     place: str  # The function's file and line.
     compile_id: str
     test: str  # The one that was running, if any.
@@ -19,6 +22,10 @@ class GraphRecord(Record):
     recompile_reason: str = ""
     calls: int = 0
     checked: int = 0
+    open_checks: int = 0  # Those that have begun and not ended.
     backward_passes: int = 0  # Those that were checked.
     uncopied: int = 0  # Bytes of weights and caches, in which a stray write would not be seen.
     copies: dict[str, int] = field(default_factory=dict)  # In bytes, by op and argument.
+    # Some of the shapes that its first arguments had in the checked calls.
+    shapes: dict[str, list[list[int]]] = field(default_factory=dict)
+    accepted: list[str] = field(default_factory=list)  # The baseline's entries that have shown.

@@ -15,7 +15,7 @@ from torch.export import ExportedProgram
 from harness._torch import exporting
 from harness._torch.compiler.capture import active_capture
 from harness._torch.compiler.capture import exporting as unlogged
-from harness._torch.isolation import generators_restored
+from harness._torch.generators import generators_restored
 from harness._torch.pytree import leaves_by_path, tree_flatten, tree_unflatten
 from harness._torch.tensors import is_marked_dynamic, is_plain
 from harness.capture.captured import captured_variables, owner_of

@@ -8,7 +8,8 @@ from typing import Any, TypeGuard
 
 import torch
 
-from harness._torch.isolation import generator_states, seed
+from harness._torch.generators import generator_states
+from harness._torch.isolation import seed
 from harness._torch.ops.dispatching import EveryOp
 from harness._torch.tensors import fill_with_zeros
 from harness.capture.backward import cotangent_seed, dense_gradient, run_backward

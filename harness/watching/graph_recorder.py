@@ -9,8 +9,8 @@ from contextlib import ExitStack
 import torch
 
 from harness._torch.compiler.capture import capturing
-from harness._torch.compiler.frames import Frame
 from harness._torch.compiler.settings import torch_version, without_caches
+from harness._torch.compiler.traced_graph import Frame
 from harness.graphs.compilation import Compilation
 from harness.results.graph_record import COMPILATIONS
 from harness.results.journal import Journal

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -15,14 +15,14 @@ from harness._torch.compiler.input_uses import Use
 from harness._torch.ops.dispatching import Dispatched
 from harness._torch.ops.indexing import within_domain, written_offsets
 from harness._torch.ops.interception import Args, Kwargs
-from harness._torch.tensors import storage_bytes
+from harness._torch.tensors import storage_bytes, version
 from harness.checkpoints.recording import RecordedCall
 from harness.compare.leaves import address
 from harness.compare.overlap import span
 from harness.compare.snapshot import whole_elements
 from harness.compare.values import bits
-from harness.watching.bounds import CannotCheckError
 from harness.watching.graph_values import plain_tensors_in
+from harness.watching.refusals import CannotCheckError
 
 # Copies show a stray write, so the smallest arguments are copied, up to this many bytes in all.
 _COPIED = 1 << 24
@@ -170,6 +170,26 @@ class Loans:
                     is_earlier = (turn < turns[writer][0] for turn in turns[other])
                     if meets and any(each != (place < index) for each in is_earlier):
                         self._give_up(at)
+
+    def versions(self, uses: Container[Use]) -> dict[int, object]:
+        """Returns what changes with each write, for the shared storages that are used so."""
+        return {
+            at: _digest(storage_bytes(x)) if (x := self._tensors[at]).is_inference() else version(x)
+            for at in self.shared
+            if max(self._uses[name] for name in self._names[at]) in uses
+        }
+
+    def differ_from_copies(self) -> bool:
+        """Returns whether the program's memory has changed where eager does not write."""
+        for copy, at in self._copies.items():
+            own = self._tensors[at]
+            kept = own.new_empty(0).set_(self.storages[at])
+            changed = bits(whole_elements(storage_bytes(own), own.dtype)) != bits(kept)
+            if copy in self._written:
+                changed[self._written[copy]] = False
+            if changed.any():
+                return True
+        return False
 
     def remember(self) -> None:
         self._marks = self._digests()

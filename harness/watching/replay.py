@@ -1,4 +1,4 @@
-"""Makes a case of a watched graph and its real arguments, and runs it in another process.
+"""Makes a case of a watched graph and its real arguments, and runs it in a confined process.
 
 That gives a finding its stage, its likeness and its reproducer, and leaves the program's own
 compiles and caches alone.
@@ -6,13 +6,12 @@ compiles and caches alone.
 
 from __future__ import annotations
 
-import contextvars
 import functools
-import os
 import re
+import shutil
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -20,8 +19,9 @@ from typing import Any
 import torch
 
 from harness._torch.call_context import GradAndAutocastState
-from harness._torch.compiler.frames import TracedGraph, graph_source
+from harness._torch.compiler.graph_source import graph_source
 from harness._torch.compiler.settings import CONFIGS, V2_SETTING
+from harness._torch.compiler.traced_graph import TracedGraph
 from harness._torch.isolation import assign_settings
 from harness.api.check import judge_cell
 from harness.api.options import parse_options
@@ -31,6 +31,7 @@ from harness.diagnose.blame import UNKNOWN
 from harness.diagnose.explaining import explain
 from harness.engine.cell import Cell
 from harness.engine.generated_code import run_source
+from harness.execute.confined import ConfinedExecutor
 from harness.execute.trials import Trial, run_trial
 from harness.goldens.paths import file_stems
 from harness.model.errors import DeclarationError, first_line
@@ -38,7 +39,7 @@ from harness.model.findings import Blame, Failure
 from harness.model.modes import Mode
 from harness.model.outcome import Outcome
 from harness.model.raising import InternalError
-from harness.model.watch_options import VARIABLE
+from harness.model.watch_options import WatchOptions
 from harness.runners.runner import Suspect
 from harness.runners.stock import RESTART
 
@@ -95,12 +96,9 @@ class GraphReplay:
     settings: Mapping[tuple[str, str], object]
     is_from_cache: bool
     has_gradients: bool
-    folder: str  # For the reproducer.
 
     @classmethod
-    def of(
-        cls, graph: TracedGraph, call_state: GradAndAutocastState, folder: str, blame: bool
-    ) -> GraphReplay:
+    def of(cls, graph: TracedGraph, call_state: GradAndAutocastState, blame: bool) -> GraphReplay:
         name = re.sub(r"\W", "", graph.frame.code.co_name) + "_graph"
         source, scope = graph_source(graph.module, name)
         settings = graph.frame.settings
@@ -124,43 +122,54 @@ class GraphReplay:
         }
         homes = {config.__name__ for config in CONFIGS.values()}
         others = {key: each for key, each in settings.items() if key[0] not in homes}
-        return cls(
-            name, source, scope, options, others, graph.is_from_cache, call_state.grad, folder
-        )
+        return cls(name, source, scope, options, others, graph.is_from_cache, call_state.grad)
 
-    def run(self, calls: Sequence[FrozenArgs], found: Sequence[Failure] = ()) -> Replayed:
+    def run(
+        self,
+        calls: Sequence[FrozenArgs],
+        found: Sequence[Failure],
+        options: WatchOptions,
+        while_waiting: Callable[[], None],
+    ) -> Replayed:
         """Replays the last call. If that is right, tries what else explains what was `found`."""
         try:
             described = [_describe(each, self.has_gradients) for each in calls]
         except CannotFreezeError as error:
             return Replayed(problem=str(error))
-        task = functools.partial(_in_new_thread, functools.partial(self._try, described, found))
-        outcome = run_trial(Trial(task))
-        return outcome.value or Replayed(problem=outcome.reason.removesuffix("."))
-
-    def _try(self, calls: Sequence[Any], found: Sequence[Failure]) -> Outcome[Replayed]:
         try:
-            return Outcome(value=self._run(calls, found))
-        except (OSError, DeclarationError) as error:  # Not every compile is one that a case can be.
-            return Outcome.not_checked(f"it raised {first_line(error)}")
+            with self._saved(described, Path(options.reproducers)) as files:
+                executor = ConfinedExecutor([str(files[0].parent)])
+                executor.folder, executor.while_waiting = Path(options.folder), while_waiting
+                with closing(executor):
+                    outcome = run_trial(Trial(functools.partial(self._try, files, found)), executor)
+        except OSError as error:
+            return Replayed(problem=f"it raised {first_line(error)}")
+        reason = outcome.reason.removesuffix(".")
+        return outcome.value or Replayed(problem=reason[:1].lower() + reason[1:])
 
-    def _run(self, calls: Sequence[Any], found: Sequence[Failure]) -> Replayed:
-        os.environ.pop(VARIABLE, None)
-        torch.compiler.set_stance("default")
-        assign_settings(self.settings)
-        Path(self.folder).mkdir(parents=True, exist_ok=True)
-        folder = Path(tempfile.mkdtemp(prefix=f"{file_stems([self.name])[0]}-", dir=self.folder))
-        files = [folder / f"arguments_{index}.pt" for index in range(len(calls))]
-        for call, file in zip(calls, files, strict=True):
-            torch.save(call, file)
+    @contextmanager
+    def _saved(self, calls: Sequence[Any], root: Path) -> Iterator[list[Path]]:
+        """Writes the arguments to a new folder, which stays if a reproducer comes to lie there."""
+        root.mkdir(parents=True, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(prefix=f"{file_stems([self.name])[0]}-", dir=root))
         try:
-            traced = self._judge(files, folder, found, is_traced=True)
-            return self._judge(files, folder, found, False) if traced.problem else traced
+            files = [folder / f"arguments_{index}.pt" for index in range(len(calls))]
+            for call, file in zip(calls, files, strict=True):
+                torch.save(call, file)
+            yield files
         finally:
             if not any(folder.glob("*.py")):
-                for file in files:
-                    file.unlink()
-                folder.rmdir()
+                shutil.rmtree(folder)
+
+    def _try(self, files: list[Path], found: Sequence[Failure]) -> Outcome[Replayed]:
+        assign_settings(self.settings)
+        try:
+            replayed = self._judge(files, files[0].parent, found, is_traced=True)
+            if replayed.problem:
+                replayed = self._judge(files, files[0].parent, found, is_traced=False)
+        except (OSError, DeclarationError) as error:  # Not every compile is one that a case can be.
+            return Outcome.not_checked(f"it raised {first_line(error)}")
+        return Outcome(value=replayed)
 
     def _judge(
         self, files: list[Path], folder: Path, found: Sequence[Failure], is_traced: bool
@@ -218,12 +227,6 @@ def _problem_of(result: CellResult, found: Sequence[Failure]) -> str:
 def _explained(failures: Sequence[Failure]) -> Replayed:
     added = (x.message.removeprefix(Failure.of(x.findings).message) for x in failures)
     return Replayed(failures, "", "".join(added).strip(), failures[0].blame)
-
-
-def _in_new_thread(task: Callable[[], Outcome[Replayed]]) -> Outcome[Replayed]:
-    """Runs the task in a thread, which has none of the modes of the call that is going on."""
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(contextvars.copy_context().run, task).result()
 
 
 def _describe(arguments: FrozenArgs, has_gradients: bool) -> Any:

@@ -7,15 +7,31 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import wrapt
+
 from harness._torch.patches import Patch
 from harness.model.watch_options import WatchOptions
 from harness.results.journal import Journal
 from harness.watching.internal_errors import reporting_internal_errors
+from harness.watching.this_thread import this_thread
 
 if TYPE_CHECKING:
+    from harness.watching.other_compiles import OtherCompiles
     from harness.watching.watcher import Watcher
 
 _watches: list[Watch] = []  # The last one gets the compiles.
+# With the method of `OtherCompiles` that stands around each.
+_OTHERS = {
+    Patch.AOT_COMPILE: "aot_compile",
+    Patch.AOT_FUNCTION: "aot_function",
+    Patch.PRECOMPILED: "precompiled",
+    Patch.STANDALONE: "standalone",
+    Patch.INDUCTOR_CALL: "inductor_call",
+    Patch.AOTI_LOAD: "aoti_load",
+    Patch.AOTI_CALL: "aoti_call",
+    Patch.CUDA_CAPTURE: "cuda_capture",
+    Patch.CUDA_GRAPH: "cuda_replay",
+}
 
 
 class Watch:
@@ -30,6 +46,12 @@ class Watch:
 
         return Watcher(self._options, self._records_process)
 
+    @functools.cached_property
+    def _others(self) -> OtherCompiles:
+        from harness.watching.other_compiles import OtherCompiles
+
+        return OtherCompiles(self.watcher)
+
     def begin(self, _: object = None) -> None:
         """Starts to see compiles. Call it once Dynamo has been imported."""
         if self._has_ended:
@@ -38,6 +60,20 @@ class Watch:
             self._patch.enter_context(Patch.FRAME.wrap(self._around))
             _watches.append(self)
             self._patch.callback(_watches.remove, self)
+            for patch in _OTHERS:
+                wrapt.register_post_import_hook(functools.partial(self._add, patch), patch.module)
+
+    def _add(self, patch: Patch, _: object) -> None:
+        if not self._has_ended:
+            with reporting_internal_errors(self._journal):
+                self._patch.enter_context(patch.wrap(functools.partial(self._around_other, patch)))
+
+    def _around_other(self, patch: Patch, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        around = None
+        if _watches[-1:] == [self] and not (patch is Patch.INDUCTOR_CALL and this_thread.depth):
+            with reporting_internal_errors(self._journal):
+                around = getattr(self._others, _OTHERS[patch])
+        return around(original, *args, **kwargs) if around else original(*args, **kwargs)
 
     def end(self) -> None:
         self._has_ended = True
@@ -52,7 +88,7 @@ class Watch:
         with reporting_internal_errors(self._journal):
             watcher = self.watcher if _watches[-1:] == [self] else None
         return (
-            watcher.compile(proceed, code, args[1], kwargs.get("compile_id"))
+            watcher.compile(proceed, code, args[0], args[1], kwargs.get("compile_id"))
             if watcher
             else proceed()
         )

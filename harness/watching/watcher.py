@@ -1,6 +1,5 @@
 """The watch of one process: stands between each compile and the calls of its graph."""
 
-import functools
 import inspect
 import multiprocessing.util
 import os
@@ -14,9 +13,11 @@ from typing import Any
 
 import torch
 
+from harness._torch.call_context import is_capturing
 from harness._torch.compiler.compiler_errors import is_backends_failure, unwrapped
-from harness._torch.compiler.frames import Frame, TracedGraph, watching_frame
+from harness._torch.compiler.frames import watching_frame
 from harness._torch.compiler.settings import torch_version
+from harness._torch.compiler.traced_graph import Frame, TracedGraph
 from harness._torch.ops.dispatching import is_tracing
 from harness.checks.expectations.compiles import recompile_reason
 from harness.model.errors import Location, first_line
@@ -25,9 +26,14 @@ from harness.model.report import Coverage
 from harness.model.watch_options import WatchOptions
 from harness.results.graph_record import BREAKS, UNWATCHED, GraphRecord
 from harness.watching.checking import CheckedCall
+from harness.watching.choosing import Chooser
 from harness.watching.graph import WatchedGraph
 from harness.watching.graph_recorder import GraphRecorder
 from harness.watching.process_state import ProcessState
+from harness.watching.this_thread import this_thread
+
+Compiled = Callable[..., Any]
+_Scope = Mapping[str, Any]
 
 
 class Watcher:
@@ -37,38 +43,61 @@ class Watcher:
         self._records_process = records_process and options.goldens
         self._recorder: GraphRecorder | None = None
         self._process = 0
-        self._is_compiling = False
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether what this thread does now is no call of the program's."""
+        return self.state.is_paused or this_thread.is_compiling or is_tracing()
 
     def compile(
         self,
         proceed: Callable[[], Any],
         code: types.CodeType,
-        variables: Mapping[str, object],
+        scope: dict[str, Any],
+        variables: _Scope,
         compile_id: Any,
     ) -> Any:
-        state, frame = self.state, None
-        if state.is_paused or self._is_compiling:
+        """Stands around Dynamo's compile of a frame."""
+        if self.state.is_paused or this_thread.is_compiling:
             return proceed()
+        named = _unwrapped(code, scope, variables)
+
+        def stand_in(traced: TracedGraph, compiled: Compiled) -> Compiled:
+            graph = self.new_graph(*named, traced.frame, traced.ops)
+            return self.stand_in(
+                Chooser(graph, traced.frame, traced, lambda: scope, True), compiled
+            )
+
+        with self.compiling(code, named, compile_id, stand_in):
+            return proceed()
+
+    @contextmanager
+    def compiling(
+        self,
+        code: types.CodeType,
+        named: tuple[types.CodeType, str],
+        compile_id: Any,
+        stand_in: Callable[[TracedGraph, Compiled], Compiled],
+    ) -> Iterator[None]:
+        state, frame = self.state, None
         with ExitStack() as stack:
             with state.guarded():
                 self._adopt_process()
                 if self._records_process and not self._recorder:
                     self._recorder = GraphRecorder(state.journal, current_test())
-                standing = functools.partial(self._stand_in, _unwrapped(code, variables))
-                frame = stack.enter_context(
-                    watching_frame(code, compile_id, standing, state.guarded)
-                )
-            self._is_compiling = True
+                watching = watching_frame(code, compile_id, stand_in, state.guarded)
+                frame = stack.enter_context(watching)
+            this_thread.is_compiling = True
             try:
-                return proceed()
+                yield
             except Exception as error:
                 if is_backends_failure(error):  # The program may go on in eager.
                     where = Location(code.co_filename, code.co_firstlineno)
                     said = f"Compiling {where} raised {first_line(unwrapped(error))}"
-                    state.journal.note(UNWATCHED, said, None)
+                    state.journal.note(UNWATCHED, said, _qualified(*named))
                 raise
             finally:
-                self._is_compiling = False
+                this_thread.is_compiling = False
                 if frame:
                     with state.guarded():
                         self._compiled(frame)
@@ -79,57 +108,83 @@ class Watcher:
         if self._recorder:
             self._recorder.add(frame)
 
-    def _stand_in(
-        self, code: types.CodeType, traced: TracedGraph, compiled: Callable[..., Any]
-    ) -> Callable[..., Any]:
-        name, reasons = getattr(code, "co_qualname", code.co_name), traced.frame.recompile_reasons
-        if resumed := re.match(r"torch_dynamo_resume_in_(.*?)_at_\d+", code.co_name):
-            name = f"{resumed[1]}, after a graph break"
-        place = Location(code.co_filename, code.co_firstlineno)
+    def new_graph(self, code: types.CodeType, module: str, frame: Frame, ops: int) -> WatchedGraph:
+        name, reasons = _name_of(code), frame.recompile_reasons
+        if code.co_name.startswith(_RESUME):
+            name += ", after a graph break"
+        graph = self.graph_called(name, Location(code.co_filename, code.co_firstlineno), ops)
+        graph.record.function = _qualified(code, module)
+        graph.record.qualname = _name_of(code)
+        graph.record.compile_id = "" if frame.compile_id is None else str(frame.compile_id)
+        if reasons:
+            graph.record.recompile_reason = recompile_reason(reasons[:1]).partition(" # ")[0]
+        return graph
+
+    def graph_called(self, name: str, place: Location | None, ops: int) -> WatchedGraph:
         record = GraphRecord(
-            f"{name} ({place})",
+            f"{name} ({place})" if place else name,
             WATCH,
             key=uuid.uuid4().hex,
             ran_on="cpu",
             torch=str(torch_version()),
-            place=str(place),
-            compile_id=str(traced.frame.compile_id),
+            function=name,
+            qualname=name,
+            ops=ops,
+            place=str(place or ""),
+            compile_id="",
             test=current_test(),
             process=_process_name(),
-            recompile_reason=recompile_reason(reasons[:1]).partition(" # ")[0] if reasons else "",
         )
-        graph = WatchedGraph(self.state, traced, record)
+        return WatchedGraph(self.state, record)
+
+    def stand_in(self, chooser: Chooser, compiled: Compiled, is_a_piece: bool = False) -> Compiled:
+        """If it `is_a_piece`, a call of it is left to the watched graph that makes it, if any."""
+        state, graph = self.state, chooser.graph
 
         def watched_graph(*args: object) -> Any:
             frame = inspect.currentframe()
             assert frame and frame.f_back
             caller = frame.f_back  # Dynamo's.
             del frame  # Or it would keep itself, and so the arguments, alive.
-            if self.state.is_paused or is_tracing():
+            if self.is_idle or (is_a_piece and this_thread.depth):
                 return compiled(*args)
-            call = None
-            with self.state.guarded():
-                self._note_use(graph)
-                if chosen := graph.choose(args, caller):
-                    call = CheckedCall(graph, *chosen)
-            return call.make(compiled, args) if call else compiled(*args)
+            this_thread.depth += 1
+            try:
+                with state.holding_signals():
+                    choice = None
+                    with state.guarded():
+                        index = self.count_call(graph)
+                        choice = None if is_capturing() else chooser.choose(args, caller, index)
+                    if choice:
+                        return CheckedCall(graph, choice).make(compiled, args)
+                return compiled(*args)
+            finally:
+                this_thread.depth -= 1
 
         return watched_graph
 
-    def _note_use(self, graph: WatchedGraph) -> None:
+    def count_call(self, graph: WatchedGraph) -> int:
+        self.note_use(graph)
+        return graph.count_call()
+
+    def note_use(self, graph: WatchedGraph) -> None:
         self._adopt_process()
-        if graph.record.key not in self.state.used:
-            if graph.record.calls:  # A fork has inherited it, and counts for itself.
+        if graph.record.key in self.state.used:
+            return
+        with self.state.counting:
+            if graph.record.calls and graph.record.key not in self.state.used:
+                # A fork has inherited it, and counts for itself.
                 counts: dict[str, Any] = {"calls": 0, "checked": 0, "backward_passes": 0}
-                counts["coverage"] = Coverage()
+                counts |= {"coverage": Coverage(), "open_checks": 0}
                 graph.record = replace(graph.record, key=uuid.uuid4().hex, failures=[], **counts)
             self.state.used[graph.record.key] = graph.record
             graph.save()
 
     def _adopt_process(self) -> None:
         if self._process != os.getpid():
+            if self._process:
+                self.state.start_anew()
             self._process = os.getpid()
-            self.state.start_anew()
             # Unlike atexit, this also runs in the children of multiprocessing.
             multiprocessing.util.Finalize(None, self.finish, exitpriority=0)
 
@@ -148,17 +203,34 @@ class Watcher:
             if self._recorder and self._records_process:
                 self._recorder.finish()
                 self._recorder = None
-            for record in self.state.used.values():
+            for record in list(self.state.used.values()):
                 self.state.journal.add(record)
 
 
-def _unwrapped(code: types.CodeType, variables: Mapping[str, object]) -> types.CodeType:
-    """The code of the function that a decorator's wrapper stands for."""
+_RESUME = "torch_dynamo_resume_in_"
+
+
+def _name_of(code: types.CodeType) -> str:
+    name = getattr(code, "co_qualname", code.co_name)
+    return re.sub(rf"(?:{_RESUME})+(.*?)(_at_\d+)+$", r"\1", name)
+
+
+def _qualified(code: types.CodeType, module: str) -> str:
+    return f"{module.replace('__mp_main__', '__main__')}.{_name_of(code)}".lstrip(".")
+
+
+def _unwrapped(
+    code: types.CodeType, scope: _Scope, variables: _Scope
+) -> tuple[types.CodeType, str]:
+    """Returns the code, and the module's name, of the function that a wrapper stands for."""
     held = (variables.get(name) for name in code.co_freevars)
     called = (each.forward if isinstance(each, torch.nn.Module) else each for each in held)
     inner = [each for each in called if inspect.isfunction(each) or inspect.ismethod(each)]
-    is_wrapper = code.co_flags & inspect.CO_VARARGS and len(inner) == 1
-    return getattr(inspect.unwrap(inner[0]), "__code__", code) if is_wrapper else code
+    if code.co_flags & inspect.CO_VARARGS and len(inner) == 1:
+        function = inspect.unwrap(inner[0])
+        if own := getattr(function, "__code__", None):
+            return own, str(function.__module__)
+    return code, str(scope.get("__name__", ""))
 
 
 def current_test() -> str:

@@ -1,11 +1,12 @@
 """torch's caches of compiled graphs: where they lie, and what is looked up in them."""
 
+import os
 import re
 import sys
 import tempfile
 import types
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -86,3 +87,20 @@ def hashes_source(graph_pass: Any) -> bool:
 
 def key_tag() -> str:
     return str(getattr(torch.compiler.config, "cache_key_tag", ""))
+
+
+def kernel_cache_folders() -> list[Path]:
+    """Returns where Inductor, Triton and extensions keep their builds; Inductor's default first."""
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    home = Path(os.environ.get("TRITON_HOME", "~")).expanduser()
+    folders = [
+        Path(default_cache_dir()),
+        Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR", default_cache_dir())),
+        Path(os.environ.get("TRITON_CACHE_DIR", home / ".triton" / "cache")),
+        Path(os.environ.get("TORCH_EXTENSIONS_DIR", "~/.cache/torch_extensions")).expanduser(),
+    ]
+    for each in folders[: 3 if "triton" in sys.modules else 2]:
+        with suppress(OSError):
+            each.mkdir(parents=True, exist_ok=True)
+    return [each.absolute() for each in folders if each is folders[0] or each.is_dir()]

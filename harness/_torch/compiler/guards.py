@@ -35,9 +35,14 @@ class AllGuards:
         # With no callback before it, the program has called the compiled bytecode itself.
         return caller.f_locals.get("prior", True) is None
 
-    def refusal(self, frame: types.FrameType) -> str:
-        """The guard that the frame's variables fail, if any."""
-        outcome = self._checker.check_verbose(dict(frame.f_locals))
+    def refusal(self, variables: dict[str, object]) -> str:
+        """Returns the guard that a frame's variables fail, if any."""
+        outcome = self._checker.check_verbose(variables)
         failed = [] if outcome.result else outcome.verbose_code_parts or ["an unnamed guard"]
         bare = (re.split(r"\s+#", strip_local_scope(each))[0].strip() for each in failed)
         return " and ".join(list(dict.fromkeys(bare))[:3])
+
+
+def is_on_tensors(refusal: str) -> bool:
+    """Returns whether the guard is on a tensor's sizes, strides or kind, and on no other value."""
+    return bool(re.search(r"^tensor '.* mismatch|\.(size|stride|storage_offset)\(\)", refusal))

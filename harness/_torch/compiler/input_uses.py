@@ -18,9 +18,8 @@ class Use(IntEnum):
     ANY = auto()
 
 
-def input_uses(module: GraphModule) -> list[Use]:
+def input_uses(module: GraphModule, inputs: list[Node]) -> list[Use]:
     """It is a forecast: a twin that meets another use stops before it does harm."""
-    inputs = module.graph.find_nodes(op="placeholder")
     graphs = (each.graph for each in module.modules() if isinstance(each, GraphModule))
     has_triton = any("triton" in str(node.target) for graph in graphs for node in graph.nodes)
     uses: dict[int, Use] = {}
@@ -51,7 +50,7 @@ def input_uses(module: GraphModule) -> list[Use]:
 
 
 def _example(node: Any) -> torch.Tensor | None:
-    value = node.meta.get("example_value") if isinstance(node, Node) else None
+    value = node.meta.get("example_value", node.meta.get("val")) if isinstance(node, Node) else None
     return value if isinstance(value, torch.Tensor) else None
 
 

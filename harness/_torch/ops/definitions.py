@@ -4,7 +4,7 @@ import gc
 import inspect
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +18,7 @@ from harness.system.origins import origin_of_module
 
 _AUTOGRAD = "torch._library.autograd"
 _Function = Callable[..., Any]
+_ENTERED: dict[Op, tuple[types.CodeType, dict[str, object]] | None] = {}
 
 
 @dataclass
@@ -40,7 +41,7 @@ def definition_of(op: Op, seen: Definition | None) -> Definition:
         )
     fake = torch._library.simple_registry.singleton.find(op.name()).fake_impl.kernel
     return Definition(
-        KERNELS.get(op, seen.kernel),
+        KERNELS.get(op) or seen.kernel or _entered_kernel(op),
         _as_registered(fake.func) if fake else seen.fake,
         *_registered_backward(op),
         dispatch_key=f"Composite{'Implicit' if is_composite(op) else 'Explicit'}Autograd",
@@ -105,15 +106,42 @@ def _is_kernel(frame: types.FrameType) -> bool:
 
 
 def _function_of(frame: types.FrameType) -> _Function | None:
-    """The function that a frame runs. Closures that share their code differ in their cells."""
-    code = frame.f_code
     gc.unfreeze()
+    return _function_with(frame.f_code, frame.f_locals)
+
+
+def _function_with(code: types.CodeType, variables: Mapping[str, object]) -> _Function | None:
+    """Finds the function that has this code. Closures that share it differ in their cells."""
     for function in gc.get_referrers(code):
         if isinstance(function, types.FunctionType) and function.__code__ is code:
             cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
-            if all(frame.f_locals.get(name) is cell.cell_contents for name, cell in cells):
+            if all(variables.get(name) is cell.cell_contents for name, cell in cells):
                 return function
     return None
+
+
+def note_kernel(op: Op) -> Callable[[], None]:
+    """Notes the Python function that the op's next call enters. Returns what ends the looking."""
+
+    def profile(frame: types.FrameType, event: str, _: object) -> None:
+        if event == "call" and _is_kernel(frame):
+            stop()
+            code = frame.f_code
+            _ENTERED[op] = code, {name: frame.f_locals.get(name) for name in code.co_freevars}
+
+    def stop() -> None:
+        if sys.getprofile() is profile:
+            sys.setprofile(None)
+
+    is_known = op in KERNELS or torch._library.custom_ops._maybe_get_opdef(op.name())
+    if not (is_known or op in _ENTERED or sys.getprofile()):
+        _ENTERED[op] = None
+        sys.setprofile(profile)
+    return stop
+
+
+def _entered_kernel(op: Op) -> _Function | None:
+    return _function_with(*entered) if (entered := _ENTERED.get(op)) else None
 
 
 def loaded_libraries() -> list[str]:

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import functools
-import gc
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from harness._torch.ops.interception import Args, Kwargs
 from harness._torch.ops.library import Op, is_composite, is_opaque, is_tagged_random, schema_of
-from harness._torch.tensors import collector_loses_storages, is_plain, kernel_keys
+from harness._torch.tensors import is_plain, kernel_keys, storages_kept
+from harness._torch.triton.launches import LAUNCH
 from harness.model.raising import harness_code, run_hook
 
 _ALLOCATORS = re.compile("(new_)?empty(_like|_permuted|_strided)?")
@@ -136,18 +136,16 @@ class EveryOp(TorchDispatchMode):
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.around, self.fill, self._enters_kernels = around, fill, enters_kernels
-        self._pauses: list[bool] = []
+        self._pauses = ExitStack()
+        self.see_launch: Callable[[list[torch.Tensor]], None] | None = None  # Of a Triton kernel.
 
     def __enter__(self) -> Any:
         _add_rules()
-        self._pauses.append(gc.isenabled() and collector_loses_storages())
-        if self._pauses[-1]:
-            gc.disable()
+        self._pauses.enter_context(storages_kept())
         return super().__enter__()  # type: ignore[no-untyped-call]
 
     def __exit__(self, *details: Any) -> None:
-        if self._pauses.pop():
-            gc.enable()
+        self._pauses.close()
         super().__exit__(*details)  # type: ignore[no-untyped-call]
 
     def turn_on(self) -> None:
@@ -211,7 +209,17 @@ class EveryOp(TorchDispatchMode):
             )
         elif op.name().startswith("flex_attention"):  # Others may write, and have no schema.
             return self._call(op, OpFacts(op.name()), args, kwargs)
+        elif op.name() == LAUNCH and self.see_launch:
+            self.see_launch(list(tensors_in(kwargs)))
         return op(*args, **kwargs)
+
+
+class Recorder(EveryOp):
+    """Dynamo compiles under it as it would with no mode, as a backend may have it do in a call."""
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
 
 
 def _add_rules() -> None:
@@ -222,8 +230,8 @@ def _add_rules() -> None:
 
     if not hasattr(TorchDispatchMode, "supports_higher_order_operators"):
         for op in torch._ops._higher_order_ops.values():
-            if EveryOp not in op.python_key_table:
-                op.py_impl(EveryOp)(functools.partial(rule, op))
+            for mode in {EveryOp, Recorder} - op.python_key_table.keys():
+                op.py_impl(mode)(functools.partial(rule, op))
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import types
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -261,3 +262,9 @@ def name_of(op: object) -> str | None:
 
 def always_takes_v2(op: Op) -> bool:
     return any(tag.name in ("out", "inplace") for tag in op.tags)
+
+
+def reaches_out(code: types.CodeType) -> bool:
+    """Returns whether it is torch's code that asks for other ranks, or that starts a compile."""
+    is_such = code.co_name == "compile_wrapper" or code.co_filename.endswith("distributed_c10d.py")
+    return is_such and origin_of_file(code.co_filename) is Origin.TORCH

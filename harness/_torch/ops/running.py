@@ -2,7 +2,7 @@
 
 import functools
 import logging
-import warnings
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.convert_frame import compile_lock
 from torch._subclasses.fake_tensor import FakeTensorMode, UnsupportedOperatorException
 from torch._subclasses.functional_tensor import dispatch_functionalize
 from torch.utils._python_dispatch import _disable_current_modes
@@ -17,8 +18,8 @@ from torch.utils._pytree import tree_map, tree_map_only
 
 from harness._torch.ops.interception import Args, Kwargs
 from harness._torch.ops.library import Op, is_composite
-from harness._torch.patches import Patch
 from harness._torch.tensors import kernel_keys
+from harness.system.threads import ignoring_warnings
 
 # A size, or a sympy expression if it depends on the data.
 Size = Any
@@ -69,7 +70,8 @@ def run_fake(op: Op, args: Args, kwargs: Kwargs) -> Any:
 
     mode = FakeTensorMode(shape_env=ShapeEnv())
     fake = functools.partial(mode.from_tensor, static_shapes=True)
-    with _quiet():
+    # A fake mode sets flags of the whole process, as that of another thread's compile does.
+    with compile_lock, _quiet():
         args, kwargs = tree_map_only(torch.Tensor, fake, (args, kwargs))
         with torch.no_grad(), enable_python_dispatcher(), mode:
             return tree_map(_promise, op(*args, **kwargs))
@@ -127,11 +129,10 @@ def opcheck_complaints(op: Op, args: Args, kwargs: Kwargs, tests: list[str]) -> 
 @contextmanager
 def _quiet() -> Iterator[None]:
     """Hides this work from the harness's modes, and torch's log of the errors that it looks for."""
-    logger = logging.getLogger("torch._subclasses.fake_tensor")
-    with (
-        _disable_current_modes(),
-        warnings.catch_warnings(),
-        Patch.LOG_SWITCH.replace(True, on=logger),
-    ):
-        warnings.simplefilter("ignore")
-        yield
+    logger, thread = logging.getLogger("torch._subclasses.fake_tensor"), threading.get_ident()
+    logger.addFilter(is_anothers := lambda record: record.thread != thread)
+    try:
+        with _disable_current_modes(), ignoring_warnings():
+            yield
+    finally:
+        logger.removeFilter(is_anothers)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from harness._torch.ops import running
+from harness._torch.ops.interception import Args, Kwargs
 from harness._torch.ops.running import Promised, Size, Unknown
 from harness._torch.pytree import leaves_by_path
 from harness.capture.frozen_call import FrozenCall
@@ -28,6 +29,12 @@ _REMEDIES = {
 
 def fake_breaches(call: FrozenCall, real: object) -> Iterator[Finding]:
     args, kwargs = call.bind(call.tensors())
+    return fake_breaches_on(call, args, kwargs, real)
+
+
+def fake_breaches_on(
+    call: FrozenCall, args: Args, kwargs: Kwargs, real: object
+) -> Iterator[Finding]:
     try:
         with users_code():
             fake = running.run_fake(call.overload, args, kwargs)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -53,11 +54,7 @@ class KernelRun:
 
     @property
     def returned(self) -> Tensors:
-        return {
-            path: value
-            for path, value in leaves_by_path(self.result, "output").items()
-            if isinstance(value, torch.Tensor) and is_plain(value) and value.numel()
-        }
+        return tensors_returned(self.result)
 
 
 def reshaping(call: FrozenCall, path: str, what: str) -> Finding:
@@ -96,7 +93,8 @@ def _writes_to_storage(run: KernelRun, storage: int) -> Iterator[Finding]:
     for path in (path for path in views if path not in mutated):
         written = int(views[path].bytes_in(changed).any(-1).count_nonzero())
         if written or path in run.bumped:
-            yield _undeclared_write(run, path, written)
+            moved = "moved" if path in run.bumped else "did not move, so autograd misses it too"
+            yield undeclared_write(call, path, written, f", and its version counter {moved}")
     for view in views.values():
         view.bytes_in(changed).fill_(False)
     margins = guarded.block[: guarded.margin], guarded.block[-guarded.margin :]
@@ -118,7 +116,7 @@ def _writes_to_storage(run: KernelRun, storage: int) -> Iterator[Finding]:
         )
 
 
-def _undeclared_write(run: KernelRun, path: str, written: int) -> Finding:
+def undeclared_write(call: FrozenCall, path: str, written: int, and_also: str = "") -> Finding:
     name = argument_of(path)
     remedy = f'Declare it, as `Tensor(a!) {name}` or mutates_args=["{name}"], or work on a copy.'
     if not written:
@@ -128,27 +126,40 @@ def _undeclared_write(run: KernelRun, path: str, written: int) -> Finding:
             "raises, and compiled code may read it in between."
         )
     else:
-        moved = "moved" if path in run.bumped else "did not move, so autograd misses it too"
         evidence = (
-            f"{count(written, 'element')} changed, and its version counter {moved}. Compiled "
+            f"{count(written, 'element')} changed{and_also}. Compiled "
             "code may drop or reorder the write."
         )
     headline = f"writes to `{path}`, which its schema does not declare as mutated"
-    return breach(run.call, rules.UNDECLARED_WRITE, name, headline, remedy, evidence)
+    return breach(call, rules.UNDECLARED_WRITE, name, headline, remedy, evidence)
 
 
 def alias_breaches(run: KernelRun) -> Iterator[Finding]:
-    call = run.call
-    returns = call.schema.returns
-    # The compiler sees through a composite op, so it knows what such an op returns.
-    if is_composite(call.overload) or any(item.aliased for item in returns) or not run.returned:
+    if may_alias(run.call) or not run.returned:
         return
-    owners: dict[int, str] = {}
     # The first result is still held, so fresh memory cannot have its address.
-    kept = {tensor.untyped_storage().data_ptr() for tensor in _again(call).values()}
-    for path, tensor in run.returned.items():
+    kept = {tensor.untyped_storage().data_ptr() for tensor in _again(run.call).values()}
+    yield from shared_results(
+        run.call, run.returned, functools.partial(_argument_behind, run), kept
+    )
+
+
+def may_alias(call: FrozenCall) -> bool:
+    # The compiler sees through a composite op, so it knows what such an op returns.
+    return is_composite(call.overload) or any(item.aliased for item in call.schema.returns)
+
+
+def shared_results(
+    call: FrozenCall,
+    returned: Tensors,
+    argument_behind: Callable[[torch.Tensor], str | None],
+    kept: Container[int],
+) -> Iterator[Finding]:
+    """`kept` are the addresses of the storages that another call has returned."""
+    owners: dict[int, str] = {}
+    for path, tensor in returned.items():
         address = tensor.untyped_storage().data_ptr()
-        if argument := _argument_behind(run, tensor):
+        if argument := argument_behind(tensor):
             what = f"which shares memory with its argument `{argument}`"
         elif owners.setdefault(address, path) != path:
             what = f"which shares memory with its `{owners[address]}`"
@@ -164,6 +175,14 @@ def alias_breaches(run: KernelRun) -> Iterator[Finding]:
             _RETURN_A_COPY,
             "Compiled code takes the result for its own, and may overwrite or reuse it.",
         )
+
+
+def tensors_returned(result: object) -> Tensors:
+    return {
+        path: value
+        for path, value in leaves_by_path(result, "output").items()
+        if isinstance(value, torch.Tensor) and is_plain(value) and value.numel()
+    }
 
 
 def returns_argument(call: FrozenCall) -> Finding:

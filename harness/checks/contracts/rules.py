@@ -64,3 +64,8 @@ def distinct(breaches: Iterable[Finding]) -> list[Finding]:
 def not_examined(op: str, why: object) -> Unchecked:
     text = f"The contract of {display_op_name(op)} was not checked in some calls: {why}."
     return Unchecked("contract", text)
+
+
+def only_as_called(op: str, why: str) -> Unchecked:
+    text = f"The contract of {display_op_name(op)} was checked only as far as its real calls show"
+    return Unchecked("contract", f"{text}: {why[:1].lower()}{why[1:]}.")

@@ -1,0 +1,61 @@
+"""Work that shares its process with a program's other threads."""
+
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+OWN_THREAD = "torch-op-harness"  # The name of those that the harness starts.
+
+
+class OtherThreads:
+    """Tells whether another thread of Python's has run since this was made."""
+
+    def __init__(self) -> None:
+        self._clocks = _clocks()
+
+    @property
+    def exist(self) -> bool:
+        return bool(self._clocks)
+
+    def have_run(self) -> bool:
+        now = _clocks()
+        return now != self._clocks or None in now.values()
+
+
+def _clocks() -> dict[int, int | None]:
+    here = threading.current_thread()
+    others = (x for x in threading.enumerate() if x is not here and x.name != OWN_THREAD)
+    return {each.native_id: _clock(each.native_id) for each in others if each.native_id}
+
+
+def _clock(thread: int) -> int | None:
+    # This is Linux's id of a thread's clock. `pthread_getcpuclockid` may crash if it has ended.
+    with suppress(OSError):
+        return time.clock_gettime_ns(~thread << 3 | 6) if sys.platform == "linux" else None
+    return None
+
+
+class _InThisThread:
+    """Stands for the pattern of a filter."""
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+
+    def match(self, _: object) -> bool:
+        return threading.get_ident() == self._thread
+
+
+@contextmanager
+def ignoring_warnings() -> Iterator[None]:
+    """Unlike `catch_warnings`, it leaves those of other threads alone."""
+    filters: Any = warnings.filters
+    filters.insert(0, entry := ("ignore", _InThisThread(), Warning, None, 0))
+    try:
+        yield
+    finally:
+        with suppress(ValueError):
+            filters.remove(entry)

@@ -1,0 +1,185 @@
+"""Chooses the calls of a graph that are checked, and the graph that eager runs for each."""
+
+from __future__ import annotations
+
+import re
+import traceback
+import types
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+
+from harness._torch.call_context import layout_key
+from harness._torch.compiler.guards import is_on_tensors
+from harness._torch.compiler.retracing import CannotTraceError, Retracer
+from harness._torch.compiler.traced_graph import Frame, TracedGraph
+from harness.model.errors import Location
+from harness.model.watch_options import WatchOptions
+from harness.system.origins import Origin, origin_of_file
+from harness.watching.graph import GUARDS, CallSite, WatchedGraph
+
+
+@dataclass(frozen=True)
+class Choice:
+    site: CallSite
+    traced: TracedGraph
+    args: Sequence[object]  # Those of `traced`.
+    take_back: Callable[[], None]  # Has a later call chosen in the place of this one.
+
+
+class _Sample:
+    """The first calls of one kind, and later ones with new layouts."""
+
+    def __init__(self, options: WatchOptions) -> None:
+        self._options, self._layouts = options, set[int]()
+        self._first = self._later = 0
+
+    def take(self, args: Sequence[object]) -> Callable[[], None] | None:
+        """If the call is chosen, returns what takes that back."""
+        calls, layouts = self._options.calls, self._options.layouts
+        if calls is None:
+            return lambda: None
+        is_first = self._first < calls
+        if not is_first and layouts is not None and self._later >= layouts:
+            return None
+        is_new = (key := layout_key(args)) not in self._layouts
+        if not (is_first or is_new):
+            return None
+        self._layouts.add(key)
+        self._first, self._later = self._first + is_first, self._later + (not is_first)
+
+        def take_back() -> None:
+            self._layouts -= {key} if is_new else set()
+            self._first, self._later = self._first - is_first, self._later - (not is_first)
+
+        return take_back
+
+
+class Chooser:
+    def __init__(
+        self,
+        graph: WatchedGraph,
+        frame: Frame,
+        traced: TracedGraph | None,
+        scope: Callable[[], dict[str, object]] | None,
+        is_traced_by_first_call: bool,
+    ) -> None:
+        """Code that was loaded has no `traced`. `scope` gives the function's globals."""
+        self.graph, self._frame, self._traced, self._scope = graph, frame, traced, scope
+        self._samples: dict[Hashable, _Sample] = {}
+        self._has_usable_guards: bool | None = None if is_traced_by_first_call else True
+        self._retracer: Retracer | None = None
+
+    def choose(self, args: Sequence[object], caller: types.FrameType, index: int) -> Choice | None:
+        if self.graph.is_wrong and not self._frame.guards:
+            return None
+        if not self._traced:
+            return self._of_loaded(args, caller, index)
+        if refusal := self._refusal(caller):
+            return self._of_refused(args, caller, index, refusal)
+        if take_back := self._take(None, args):
+            site = CallSite(index, _called_at(self._own_frame(caller) or caller))
+            return Choice(site, self._traced, [*args, *self._traced.constants], take_back)
+        return None
+
+    def _take(self, kind: Hashable, args: Sequence[object]) -> Callable[[], None] | None:
+        if self.graph.is_wrong:
+            return None
+        with self.graph.state.counting:
+            if kind not in self._samples:
+                self._samples[kind] = _Sample(self.graph.state.options)
+            return self._samples[kind].take(args)
+
+    def _own_frame(self, caller: types.FrameType) -> types.FrameType | None:
+        """Returns the frame of the bytecode that Dynamo has made of the function."""
+        code = self._frame.code
+        for frame, _ in traceback.walk_stack(caller) if self._scope else ():
+            if (frame.f_code.co_filename, frame.f_code.co_name) == (code.co_filename, code.co_name):
+                return frame
+        return None
+
+    def _refusal(self, caller: types.FrameType) -> str:
+        guards, is_first = self._frame.guards, self._has_usable_guards is None
+        is_needed = guards and (
+            is_first or (self._has_usable_guards and guards.were_skipped(caller))
+        )
+        if not (guards and is_needed and (frame := self._own_frame(caller))):
+            return ""
+        refusal = guards.refusal(dict(frame.f_locals))
+        if not is_first:
+            return refusal
+        # They were made from this call, so a refusal is no fault of the program.
+        self._has_usable_guards = not refusal
+        if refusal and guards.were_skipped(caller):
+            self.graph.leave_out(GUARDS, f"The dropped guards could not be evaluated: {refusal}.")
+        return ""
+
+    def _of_refused(
+        self, args: Sequence[object], caller: types.FrameType, index: int, refusal: str
+    ) -> Choice | None:
+        graph, kind, frame = self.graph, re.sub(r"\d+", "", refusal), self._own_frame(caller)
+        assert frame
+        if kind in graph.refusals:
+            return None
+        site = CallSite(index, _called_at(frame), refusal, kind)
+        if not is_on_tensors(refusal):  # Equal values in one call would say nothing of the next.
+            graph.refuse(site, "")
+        elif take_back := self._take(kind, args):
+            try:
+                return self._traced_again(frame, site, take_back)
+            except CannotTraceError as error:
+                graph.refuse(site, str(error))
+        elif kind not in graph.harmless_guards and not (graph.is_wrong or graph.is_checking):
+            graph.refuse(site, "no such call is checked")
+        return None
+
+    def _of_loaded(
+        self, args: Sequence[object], caller: types.FrameType, index: int
+    ) -> Choice | None:
+        frame = self._own_frame(caller)
+        assert frame
+        retracer = self._retracer_now()
+        known = retracer.find(frame.f_locals)
+        if take_back := self._take(known, args) if known or not retracer.can_trace else _nothing:
+            try:
+                choice = self._traced_again(frame, CallSite(index, _called_at(frame)), take_back)
+            except CannotTraceError as error:
+                self.graph.leave_out("loaded", f"A call was not checked, since {error}.")
+                self.graph.save()
+                return None
+            if not known and (taken := self._take(retracer.find(frame.f_locals), args)):
+                choice = replace(choice, take_back=taken)
+            self.graph.record.ops = max(self.graph.record.ops, choice.traced.ops)
+            return choice
+        return None
+
+    def _retracer_now(self) -> Retracer:
+        if not self._retracer:
+            assert self._scope
+            backend = (self._traced.backend, self._traced.options) if self._traced else (None, {})
+            self._retracer = Retracer(self._frame, self._scope(), *backend)
+        return self._retracer
+
+    def _traced_again(
+        self, frame: types.FrameType, site: CallSite, take_back: Callable[[], None]
+    ) -> Choice:
+        retracer, variables = self._retracer_now(), dict(frame.f_locals)
+        with self.graph.state.busy(f"tracing {self.graph.record.case} again"):
+            found = retracer.find(variables) or retracer.trace(variables, frame.f_code)
+            args = [*retracer.arguments(found, variables), *found.graph.constants]
+        return Choice(site, found.graph, args, take_back)
+
+
+def _nothing() -> None:
+    pass
+
+
+def users_place(frame: types.FrameType | None) -> Location | None:
+    for each, line in traceback.walk_stack(frame) if frame else ():
+        if origin_of_file(each.f_code.co_filename) is Origin.USER and line:
+            return Location(each.f_code.co_filename, line)
+    return None
+
+
+def _called_at(own: types.FrameType) -> str:
+    place = users_place(own.f_back)
+    return f", made at {place}" if place else ""

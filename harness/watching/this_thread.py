@@ -1,0 +1,14 @@
+"""What the calling thread is in the midst of."""
+
+import threading
+
+
+class _ThisThread(threading.local):
+    depth = 0  # Of calls of watched graphs. Compiled code that runs in one is a part of it.
+    is_compiling = False
+    # These two count what is done with CUDA graphs.
+    captures = 0
+    replays = 0
+
+
+this_thread = _ThisThread()
