@@ -13,12 +13,12 @@ from harness.watching.start import Watch
 
 def watcher(tmp_path):
     @contextlib.contextmanager
-    def watching(blame=False, has_problems=False, **options):
+    def watching(blame=False, has_problems=False, required=(), **options):
         folder = tmp_path / str(len(list(tmp_path.iterdir())))
         folder.mkdir()
         journal = Journal.create(folder)
         options = WatchOptions(str(folder), str(folder), blame=blame, **options)
-        run, watch = WatchedRun(), Watch(options, records_process=False)
+        run, watch = WatchedRun(required=required), Watch(options, records_process=False)
         torch.compiler.reset()
         watch.begin()
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Container, Hashable
 from dataclasses import dataclass, field
 
@@ -17,7 +18,7 @@ from harness._torch.tensors import is_plain
 @dataclass(frozen=True)
 class Checkpoint:
     name: str
-    kind: Hashable  # The op, its scalars, and its operands' sizes and dtypes.
+    kind: Hashable  # The op, its scalars, and its operands' sizes.
     operands: dict[str, Tensor]  # By argument, or by its element: `caches[1]`.
     addend: Addend = field(default_factory=Addend)
     is_kernel: bool = False
@@ -26,9 +27,13 @@ class Checkpoint:
     is_collective: bool = False
 
     @property
+    def dtypes(self) -> tuple[torch.dtype, ...]:
+        return tuple(each.dtype for each in self.operands.values())
+
+    @functools.cached_property
     def key(self) -> Hashable:
         """Equal for calls that give the same result if their operands' values are equal."""
-        return self.kind, self.layout
+        return self.kind, self.dtypes, self.layout
 
     @property
     def strides(self) -> tuple[tuple[int, ...], ...]:
@@ -56,14 +61,14 @@ def checkpoint_of(call: Dispatched, lent: Container[int]) -> Checkpoint | None:
         if isinstance(value, list | tuple):
             return tuple(describe(f"{path}[{at}]", each) for at, each in enumerate(value))
         if not isinstance(value, Tensor):
-            return repr(getattr(value, "group_name", value) if is_collective else value)
+            return _mark(getattr(value, "group_name", value) if is_collective else value)
         operands[path] = value
         if is_collective or not (is_kernel and is_plain(value) and value.numel()):
-            return value.is_nested or value.shape, value.dtype, value.device
+            return value.is_nested or value.shape, value.numel() > 0 or value.dtype, value.device
         address = value.untyped_storage().data_ptr()
         layouts.append((_strides(value), value.storage_offset(), first.setdefault(address, path)))
         is_shared_cache = id(value) in written and address in lent
-        return value.shape, value.dtype, value.device, is_shared_cache and address
+        return value.shape, value.device, is_shared_cache and address
 
     kind = name, *(describe(*each) for each in named.items())
     if not all(map(is_bytes_alone, operands.values())):
@@ -74,6 +79,12 @@ def checkpoint_of(call: Dispatched, lent: Container[int]) -> Checkpoint | None:
     return Checkpoint(
         name, kind, operands, addend, is_kernel, shared, tuple(layouts), is_collective
     )
+
+
+def _mark(value: object) -> Hashable:
+    """Each side may make its own opaque object, so the address that it shows says nothing."""
+    shows_address = type(value).__repr__ is object.__repr__
+    return value if shows_address and isinstance(value, Hashable) else repr(value)
 
 
 def is_bytes_alone(tensor: Tensor) -> bool:

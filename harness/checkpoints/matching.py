@@ -76,12 +76,21 @@ class Matcher:
                 self._by_weight.setdefault(place, []).append(call)
 
     def as_recorded(self, op: Op, own: Checkpoint) -> Checkpoint:
-        """Gives a kernel's call the layout of the next one like it, if it can have no other."""
+        """Fits a kernel's call to the next one like it, which has another layout or precision."""
         if not own.is_kernel or any(each in self.unused for each in self._alike.get(own.key, ())):
             return own
-        others = (each.checkpoint for each in self.unused if each.checkpoint.kind == own.kind)
-        other = next(others, None)
-        return replace(own, layout=other.layout) if other and self._takes_any_layout(op) else own
+        alike = [each for each in self.unused if each.checkpoint.kind == own.kind]
+        same = next((x for x in alike if x.checkpoint.dtypes == own.dtypes), None)
+        other = same or next((each for each in alike if each.can_be_rounded_to(own)), None)
+        if not (other and self._takes_any_layout(op)):
+            return own
+        if not same:
+            self._samples.pop(other.checkpoint.key, None)
+            self._alike[other.checkpoint.key].remove(other)
+            other.round_to(own)
+            self._samples.pop(other.checkpoint.key, None)
+            self._alike.setdefault(other.checkpoint.key, []).append(other)
+        return replace(own, layout=other.checkpoint.layout)
 
     def match(
         self, own: Checkpoint, is_given: Callable[[Tensor], bool], skipped: set[str]

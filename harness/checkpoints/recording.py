@@ -27,7 +27,7 @@ from harness.checkpoints.checkpoint import Checkpoint, checkpoint_of, is_bytes_a
 from harness.compare.leaves import address
 from harness.compare.memory import equal, kept, revived
 from harness.compare.overlap import overlap, span
-from harness.compare.values import bits
+from harness.compare.values import bits, is_inexact
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,36 @@ class RecordedCall:
             if isinstance(self.result, _Result)
             else tree_map(tensor, self.result)
         )
+
+    def can_be_rounded_to(self, own: Checkpoint) -> bool:
+        """Returns whether it is a plain call on floats that are at least as wide as eager's."""
+        pairs = zip(self.checkpoint.dtypes, own.dtypes, strict=True)
+        results = [each for each in tree_leaves(self.result) if isinstance(each, _Result)]
+        return (
+            all(
+                x == y or (is_inexact(x) and is_inexact(y) and x.itemsize > y.itemsize)
+                for x, y in pairs
+            )
+            and sorted(map(str, (x.home for x in results))) == sorted(map(str, range(len(results))))
+            and not (self.written or self.checkpoint.shared_writes)
+        )
+
+    def round_to(self, own: Checkpoint) -> None:
+        """Rounds its operands to the dtypes of eager's call, and its results along with them."""
+        narrow = dict(zip(self.checkpoint.dtypes, own.dtypes, strict=True))
+        operands = {n: x.to(own.operands[n].dtype) for n, x in self.checkpoint.operands.items()}
+        self.checkpoint = replace(self.checkpoint, operands=operands)
+
+        def rounded(each: object) -> object:
+            if not (isinstance(each, _Result) and isinstance(each.home, int)):
+                return each
+            values = (
+                self.storages[each.home].view(each.dtype).to(narrow.get(each.dtype, each.dtype))
+            )
+            self.storages[each.home] = values.view(torch.uint8)
+            return replace(each, dtype=values.dtype)
+
+        self.result = tree_map(rounded, self.result)
 
     def made(self) -> list[Tensor]:
         """Returns the values that the call has computed."""

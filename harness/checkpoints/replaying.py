@@ -101,7 +101,8 @@ class Replayer:
 
     def _recorded(self, call: Dispatched, own: Checkpoint) -> RecordedCall | None:
         found = self.plan.calls.get(self._step)
-        return found if found and found.checkpoint.kind == own.kind else None
+        theirs = found and (found.checkpoint.kind, found.checkpoint.dtypes)
+        return found if theirs == (own.kind, own.dtypes) else None
 
     def _checkpoint(self, call: Dispatched, own: Checkpoint) -> Any:
         if not (recorded := self._recorded(call, own)):

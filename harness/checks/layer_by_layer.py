@@ -92,6 +92,7 @@ def judge_replay(
     # The values of the results are that fault's, and need no verdict of their own.
     layouts = Comparison(replayed.calls[0], compiled, Tolerance()).run()
     others = [each for each in layouts.found if each.kind in ("metadata", "aliasing")]
-    own = stretches.on_its_own()
-    found = [stretch_finding(wrong, replayed.trace, own, [compiled])]
+    has_taken_kernels = any(each.checkpoint.is_kernel for each in replayed.plan.calls.values())
+    own = replayed.calls if has_taken_kernels else stretches.on_its_own()
+    found = [stretch_finding(wrong, replayed.trace, own, [compiled], has_taken_kernels)]
     return Outcome([*found, *others])

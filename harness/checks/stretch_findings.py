@@ -47,13 +47,21 @@ def located(
 
 
 def stretch_finding(
-    wrong: WrongStretch, trace: Trace, eager: Sequence[Call], compiled: Sequence[Call]
+    wrong: WrongStretch,
+    trace: Trace,
+    eager: Sequence[Call],
+    compiled: Sequence[Call],
+    took_kernels: bool = False,
 ) -> Finding:
     """Makes the finding of a fault that is lost in the results' noise."""
     steps, index = _steps_of(wrong, trace), wrong.meeting.call.call
     reached = sorted(_reached(eager[index:][:1], compiled[index:][:1], wrong), reverse=True)
     how_far = "It changes no result of this call."
-    if reached:
+    if took_kernels:
+        how_far = (
+            "How far that reaches is not known, since eager goes on from the kernels' results."
+        )
+    elif reached:
         shown = [f"`{path}` by {share:.2g} of its norm" for share, path in reached]
         how_far = f"With the rounding noise of all layers, eager differs in {_listed(shown)}."
     return Finding(

@@ -45,7 +45,7 @@ class Stretches:
     runs_kernels: bool
     # Whether a recorded kernel may run, on other operands.
     may_run: Callable[[RecordedCall], bool] = lambda call: True
-    # Whether a kernel's recorded call may stand for one with other strides or offsets.
+    # Whether a kernel's recorded call may stand for one with another layout or precision.
     takes_any_layout: Callable[[Op], bool] = lambda op: False
     judges_draws: bool = True  # Whether both sides draw the same random numbers.
     wrong: WrongStretch | None = None
@@ -202,7 +202,5 @@ class Stretches:
         return Replayed(self.eager, plan, self.eager.explore(Replayer(plan)), trace)
 
     def on_its_own(self) -> Sequence[Call]:
-        """Runs eager with its own products. Of the recording it takes only the kernels."""
-        plan = self.replayed.plan
-        kernels = {step: x for step, x in plan.calls.items() if x.checkpoint.is_kernel}
-        return self.eager.explore(Replayer(replace(plan, calls=kernels, values={})))
+        """Runs eager with its own products."""
+        return self.eager.explore(Replayer(replace(self.replayed.plan, calls={}, values={})))

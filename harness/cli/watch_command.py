@@ -145,13 +145,15 @@ def _command(
 def _report(
     run: WatchedRun, reports: Sequence[Path], status: int, arguments: argparse.Namespace
 ) -> int:
-    """Standard output stays the program's alone."""
-    width = shutil.get_terminal_size().columns
+    """Standard output stays the program's alone. The verdict is the last line."""
+    width, parts = shutil.get_terminal_size().columns, []
     for title, lines in sections(run, width, arguments.verbose):
-        print(f" {title} ".center(width, "="), *lines, sep="\n", file=sys.stderr)
-    if not reports:
-        return status
-    data = report_data(run.cells(), arguments.update_goldens, status) | {"watch": run.summary()}
-    written, errors = write_reports(reports, data)
-    print(*errors, *written, sep="\n", file=sys.stderr)
-    return status or int(bool(errors))
+        parts += [f" {title} ".center(width, "="), *lines]
+    print(*parts[:-1], sep="\n", file=sys.stderr)
+    if reports:
+        data = report_data(run.cells(), arguments.update_goldens, status)
+        written, errors = write_reports(reports, data | {"watch": run.summary()})
+        print(*errors, *written, sep="\n", file=sys.stderr)
+        status = status or int(bool(errors))
+    print(parts[-1], file=sys.stderr)
+    return status

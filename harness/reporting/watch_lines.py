@@ -143,7 +143,7 @@ def _verdict(run: WatchedRun) -> str:
     checked, others = ([x for x in rows if x["checked"] == each] for each in (True, False))
     share = sum(each["share_of_ops"] for each in others)
     size = f", with {percent(share)} of all ops" if all(each["ops"] for each in others) else ""
-    left_out = f"Not checked: {_names(others)}{size}. " if others else ""
+    left_out = f"Not checked: {_names(others, checked)}{size}. " if others else ""
     if run.accepted:
         return f"{left_out}No new finding, and {len(run.accepted)} accepted{fails}"
     if others:
@@ -151,6 +151,9 @@ def _verdict(run: WatchedRun) -> str:
     return f"The checked calls did what eager does, in {_names(checked)}{fails}"
 
 
-def _names(rows: Sequence[Mapping[str, Any]]) -> str:
-    first, *rest = (each["name"] for each in rows)
+def _names(rows: Sequence[Mapping[str, Any]], others: Sequence[Mapping[str, Any]] = ()) -> str:
+    """A function that is among the `others` too is named as a part."""
+    split = {each["function"] for each in others if "<lambda>" not in each["name"]}
+    names = ("a part of " * (each["function"] in split) + each["name"] for each in rows)
+    first, *rest = dict.fromkeys(names)
     return " and ".join([first, *([count(len(rest), "more function")] if rest[1:] else rest)])

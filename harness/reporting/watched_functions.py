@@ -13,9 +13,9 @@ _SHOWN = 5
 
 def function_table(records: Sequence[GraphRecord]) -> list[dict[str, Any]]:
     """Returns a row for each function's checked graphs, and one for its others, largest first."""
-    groups: dict[tuple[str, bool], list[GraphRecord]] = {}
+    groups: dict[tuple[str, str, bool], list[GraphRecord]] = {}
     for each in records:
-        groups.setdefault((each.function, bool(each.checked)), []).append(each)
+        groups.setdefault((each.function, each.place, bool(each.checked)), []).append(each)
     total = sum(each.ops for each in records)
     rows = [
         {
@@ -30,7 +30,7 @@ def function_table(records: Sequence[GraphRecord]) -> list[dict[str, Any]]:
             "calls_checked": sum(each.checked for each in graphs),
             "shapes_checked": _varying_shapes(graphs),
         }
-        for (function, is_checked), graphs in groups.items()
+        for (function, _, is_checked), graphs in groups.items()
     ]
     return sorted(rows, key=lambda row: -row["ops"])
 

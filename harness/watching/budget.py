@@ -9,6 +9,7 @@ from harness.watching.refusals import CannotCheckError
 class Budget:
     def __init__(self, state: ProcessState) -> None:
         self._state, self.nbytes = state, 0
+        self.whole = state.options.memory * MIB
         self.refusal = ""  # Why the recording has stopped.
 
     def spend(self, copied: int, once: int = 0) -> None:
@@ -17,7 +18,7 @@ class Budget:
         with state.counting:
             held = sum(each for budget, each in state.waiting.items() if budget is not self)
         self.nbytes += COPIES_PER_CHECK * copied + once
-        if self.nbytes + held > state.options.memory * MIB:
+        if self.nbytes + held > self.whole:
             need = -(-(self.nbytes + held) // MIB)
             why = f"it needs {need:,} MiB or more, and the budget is {state.options.memory:,}"
             raise CannotCheckError("memory", why)

@@ -109,6 +109,7 @@ class CheckedCall:
             with self._working():
                 found: list[Finding] = []
                 try:
+                    call.budget.spend(_bytes_of_new(result, set(addresses.values())))
                     stretches = self._explore(call, found)
                     if is_grad_on != call.twin.leaves_grad_on:
                         found.append(_other_grad_mode(is_grad_on))
@@ -258,6 +259,11 @@ class CheckedCall:
             return True
         in_doubt = any(x.is_drawn and not x.closeness.agrees for x in replayed.trace.meetings)
         return not (in_doubt or _differs_in(stretches.explorer.drawn, replayed.calls[0], compiled))
+
+
+def _bytes_of_new(result: object, arguments: set[int]) -> int:
+    sizes = {address(x): x.untyped_storage().nbytes() for x in plain_tensors_in({"": result})}
+    return sum(size for at, size in sizes.items() if at not in arguments)
 
 
 def _raised(error: Exception) -> Finding:

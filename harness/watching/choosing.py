@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from harness._torch.call_context import layout_key
-from harness._torch.compiler.guards import is_on_tensors
+from harness._torch.compiler.guards import as_at_entry, is_on_tensors
 from harness._torch.compiler.retracing import CannotTraceError, Retracer
 from harness._torch.compiler.traced_graph import Frame, TracedGraph
 from harness.model.errors import Location
@@ -72,6 +72,10 @@ class Chooser:
     def choose(self, args: Sequence[object], caller: types.FrameType, index: int) -> Choice | None:
         if self.graph.is_wrong and not self._frame.guards:
             return None
+        with as_at_entry(caller):
+            return self._choose(args, caller, index)
+
+    def _choose(self, args: Sequence[object], caller: types.FrameType, index: int) -> Choice | None:
         if not self._traced:
             return self._of_loaded(args, caller, index)
         if refusal := self._refusal(caller):
@@ -175,8 +179,9 @@ def _nothing() -> None:
 
 def users_place(frame: types.FrameType | None) -> Location | None:
     for each, line in traceback.walk_stack(frame) if frame else ():
-        if origin_of_file(each.f_code.co_filename) is Origin.USER and line:
-            return Location(each.f_code.co_filename, line)
+        file = each.f_code.co_filename
+        if origin_of_file(file) is Origin.USER and line and file != "<string>":
+            return Location(file, line)
     return None
 
 

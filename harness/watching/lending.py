@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -21,10 +21,13 @@ from harness.compare.leaves import address
 from harness.compare.overlap import span
 from harness.compare.snapshot import whole_elements
 from harness.compare.values import bits
+from harness.model.watch_options import COPIES_PER_CHECK
+from harness.watching.budget import Budget
 from harness.watching.graph_values import plain_tensors_in
 from harness.watching.refusals import CannotCheckError
 
-# Copies show a stray write, so the smallest arguments are copied, up to this many bytes in all.
+# Copies show a stray write, so the smallest arguments are copied, up to this many bytes in all,
+# if that takes no more than half the budget.
 _COPIED = 1 << 24
 # And each that is this small, since the graph does not show every write: to running means, for one.
 _ALWAYS_COPIED = 1 << 16
@@ -39,10 +42,9 @@ class Loans:
     code writes is copied once. The twins work on that copy, and their writes are taken back.
     """
 
-    def __init__(
-        self, named: Mapping[str, object], uses: dict[str, Use], spend: Callable[[int, int], None]
-    ) -> None:
+    def __init__(self, named: Mapping[str, object], uses: dict[str, Use], budget: Budget) -> None:
         """`uses` is the graph's, by argument. A twin that finds one to be wrong corrects it."""
+        spend, most = budget.spend, min(_COPIED, budget.whole // (2 * COPIES_PER_CHECK))
         self._uses, self._spend = uses, spend
         self._tensors: dict[int, Tensor] = {}  # The program's, by address.
         self._names: dict[int, list[str]] = {}
@@ -57,7 +59,7 @@ class Loans:
             (x.untyped_storage().nbytes(), at) for at, x in self._tensors.items()
         ):
             use = max(uses[name] for name in self._names[at])
-            if size <= _ALWAYS_COPIED or copied + size <= _COPIED or use is Use.ANY:
+            if size <= _ALWAYS_COPIED or copied + size <= most or use is Use.ANY:
                 copied += size
                 spend(size, 0)
             elif use is Use.CODE_WRITES:

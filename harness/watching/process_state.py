@@ -31,6 +31,7 @@ class ProcessState:
         self.waiting: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
         self.has_ended = False
         self._unsaid: tuple[str, float] | None = None  # What is going on, and since when.
+        self._said = ""
         self.start_anew()
 
     def start_anew(self) -> None:
@@ -58,7 +59,8 @@ class ProcessState:
             stop_if_interrupted()
         earlier, self._owner = self._owner, threading.get_ident()
         try:
-            self._unsaid = self._unsaid if earlier else (doing, time.monotonic())
+            if not earlier:
+                self._unsaid = None if doing == self._said else (doing, time.monotonic())
             yield
             self._say_if_long()
         finally:
@@ -76,7 +78,8 @@ class ProcessState:
 
     def _say_if_long(self) -> None:
         if self._unsaid and time.monotonic() > self._unsaid[1] + SAYS_AFTER:
-            doing, self._unsaid = self._unsaid[0], None
+            doing = self._said = self._unsaid[0]
+            self._unsaid = None
             with suppress(OSError, ValueError):  # The program may have closed the stream.
                 text = f"harness watch: {doing} takes over {SAYS_AFTER} seconds. The call waits."
                 print(text, file=sys.stderr, flush=True)

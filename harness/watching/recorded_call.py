@@ -73,7 +73,7 @@ class RecordedGraphCall:
         state, traced, threads = graph.state, choice.traced, OtherThreads()
         self.graph, self.site, self.budget = graph, choice.site, Budget(state)
         self.kernels = KernelCalls(RealContracts(state.kernels, threads))
-        loans = Loans(named, traced.uses, self.budget.spend)
+        loans = Loans(named, traced.uses, self.budget)
         self.other_writers = OtherWriters(threads, loans)
         weights = {address(each) for each in traced.module.parameters()}
         self.recording = Recording(
@@ -106,7 +106,7 @@ class RecordedGraphCall:
     def _takes_any_layout(self, op: Op) -> bool:
         if self.graph.state.kernels.may_run_elsewhere(op):
             return False
-        text = f"{display_op_name(op.name())} gets other strides or offsets than in eager."
+        text = f"{display_op_name(op.name())} gets another layout or precision than in eager."
         self.graph.leave_out("contract", f"{text} It cannot run again, so it is taken not to mind.")
         return True
 

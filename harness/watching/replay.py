@@ -23,6 +23,7 @@ from harness._torch.compiler.graph_source import graph_source
 from harness._torch.compiler.settings import CONFIGS, V2_SETTING
 from harness._torch.compiler.traced_graph import TracedGraph
 from harness._torch.isolation import assign_settings
+from harness._torch.ops.library import Op
 from harness.api.check import judge_cell
 from harness.api.options import parse_options
 from harness.capture.frozen_args import CannotFreezeError, FrozenArgs
@@ -96,6 +97,7 @@ class GraphReplay:
     settings: Mapping[tuple[str, str], object]
     is_from_cache: bool
     has_gradients: bool
+    ops: Sequence[Op]  # The source only names them, and the other process may lack them.
 
     @classmethod
     def of(cls, graph: TracedGraph, call_state: GradAndAutocastState, blame: bool) -> GraphReplay:
@@ -122,7 +124,16 @@ class GraphReplay:
         }
         homes = {config.__name__ for config in CONFIGS.values()}
         others = {key: each for key, each in settings.items() if key[0] not in homes}
-        return cls(name, source, scope, options, others, graph.is_from_cache, call_state.grad)
+        return cls(
+            name,
+            source,
+            scope,
+            options,
+            others,
+            graph.is_from_cache,
+            call_state.grad,
+            graph.custom_ops,
+        )
 
     def run(
         self,
@@ -229,6 +240,11 @@ def _explained(failures: Sequence[Failure]) -> Replayed:
     return Replayed(failures, "", "".join(added).strip(), failures[0].blame)
 
 
+def _is_ordinary(kind: type) -> bool:
+    """What a subclass of Parameter does, Dynamo has written into the graph."""
+    return kind is torch.Tensor or issubclass(kind, torch.nn.Parameter)
+
+
 def _describe(arguments: FrozenArgs, has_gradients: bool) -> Any:
     """Returns what `load_arguments` reads. torch.save alone refuses two dtypes in one storage."""
     names, views = list(arguments.values), arguments.views
@@ -239,7 +255,7 @@ def _describe(arguments: FrozenArgs, has_gradients: bool) -> Any:
             described.append({"value": value})
         elif traits and traits.first_path != name and traits.first_path in names:
             described.append({"same_as": names.index(traits.first_path)})
-        elif traits and view and traits.kind in (torch.Tensor, torch.nn.Parameter):
+        elif traits and view and _is_ordinary(traits.kind):
             is_tracked = name in arguments.grads and has_gradients
             described.append(
                 {

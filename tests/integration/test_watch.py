@@ -18,7 +18,6 @@ from torch.utils.checkpoint import checkpoint
 from watching import assert_clean, failures, gaps, kinds, text, watcher
 
 from harness import op
-from harness._torch.devices import can_fork
 
 
 @pytest.fixture
@@ -222,7 +221,8 @@ def test_state_that_a_kernel_reaches_is_restored_and_compared(watch):
 def test_a_kernel_that_prints_is_not_run_twice(watch, capfd):
     with watch() as run:
         torch.compile(lambda x: chatty(x), backend="aot_eager")(torch.ones(2))
-    assert capfd.readouterr().out == "once\n" and gaps(run) == ["contract"]
+    assert capfd.readouterr().out == "once\n"
+    assert_clean(run)
 
 
 def test_an_op_with_an_ordered_effect_is_not_run_twice(watch, capfd):
@@ -232,7 +232,8 @@ def test_an_op_with_an_ordered_effect_is_not_run_twice(watch, capfd):
 
     with watch() as run:
         torch.compile(speaks, backend="aot_eager")(torch.ones(2))
-    assert capfd.readouterr().out == "once\n" and gaps(run) == ["unsafe"]
+    assert capfd.readouterr().out == "once\n"
+    assert_clean(run)
 
 
 @pytest.mark.parametrize(("backend", "log"), [("eager", [2]), ("aot_eager", [])])
@@ -428,13 +429,13 @@ def test_a_kernels_own_source_of_numbers_gives_what_it_gives_unwatched(watch, ma
 
     with watch() as run:
         watched = program()
-    # A process that cannot fork has no SOURCE to check the contract with.
+    # Another process has no SOURCE to check the contract with.
     assert watched == program() and not failures(run) and {*gaps(run)} <= {"contract"}
 
 
 @pytest.mark.parametrize(
     ("is_state", "is_used", "expected"),
-    [(True, False, (["mutation"], [])), (False, False, ([], ["state"])), (True, True, ([], []))],
+    [(True, False, ["mutation"]), (False, False, []), (True, True, [])],
     ids=["lost state", "lost memo", "sound"],
 )
 def test_a_tensor_that_only_eagers_kernel_makes(watch, is_state, is_used, expected):
@@ -451,9 +452,10 @@ def test_a_tensor_that_only_eagers_kernel_makes(watch, is_state, is_used, expect
     with watch() as run:
         step = torch.compile(lambda x: (tally(x), x + 1)[not is_used], backend="aot_eager")
         step(torch.ones(3))
-    assert (kinds(run), gaps(run)) == expected
+    assert (kinds(run), gaps(run)) == (expected, ["state"] * (not is_used)), text(run)
     assert {name: float(each) for name, each in kept.items()} == ({"total": 3} if is_used else {})
-    assert is_used or "`kept['total']` is made by a kernel" in text(run)
+    assert run.summary()["calls_checked"] == 1
+    assert not expected or "tally" in failures(run)[0].message
 
 
 def test_a_dropped_op_that_refuses_a_second_call_is_still_found(watch):
@@ -492,7 +494,6 @@ def test_a_kernel_may_hold_objects_that_raise_when_they_are_looked_at(watch):
 
     with watch() as run:
         torch.compile(lambda x: doubled(x), backend="aot_eager")(torch.ones(3))
-    # Where the process cannot fork, such a kernel cannot be sent to have its contract checked.
-    assert not run.failed and gaps(run) == ["contract"] * (not can_fork())
+    assert not run.failed and gaps(run) == ["contract"]  # Such a kernel cannot be sent.
     report = check(lambda x: doubled(x), lambda: torch.ones(3), modes="aot_eager-static-v2-default")
     assert report.ok and not report.unchecked, report

@@ -106,27 +106,72 @@ def test_bad_arguments_are_named(project, arguments, message):
     assert done.returncode == 2 and message in done.stderr
 
 
+TENSOR_PARALLEL = """
+    import torch.distributed as dist
+    import torch.distributed._functional_collectives as functional
+    from torch.distributed.tensor import parallel
+    from torch.utils.checkpoint import checkpoint
+
+    dist.init_process_group("gloo")
+    torch.manual_seed(0)
+    rank, group, x = dist.get_rank(), dist.group.WORLD, torch.randn(4, 8)
+    mlp = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Tanh(), torch.nn.Linear(16, 8))
+    plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
+    parallel.parallelize_module(mlp, dist.init_device_mesh("cpu", (2,)), plan)
+
+    @torch.library.custom_op("engine::all_reduce", mutates_args=())
+    def own_all_reduce(x: torch.Tensor) -> torch.Tensor:
+        dist.all_reduce(total := x.clone())
+        return total
+
+    own_all_reduce.register_fake(torch.empty_like)
+
+    def sound(x):
+        return checkpoint(mlp, x, use_reentrant=False).square()
+
+    def gathered(x):
+        return own_all_reduce(functional.all_gather_tensor(x.sin() * rank, 0, group) + 1)
+
+    def on_one_rank(x):
+        dist.all_reduce(x := x.sin())
+        return x
+
+    def lost(x):
+        return functional.all_reduce(x, "sum", group) + 1
+
+    def shifts(graph, examples):
+        return lambda x: graph(x + rank)
+
+    torch.compile(sound, backend="aot_eager")(x).sum().backward()
+    torch.compile(gathered)(x)
+    torch.compile(on_one_rank, backend=shifts)(x)
+    torch.compile(lost, backend=lambda *_: lambda x: [x + 1])(x)
+    print(f"issued {group._get_sequence_number_for_group()}\\n", end="")
+    dist.destroy_process_group()
+"""
+
+
 @pytest.mark.slow
-def test_ranks_under_torchrun_meet_in_one_report_and_no_collective_runs_twice(project):
-    source = """
-        import torch.distributed as dist
-        dist.init_process_group("gloo")
-        x = torch.ones(2)
-        torch.compile(lambda x: dist.all_reduce(x), backend="aot_eager")(x)
-        assert x.tolist() == [2, 2]
-        run(wrong if dist.get_rank() else "eager")
-        dist.destroy_process_group()
-    """
-    project.write("main.py", source, PLAIN)
-    torchrun = [
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
+def test_graphs_with_collectives_are_checked_and_no_rank_issues_one_more(project):
+    project.write("main.py", TENSOR_PARALLEL, PLAIN)
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    torchrun += ["--nproc-per-node=2", "main.py"]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo"}
+    plain = subprocess.run(
+        [sys.executable, *torchrun],
+        cwd=project.root,
+        env=os.environ | loopback,
+        capture_output=True,
+    )
+    done = watch(project, "--report=r.json", *torchrun, **loopback)
+    assert done.stdout == plain.stdout.decode() and done.stdout.count("issued") == 2, done.stderr
+    assert "8 graphs: 8 checked, 0 not. 8 calls: 8 checked (2 with gradients)" in done.stderr
+    failed = [each["case"] for each in report(project)["cells"] if each["failures"]]
+    assert sorted((x.split()[0], x.partition("rank ")[2][0]) for x in failed) == [
+        ("lost", "0"),
+        ("lost", "1"),
+        ("on_one_rank", "1"),
     ]
-    done = watch(project, "-m", *torchrun, "main.py", GLOO_SOCKET_IFNAME="lo")
-    assert done.returncode == 1 and "rank 1\n" in done.stderr, done.stderr
-    assert "4 graphs: 2 checked" in done.stderr and "other ranks would not repeat" in done.stderr
 
 
 @pytest.mark.slow

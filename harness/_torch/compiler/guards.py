@@ -6,9 +6,11 @@ import inspect
 import re
 import types
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch._dynamo import eval_frame
 from torch._dynamo.guards import CheckFunctionManager, strip_local_scope
 
@@ -33,7 +35,8 @@ class AllGuards:
         if self._is_filtered or eval_frame._stance.skip_guard_eval_unsafe:
             return True
         # With no callback before it, the program has called the compiled bytecode itself.
-        return caller.f_locals.get("prior", True) is None
+        outer = caller.f_back if _hides_subclasses(caller) else caller
+        return outer is not None and outer.f_locals.get("prior", True) is None
 
     def refusal(self, variables: dict[str, object]) -> str:
         """Returns the guard that a frame's variables fail, if any."""
@@ -46,3 +49,12 @@ class AllGuards:
 def is_on_tensors(refusal: str) -> bool:
     """Returns whether the guard is on a tensor's sizes, strides or kind, and on no other value."""
     return bool(re.search(r"^tensor '.* mismatch|\.(size|stride|storage_offset)\(\)", refusal))
+
+
+def _hides_subclasses(caller: types.FrameType) -> bool:
+    return caller.f_code.co_name == "_tf_disabled_wrapper"
+
+
+def as_at_entry(caller: types.FrameType) -> AbstractContextManager[object]:
+    """Undoes what Dynamo switches off around a graph that has subclasses' code in it."""
+    return torch._C._EnableTorchFunction() if _hides_subclasses(caller) else nullcontext()

@@ -20,7 +20,7 @@ from harness._torch.compiler.input_uses import Use, input_uses
 from harness._torch.compiler.node_notes import notes_on, places_in_model
 from harness._torch.compiler.settings import CONFIGS
 from harness._torch.generators import private_generators
-from harness._torch.ops.library import coordinates, is_opaque, overloads_of
+from harness._torch.ops.library import Op, coordinates, is_custom, is_opaque, overloads_of
 from harness._torch.ops.places import PLACE
 from harness.graphs.notes import Place
 from harness.graphs.placeholders import source_path
@@ -105,6 +105,11 @@ class TracedGraph:
     def runs_users_code(self) -> bool:
         """Whether it calls a kernel, or a function that is allowed in the graph."""
         return any(map(_is_users, _calls(self.module)))
+
+    @property
+    def custom_ops(self) -> list[Op]:
+        ops = {op for each in _calls(self.module) for op in overloads_of(each.target)}
+        return list(filter(is_custom, ops))
 
     @functools.cached_property
     def has_collectives(self) -> bool:

@@ -37,16 +37,18 @@ def reduce_kernel(value: Any) -> tuple[Any, ...] | None:
     if not (triton := sys.modules.get("triton")):
         return None
     if isinstance(value, triton.JITFunction):
-        return _jit, (value.fn, value.do_not_specialize)
+        annotations = {each.name: each.annotation for each in value.params if each.annotation}
+        return _jit, (value.fn, annotations, value.do_not_specialize)
     if isinstance(value, triton.runtime.Autotuner):
         options = {"reset_to_zero": value.reset_to_zero, "restore_value": value.restore_value}
         return _autotune, (value.fn, value.configs, value.keys, options)
     return None
 
 
-def _jit(function: Any, do_not_specialize: Any) -> Any:
+def _jit(function: Any, annotations: dict[str, str], do_not_specialize: Any) -> Any:
     import triton  # type: ignore[import-untyped]
 
+    function.__annotations__ = annotations  # A function is sent without them.
     return triton.jit(function, do_not_specialize=do_not_specialize)
 
 
