@@ -20,7 +20,7 @@ from harness.model.unchecked import Unchecked
 from harness.model.watch_options import COPIES_PER_CHECK
 from harness.results.baseline import entry_of
 from harness.results.graph_record import GraphRecord
-from harness.watching.process_state import ProcessState
+from harness.watching.process_state import ProcessState, WatchOnce
 from harness.watching.replay import GraphReplay, Replayed
 from harness.watching.twin import Twin
 
@@ -163,10 +163,16 @@ class WatchedGraph:
     ) -> bool:
         """Checks the graph once as a case, where a twin cannot. Returns whether that was done."""
         if not (replayed := self._second_compile):
-            replayed = self._second_compile = self._run_again(twin, [twin.arguments])
+            # A case follows kernels to their state, which a watch does not.
+            watch_once = None if twin.graph.custom_ops else self.state.watch_once
+            replayed = self._second_compile = self._run_again(
+                twin, [twin.arguments], (), watch_once
+            )
             again = replace(site, caller=f"{site.caller}, compiled again{how}")
             for each in replayed.failures:
-                if found := self._unaccepted(each.findings):
+                if not (each.blame or replayed.explanation) and watch_once:
+                    self.report(each.findings, again, twin)
+                elif found := self._unaccepted(each.findings):
                     self.record.failures.append(replace(self._introduced(each, again), mode=WATCH))
                     self.is_wrong |= has_wrong_values(found)
         text = f"checked once, with its gradients, on a second compile{how}."
@@ -176,9 +182,15 @@ class WatchedGraph:
         return not replayed.problem
 
     def _run_again(
-        self, twin: Twin, calls: Sequence[FrozenArgs], found: Sequence[Failure] = ()
+        self,
+        twin: Twin,
+        calls: Sequence[FrozenArgs],
+        found: Sequence[Failure],
+        watch_once: WatchOnce | None = None,
     ) -> Replayed:
         options = self.state.options
+        if not self.state.watch_once:
+            return Replayed(problem="this is one already")
         if (need := COPIES_PER_CHECK * twin.loans.nbytes // MIB) > options.memory:
             return Replayed(problem=f"it needs {need:,} MiB, and the budget is {options.memory:,}")
         if twin.graph.backend is None:
@@ -186,7 +198,7 @@ class WatchedGraph:
         if twin.graph.has_collectives:
             return Replayed(problem="it has collectives, which need the other ranks")
         replay = GraphReplay.of(twin.graph, twin.call_state, options.blame)
-        return replay.run(calls, found, options, self.state.tick)
+        return replay.run(calls, found, options, self.state.tick, watch_once)
 
     def count_checked(self, coverage: Coverage, uncopied: int, named: Mapping[str, object]) -> None:
         record = self.record

@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
@@ -19,6 +19,8 @@ from harness.system.signals import holding_signals, stop_if_interrupted
 from harness.watching.internal_errors import reporting_internal_errors
 from harness.watching.kernels import Kernels
 
+# Watches a program within so many MiB, and returns what it has seen.
+WatchOnce = Callable[[Callable[[], None], int], list[GraphRecord]]
 SAYS_AFTER = 5  # Seconds, for which a check may hold the program up in silence.
 _LOOK_EVERY = 0.1  # Seconds.
 
@@ -30,6 +32,7 @@ class ProcessState:
         # The checked calls that wait for a backward pass, with the bytes that each has copied.
         self.waiting: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
         self.has_ended = False
+        self.watch_once: WatchOnce | None = None  # None in the watch of a second compile.
         self._unsaid: tuple[str, float] | None = None  # What is going on, and since when.
         self._said = ""
         self.start_anew()

@@ -6,12 +6,13 @@ compiles and caches alone.
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -20,10 +21,13 @@ import torch
 
 from harness._torch.call_context import GradAndAutocastState
 from harness._torch.compiler.graph_source import graph_source
+from harness._torch.compiler.node_notes import ORIGINAL_PLACES
 from harness._torch.compiler.settings import CONFIGS, V2_SETTING
 from harness._torch.compiler.traced_graph import TracedGraph
 from harness._torch.isolation import assign_settings
 from harness._torch.ops.library import Op
+from harness._torch.pytree import tree_leaves
+from harness._torch.triton.interpreter import interpreting_triton
 from harness.api.check import judge_cell
 from harness.api.options import parse_options
 from harness.capture.frozen_args import CannotFreezeError, FrozenArgs
@@ -35,14 +39,17 @@ from harness.engine.generated_code import run_source
 from harness.execute.confined import ConfinedExecutor
 from harness.execute.trials import Trial, run_trial
 from harness.goldens.paths import file_stems
+from harness.graphs.notes import Place
 from harness.model.errors import DeclarationError, first_line
-from harness.model.findings import Blame, Failure
-from harness.model.modes import Mode
+from harness.model.findings import Blame, Failure, failures_by_kind
+from harness.model.modes import WATCH, Mode
 from harness.model.outcome import Outcome
-from harness.model.raising import InternalError
+from harness.model.raising import InternalError, UserCodeError, users_code
 from harness.model.watch_options import WatchOptions
+from harness.results.graph_record import GraphRecord
 from harness.runners.runner import Suspect
 from harness.runners.stock import RESTART
+from harness.watching.process_state import WatchOnce
 
 _LOADER = """
 def load_arguments(file):
@@ -93,16 +100,18 @@ class GraphReplay:
     name: str
     source: str
     scope: Mapping[str, object] = field(repr=False)
+    places: Mapping[str, Place] = field(repr=False)
     options: Mapping[str, Any]  # Those of a case.
     settings: Mapping[tuple[str, str], object]
     is_from_cache: bool
-    has_gradients: bool
+    call_state: GradAndAutocastState
+    is_v2: bool
     ops: Sequence[Op]  # The source only names them, and the other process may lack them.
 
     @classmethod
     def of(cls, graph: TracedGraph, call_state: GradAndAutocastState, blame: bool) -> GraphReplay:
         name = re.sub(r"\W", "", graph.frame.code.co_name) + "_graph"
-        source, scope = graph_source(graph.module, name)
+        source, scope, places = graph_source(graph.module, name)
         settings = graph.frame.settings
         configs = {
             word: {key: x for (home, key), x in settings.items() if home == config.__name__}
@@ -128,10 +137,12 @@ class GraphReplay:
             name,
             source,
             scope,
+            places,
             options,
             others,
             graph.is_from_cache,
-            call_state.grad,
+            call_state,
+            bool(graph.setting(V2_SETTING)),
             graph.custom_ops,
         )
 
@@ -141,18 +152,23 @@ class GraphReplay:
         found: Sequence[Failure],
         options: WatchOptions,
         while_waiting: Callable[[], None],
+        watch_once: WatchOnce | None = None,
     ) -> Replayed:
-        """Replays the last call. If that is right, tries what else explains what was `found`."""
+        """Replays the last call. If that is right, tries what else explains what was `found`.
+
+        With `watch_once` it first tries a watch, which costs less than a case and blames nothing.
+        """
         try:
-            described = [_describe(each, self.has_gradients) for each in calls]
+            described = [_describe(each, self.call_state.grad) for each in calls]
         except CannotFreezeError as error:
             return Replayed(problem=str(error))
         try:
             with self._saved(described, Path(options.reproducers)) as files:
                 executor = ConfinedExecutor([str(files[0].parent)])
                 executor.folder, executor.while_waiting = Path(options.folder), while_waiting
+                task = functools.partial(self._try, files, found, watch_once, options.memory)
                 with closing(executor):
-                    outcome = run_trial(Trial(functools.partial(self._try, files, found)), executor)
+                    outcome = run_trial(Trial(task), executor)
         except OSError as error:
             return Replayed(problem=f"it raised {first_line(error)}")
         reason = outcome.reason.removesuffix(".")
@@ -172,7 +188,16 @@ class GraphReplay:
             if not any(folder.glob("*.py")):
                 shutil.rmtree(folder)
 
-    def _try(self, files: list[Path], found: Sequence[Failure]) -> Outcome[Replayed]:
+    def _try(
+        self, files: list[Path], found: Sequence[Failure], watch_once: WatchOnce | None, memory: int
+    ) -> Outcome[Replayed]:
+        if watch_once:
+            with suppress(UserCodeError):
+                # A context of its own, since no watch sees what runs for the harness.
+                call = functools.partial(self._call, files[-1])
+                records = contextvars.Context().run(watch_once, call, memory)
+                if (wrong := [x for each in records for x in each.findings]) or _are_whole(records):
+                    return Outcome(value=Replayed(failures_by_kind(wrong, Mode(WATCH))))
         assign_settings(self.settings)
         try:
             replayed = self._judge(files, files[0].parent, found, is_traced=True)
@@ -181,6 +206,28 @@ class GraphReplay:
         except (OSError, DeclarationError) as error:  # Not every compile is one that a case can be.
             return Outcome.not_checked(f"it raised {first_line(error)}")
         return Outcome(value=replayed)
+
+    def _call(self, file: Path) -> None:
+        """Compiles the graph with eager's random numbers, and goes through it both ways."""
+        scope = self._scope([file], is_traced=True)
+        ORIGINAL_PLACES.update(self.places)
+        assign_settings(self.settings)
+        is_dynamic = self.options["modes"].startswith("dynamic")
+        own = {"inductor": {"fallback_random": True, V2_SETTING: self.is_v2}}
+        with ExitStack() as stack, users_code():
+            for word, config in CONFIGS.items():
+                stack.enter_context(
+                    config.patch(self.options[f"{word}_config"] | own.get(word, {}))
+                )
+            stack.enter_context(interpreting_triton("cpu"))
+            args, backend = scope["make_inputs"](), self.options["backend"]
+            compiled = torch.compile(
+                scope[self.name], backend=backend, fullgraph=True, dynamic=is_dynamic
+            )
+            with self.call_state.entered():
+                results = tree_leaves([compiled(*args), args])
+            if roots := [each for each in results if getattr(each, "grad_fn", None)]:
+                torch.autograd.backward(roots, [torch.randn_like(each) for each in roots])
 
     def _judge(
         self, files: list[Path], folder: Path, found: Sequence[Failure], is_traced: bool
@@ -202,14 +249,17 @@ class GraphReplay:
         explain(cell, result, None)
         return replace(_explained(_unless_internal(result).failures), failures=())
 
-    def _cell(self, files: Sequence[Path], is_traced: bool) -> Cell:
+    def _scope(self, files: Sequence[Path], is_traced: bool) -> dict[str, Any]:
         wrapper, allow = (
             "" if is_traced else x.format(name=self.name) for x in (_UNTRACED, _ALLOW)
         )
         calls = _SEQUENCE if files[1:] else _ONE_CALL
         source = f"{self.source}\n{wrapper}{_LOADER}{allow}{calls}"
         names = {**self.scope, "ARGUMENTS": list(map(str, files))}
-        scope = run_source(source, "watched", names)
+        return run_source(source, "watched", names)
+
+    def _cell(self, files: Sequence[Path], is_traced: bool) -> Cell:
+        scope = self._scope(files, is_traced)
         (spec,) = parse_options(scope["make_inputs"], self.options, extra=())
         if any(each.is_cuda for each in torch.load(files[-1], weights_only=True)[0]):
             spec = replace(spec, device="cuda")
@@ -217,6 +267,11 @@ class GraphReplay:
             scope.get(f"untraced_{self.name}", scope[self.name]), self.name
         ).values()
         return cell
+
+
+def _are_whole(records: Sequence[GraphRecord]) -> bool:
+    gaps = {entry.code for each in records for entry in each.unchecked} - {"noise", "uninitialised"}
+    return bool(records) and all(each.checked for each in records) and not gaps
 
 
 def _unless_internal(result: CellResult) -> CellResult:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import tempfile
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,7 +12,10 @@ from typing import TYPE_CHECKING, Any
 import wrapt
 
 from harness._torch.patches import Patch
+from harness.model.modes import WATCH
+from harness.model.raising import InternalError
 from harness.model.watch_options import WatchOptions
+from harness.results.graph_record import GraphRecord
 from harness.results.journal import Journal
 from harness.watching.internal_errors import reporting_internal_errors
 from harness.watching.this_thread import this_thread
@@ -35,7 +40,10 @@ _OTHERS = {
 
 
 class Watch:
-    def __init__(self, options: WatchOptions, records_process: bool) -> None:
+    def __init__(
+        self, options: WatchOptions, records_process: bool, is_inner: bool = False
+    ) -> None:
+        self._is_inner = is_inner
         self._options, self._records_process = options, records_process
         self._patch, self._has_ended = ExitStack(), False
         self._journal = Journal(Path(options.folder))
@@ -44,7 +52,9 @@ class Watch:
     def watcher(self) -> Watcher:
         from harness.watching.watcher import Watcher
 
-        return Watcher(self._options, self._records_process)
+        watcher = Watcher(self._options, self._records_process)
+        watcher.state.watch_once = None if self._is_inner else watch_once
+        return watcher
 
     @functools.cached_property
     def _others(self) -> OtherCompiles:
@@ -92,6 +102,21 @@ class Watch:
             if watcher
             else proceed()
         )
+
+
+def watch_once(program: Callable[[], None], memory: int) -> list[GraphRecord]:
+    """Watches a second compile, in the process that is there for it."""
+    with tempfile.TemporaryDirectory() as folder:
+        journal = Journal.create(Path(folder))
+        watch = Watch(WatchOptions(folder, folder, memory=memory, blame=False), False, True)
+        watch.begin()
+        try:
+            program()
+        finally:
+            watch.end()
+        for each in journal.problems(WATCH):
+            raise InternalError(each.findings[0])
+        return journal.records(GraphRecord)
 
 
 def begin_for_process(options: str) -> None:

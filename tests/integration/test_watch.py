@@ -286,6 +286,7 @@ def test_inductors_random_numbers_stay_and_its_graph_is_still_checked(watch, cus
         watched = program()
     assert kinds(run) == found and gaps(run) == ["random"], text(run)
     assert torch.equal(watched, program())
+    assert not found or "return torch.nn.functional.dropout(x * 3" in text(run)
 
 
 def test_draws_that_are_eagers_are_checked_directly(watch):

@@ -20,6 +20,8 @@ _SPELLED_OUT = 16  # The most elements of a constant that are printed.
 _SHORT = 8  # A number of so few characters is printed exactly.
 _FRAME = re.compile(r'^ *File "(.+)", line (\d+), in .*(?:\n {4}(.*))?', re.MULTILINE)
 _QUERY = re.compile(r"(.*?)(?:\.(size|stride|storage_offset)\(\)(?:\[(\d+)\])?)?")
+# In a process that traces a graph's source: where each of its lines has come from, by its text.
+ORIGINAL_PLACES: dict[str, Place] = {}
 
 
 def notes_on(module: torch.fx.GraphModule) -> Notes:
@@ -62,8 +64,12 @@ def _place(module: str, stack_trace: str) -> Place:
     """The innermost frame that is not torch's, if there is one."""
     # From `L['self']._modules['layers'][0].mlp` and the like.
     words = re.findall(r"\w+", re.sub(r"\bgetattr\(|\b[LG]\[|\._modules\b", " ", module))
-    path = ".".join(words[words[:1] == ["self"] :])
+    # A decorator's wrapper has the model as the first of its `args`.
+    start = 2 if words[:2] == ["args", "0"] else words[:1] == ["self"]
+    path = ".".join(words[start:])
     for file, line, code in reversed(_FRAME.findall(stack_trace)):
+        if original := ORIGINAL_PLACES.get(code.strip()):
+            return original
         if origin_of_file(file).is_under_test:
             return Place(path, file, int(line), code.strip())
     return Place(path, "", 0, "")
