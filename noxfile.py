@@ -88,9 +88,10 @@ def newest(session: nox.Session) -> None:
     sample = "static and default and (not known_bugs or v1 and not workaround) or fuzzed"
     session.run("pytest", "-n", "auto", "cases", "-k", sample, *session.posargs)
     # These rest on seeing what torch does inside.
-    names = ("sharing", "setup_faults", "watch", "checkpoints")
+    names = ("sharing", "setup_faults", "watch", "watch_engines", "checkpoints")
     probes = ["tests/unit/_torch", *(f"tests/integration/test_{each}.py" for each in names)]
-    session.run("pytest", "-n", "auto", *probes, "-k", "not stops_no_op", *session.posargs)
+    chosen = "not stops_no_op and not on_each_path and not through_a_triton_kernel"
+    session.run("pytest", "-n", "auto", *probes, "-k", chosen, *session.posargs)
 
 
 @nox.session(venv_backend="uv")

@@ -78,6 +78,9 @@ class Patch(Enum):
     AOTI_LOAD = f"{_AOTI}__init__", _REQUIRED, "lists an AOTInductor package"
     AOTI_CALL = f"{_AOTI}__call__", _REQUIRED, "counts its calls"
     CUDA_CAPTURE = "torch.cuda:CUDAGraph.capture_begin", _REQUIRED, "sees that a call only captures"
+    REWIND = "torch.random:set_rng_state", _REQUIRED, "keeps a new trace off the generator"
+    REWIND_GPU = "torch.cuda:set_rng_state", _REQUIRED, "does so on a GPU"
+    REWIND_PYTHON = "random:setstate", _REQUIRED, "does so for Python's"
     # Caches.
     FX_FOLDER = f"{_FX_CACHE}_get_tmp_dir", _REQUIRED, "gives a cell a cache of its own"
     AOT_FOLDER = f"{_AOT_CACHE}AOTAutogradCache._get_tmp_dir", _REQUIRED, "does so for AOTAutograd"

@@ -167,6 +167,7 @@ class WatchedRun:
         is_wrong = any(each.failures for each in self.cells()) or bool(
             self.news.errors or self.errors
         )
+        is_wrong |= any(each.open_checks for each in self.records)
         return is_wrong or not any(each.checked for each in self.records)
 
     def summary(self) -> dict[str, Any]:

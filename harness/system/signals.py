@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
 import ctypes
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,9 +31,13 @@ class _Hold:
     around_handler: _Context
     raised: BaseException | None = None
     defers: bool = True
+    thrown: BaseException | None = None  # Into the program's own code, which may catch it.
+    runs: int | None = None  # Of handlers. None if there is no handler.
 
 
 _holds: list[_Hold] = []  # At most one, the main thread's.
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_holds.clear)
 
 
 @dataclass(frozen=True)
@@ -44,16 +49,20 @@ class _StandIn:
             self.handler(number, frame)
             return
         hold = _holds[0]
+        hold.runs = (hold.runs or 0) + 1
         try:
-            if hold.defers:
-                with hold.around_handler():
-                    self.handler(number, frame)
-            else:
+            with hold.around_handler() if hold.defers else nullcontext():
                 self.handler(number, frame)
         except BaseException as error:
-            hold.raised = error
             if not hold.defers:
-                raise Interrupted from None
+                hold.thrown = error
+                raise
+            hold.raised = hold.raised or error
+
+
+def handler_runs() -> int | None:
+    """Returns how often one has run inside `holding_signals`; None if none can."""
+    return _holds[0].runs if _holds else None
 
 
 def _is_main_thread() -> bool:
@@ -63,8 +72,14 @@ def _is_main_thread() -> bool:
 @contextmanager
 def holding_signals(around_handler: _Context) -> Iterator[None]:
     """Raises, on exit, what a handler has raised inside."""
-    if _holds or not _is_main_thread():
+    if not _is_main_thread():
         yield
+        return
+    if _holds:
+        with _deferring(_holds[0], True):
+            yield
+        if _holds and not _holds[0].defers:
+            stop_if_interrupted()
         return
     # KeyboardInterrupt passes the harness's code by itself.
     own = {
@@ -73,7 +88,7 @@ def holding_signals(around_handler: _Context) -> Iterator[None]:
         if callable(handler := _signal.getsignal(number))
         and handler is not _signal.default_int_handler
     }
-    hold = _Hold(around_handler)
+    hold = _Hold(around_handler, runs=0 if own else None)
     try:
         _holds.append(hold)
         for number, stand_in in own.items():
@@ -115,7 +130,19 @@ def interruptible() -> Iterator[None]:
         return
     stop_if_interrupted()
     hold = _holds[0]
-    earlier, hold.defers = hold.defers, False
+    try:
+        with _deferring(hold, False):
+            yield
+    except BaseException as error:
+        if hold.thrown and hold.thrown in (error, error.__cause__):
+            hold.raised = hold.thrown
+            raise Interrupted from None
+        raise
+
+
+@contextmanager
+def _deferring(hold: _Hold, defers: bool) -> Iterator[None]:
+    earlier, hold.defers = hold.defers, defers
     try:
         yield
     finally:

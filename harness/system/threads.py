@@ -8,11 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from harness.system.signals import handler_runs
+
 OWN_THREAD = "torch-op-harness"  # The name of those that the harness starts.
 
 
 class OtherThreads:
-    """Tells whether another thread of Python's has run since this was made."""
+    """Tells whether another Python thread, or a signal's handler, has run since this was made."""
 
     def __init__(self) -> None:
         self._clocks = _clocks()
@@ -29,7 +31,8 @@ class OtherThreads:
 def _clocks() -> dict[int, int | None]:
     here = threading.current_thread()
     others = (x for x in threading.enumerate() if x is not here and x.name != OWN_THREAD)
-    return {each.native_id: _clock(each.native_id) for each in others if each.native_id}
+    clocks = {each.native_id: _clock(each.native_id) for each in others if each.native_id}
+    return clocks if (runs := handler_runs()) is None else clocks | {0: runs}
 
 
 def _clock(thread: int) -> int | None:

@@ -60,7 +60,7 @@ class CheckedCall:
     def make(self, compiled: Callable[..., Any], args: Sequence[object]) -> Any:
         graph, site = self._graph, self._site
         with ExitStack() as stack:
-            if site.guard and site.kind_of_guard not in graph.harmless_guards:
+            if site.guard and site.trace not in graph.judged_traces:
                 with graph.state.guarded():  # Such a call may end the process.
                     failures = graph.guard_failures(site, "the process ended in it", is_final=False)
                     graph.record.failures += failures
@@ -73,7 +73,7 @@ class CheckedCall:
         with graph.state.guarded():
             graph.withdraw(failures)
             if self._is_judged:
-                graph.harmless_guards.add(self._site.kind_of_guard)
+                graph.judged_traces.add(self._site.trace)
             elif self._why_not:
                 graph.refuse(self._site, self._why_not)
             graph.save()
@@ -82,7 +82,10 @@ class CheckedCall:
         return working(self._graph, self._choice, self._give_up)
 
     def _give_up(self, code: str, why: str) -> None:
-        self._why_not = "" if code == "signal" else why
+        if code == "signal":
+            self._choice.take_back()
+        else:
+            self._why_not = why
         self._graph.leave_out(code, f"A call was not checked, since {why}.")
 
     def _make(self, compiled: Callable[..., Any], args: Sequence[object]) -> Any:
@@ -212,6 +215,8 @@ class CheckedCall:
             self._count(call, stretches.replayed.trace.coverage())
         call.report(found)
         if has_wrong_values(found):
+            if twin.arguments.grads and twin.call_state.grad and not graph.is_wrong:
+                graph.leave_out("gradient", "Gradients are not compared after an accepted finding.")
             return False
         reasons = [
             why for why, holds in ((_OTHER_DRAWS, is_other), (_OTHER_WRITERS, doubts)) if holds

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import traceback
 import types
@@ -66,6 +67,7 @@ class Chooser:
         """Code that was loaded has no `traced`. `scope` gives the function's globals."""
         self.graph, self._frame, self._traced, self._scope = graph, frame, traced, scope
         self._samples: dict[Hashable, _Sample] = {}
+        self._process = os.getpid()
         self._has_usable_guards: bool | None = None if is_traced_by_first_call else True
         self._retracer: Retracer | None = None
 
@@ -89,6 +91,8 @@ class Chooser:
         if self.graph.is_wrong:
             return None
         with self.graph.state.counting:
+            if self._process != os.getpid():  # A fork checks its own first calls.
+                self._process, self._samples = os.getpid(), {}
             if kind not in self._samples:
                 self._samples[kind] = _Sample(self.graph.state.options)
             return self._samples[kind].take(args)
@@ -127,34 +131,25 @@ class Chooser:
         site = CallSite(index, _called_at(frame), refusal, kind)
         if not is_on_tensors(refusal):  # Equal values in one call would say nothing of the next.
             graph.refuse(site, "")
-        elif take_back := self._take(kind, args):
-            try:
-                return self._traced_again(frame, site, take_back)
-            except CannotTraceError as error:
-                graph.refuse(site, str(error))
-        elif kind not in graph.harmless_guards and not (graph.is_wrong or graph.is_checking):
-            graph.refuse(site, "no such call is checked")
-        return None
+            return None
+        try:
+            return self._traced_again(args, frame, site)
+        except CannotTraceError as error:
+            graph.refuse(site, str(error))
+            return None
 
     def _of_loaded(
         self, args: Sequence[object], caller: types.FrameType, index: int
     ) -> Choice | None:
-        frame = self._own_frame(caller)
+        frame, graph = self._own_frame(caller), self.graph
         assert frame
-        retracer = self._retracer_now()
-        known = retracer.find(frame.f_locals)
-        if take_back := self._take(known, args) if known or not retracer.can_trace else _nothing:
-            try:
-                choice = self._traced_again(frame, CallSite(index, _called_at(frame)), take_back)
-            except CannotTraceError as error:
-                self.graph.leave_out("loaded", f"A call was not checked, since {error}.")
-                self.graph.save()
-                return None
-            if not known and (taken := self._take(retracer.find(frame.f_locals), args)):
-                choice = replace(choice, take_back=taken)
-            self.graph.record.ops = max(self.graph.record.ops, choice.traced.ops)
-            return choice
-        return None
+        try:
+            choice = self._traced_again(args, frame, CallSite(index, _called_at(frame)))
+        except CannotTraceError as error:
+            graph.leave_out("loaded", f"A call was not checked, since {error}.")
+            return None
+        graph.record.ops = max(graph.record.ops, choice.traced.ops if choice else 0)
+        return choice
 
     def _retracer_now(self) -> Retracer:
         if not self._retracer:
@@ -164,17 +159,19 @@ class Chooser:
         return self._retracer
 
     def _traced_again(
-        self, frame: types.FrameType, site: CallSite, take_back: Callable[[], None]
-    ) -> Choice:
+        self, args: Sequence[object], frame: types.FrameType, site: CallSite
+    ) -> Choice | None:
+        """Every call must fit the guards of a new trace, since a refusal names only the first."""
+        if self.graph.is_wrong:
+            return None
         retracer, variables = self._retracer_now(), dict(frame.f_locals)
-        with self.graph.state.busy(f"tracing {self.graph.record.case} again"):
-            found = retracer.find(variables) or retracer.trace(variables, frame.f_code)
-            args = [*retracer.arguments(found, variables), *found.graph.constants]
-        return Choice(site, found.graph, args, take_back)
-
-
-def _nothing() -> None:
-    pass
+        if not (found := retracer.find(variables)):
+            with self.graph.state.busy(f"tracing {self.graph.record.case} again"):
+                found = retracer.find(variables) or retracer.trace(variables, frame.f_code)
+        if not (take_back := self._take(found, args)):
+            return None
+        own = [*retracer.arguments(found, variables), *found.graph.constants]
+        return Choice(replace(site, trace=found), found.graph, own, take_back)
 
 
 def users_place(frame: types.FrameType | None) -> Location | None:

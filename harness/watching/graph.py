@@ -41,6 +41,7 @@ class CallSite:
     caller: str  # Such as ", made at serve.py:11".
     guard: str = ""  # One that the program has dropped, and that would have refused the call.
     kind_of_guard: str = ""  # The same, without its numbers.
+    trace: Hashable = None  # The new trace that fits the call.
 
 
 class WatchedGraph:
@@ -48,9 +49,8 @@ class WatchedGraph:
         self.state, self.record = state, record
         self.is_wrong = False  # Then later calls would only say so again.
         self.returned: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # When checked.
-        # Both hold kinds of dropped guards.
-        self.refusals: set[str] = set()
-        self.harmless_guards: set[str] = set()
+        self.refusals: set[str] = set()  # The kinds of dropped guards that have been reported.
+        self.judged_traces: set[Hashable] = set()
         self._first: FrozenArgs | None = None
         self._second_compile: Replayed | None = None
         self._reported: set[Hashable] = set()
@@ -63,10 +63,6 @@ class WatchedGraph:
                 self.save()
             return self.record.calls - 1
 
-    @property
-    def is_checking(self) -> bool:
-        return bool(self.record.open_checks)
-
     @contextmanager
     def checking(self) -> Iterator[None]:
         """Notes in the journal that a check is going on, in case the process never ends it."""
@@ -78,7 +74,7 @@ class WatchedGraph:
 
     def _add_open(self, number: int) -> None:
         with self.state.guarded(), self.state.counting:
-            self.record.open_checks += number
+            self.record.open_checks += 0 if self.state.is_exiting else number
             self.save()
 
     def refuse(self, site: CallSite, why: str) -> None:

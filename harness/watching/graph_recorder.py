@@ -4,7 +4,8 @@ import copy
 import os
 import re
 import uuid
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import torch
 
@@ -27,10 +28,19 @@ class GraphRecorder:
         self._compilations: list[Compilation] = []
         self._saved: dict[str, object] = {}
         with ExitStack() as stack:
-            stack.enter_context(without_caches())
+            self._uncached = stack.enter_context(ExitStack())
+            self._uncached.enter_context(without_caches())
             self._capture = stack.enter_context(capturing(allows_breaks=True, may_rewrite=True))
             self._capture.after_backward = self._after_backward
             self._contexts = stack.pop_all()
+
+    @contextmanager
+    def with_caches(self) -> Iterator[None]:
+        self._uncached.close()
+        try:
+            yield
+        finally:
+            self._uncached.enter_context(without_caches())
 
     def add(self, frame: Frame) -> None:
         made = self._capture.of_compile(frame.compile_id)

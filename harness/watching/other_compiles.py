@@ -6,6 +6,7 @@ Each method stands around a function of torch's, which it gets first.
 import inspect
 import weakref
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -48,7 +49,11 @@ class OtherCompiles:
             return same
 
         code = precompiled.traced_code(model)
-        with precompiled.compiling_alone(), self._watcher.compiling(code, (code, ""), None, keep):
+        with (
+            precompiled.compiling_alone(),
+            self._watcher.with_caches(),
+            self._watcher.compiling(code, (code, ""), None, keep),
+        ):
             function = compile_it(model, *args, **kwargs)
         with self._state.guarded():
             backend = (
@@ -84,7 +89,8 @@ class OtherCompiles:
             with self._state.guarded():
                 options = (kwargs.get("options") or {}).get("config_patches") or {}
                 traced = TracedGraph.of(_frame("standalone"), module, "inductor", options)
-        artifact = compile_it(module, *args, **kwargs)
+        with self._watcher.with_caches() if traced else nullcontext():
+            artifact = compile_it(module, *args, **kwargs)
         if traced:
             with self._state.guarded():
                 graph = self._new_graph("standalone_compile", traced.ops)

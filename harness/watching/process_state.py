@@ -40,6 +40,7 @@ class ProcessState:
     def start_anew(self) -> None:
         """Forgets what a fork has inherited."""
         self.used: dict[str, GraphRecord] = {}
+        self.is_exiting = False
         self.counting = threading.RLock()  # It is never held for long.
         self._lock, self._owner = threading.RLock(), 0
 

@@ -7,7 +7,7 @@ import re
 import types
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +23,7 @@ from harness.checks.expectations.compiles import recompile_reason
 from harness.model.errors import Location, first_line
 from harness.model.modes import WATCH
 from harness.model.report import Coverage
+from harness.model.unchecked import Unchecked
 from harness.model.watch_options import WatchOptions
 from harness.results.graph_record import BREAKS, UNWATCHED, GraphRecord
 from harness.watching.checking import CheckedCall
@@ -83,7 +84,7 @@ class Watcher:
         with ExitStack() as stack:
             with state.guarded():
                 self._adopt_process()
-                if self._records_process and not self._recorder:
+                if self._records_process and not self._recorder and compile_id is not None:
                     self._recorder = GraphRecorder(state.journal, current_test())
                 watching = watching_frame(code, compile_id, stand_in, state.guarded)
                 frame = stack.enter_context(watching)
@@ -105,8 +106,12 @@ class Watcher:
     def _compiled(self, frame: Frame) -> None:
         for place, reason in frame.breaks.items():
             self.state.journal.note(BREAKS, place, reason)
-        if self._recorder:
+        if self._recorder and frame.compile_id is not None:
             self._recorder.add(frame)
+
+    def with_caches(self) -> AbstractContextManager[None]:
+        """For a compile that may be saved, which takes its artifact from them."""
+        return self._recorder.with_caches() if self._recorder else nullcontext()
 
     def new_graph(self, code: types.CodeType, module: str, frame: Frame, ops: int) -> WatchedGraph:
         name, reasons = _name_of(code), frame.recompile_reasons
@@ -203,8 +208,13 @@ class Watcher:
             if self._recorder and self._records_process:
                 self._recorder.finish()
                 self._recorder = None
-            for record in list(self.state.used.values()):
-                self.state.journal.add(record)
+            with self.state.counting:
+                self.state.is_exiting = True
+                for record in self.state.used.values():
+                    if record.open_checks:  # That of a daemon thread, whose call is dropped too.
+                        record.open_checks = 0
+                        record.unchecked.append(Unchecked("signal", "The program left in a check."))
+                    self.state.journal.add(record)
 
 
 _RESUME = "torch_dynamo_resume_in_"

@@ -54,6 +54,19 @@ def test_a_finding_in_a_child_turns_0_into_1_and_is_in_every_report(project):
         assert "2 graphs: 2 checked" in (project.root / each).read_text()
 
 
+def test_a_worker_that_is_forked_after_the_warm_up_checks_its_own_calls(project):
+    source = """
+        [run() for _ in range(4)]
+        if not os.fork():
+            run()
+            os._exit(0)
+        os.wait()
+    """
+    project.write("main.py", source, PLAIN)
+    done = watch(project, "--require=double", "main.py")
+    assert done.returncode == 0 and "2 graphs: 2 checked" in done.stderr
+
+
 @pytest.mark.parametrize(
     ("ending", "status"),
     [("", 1), ("sys.exit(7)", 7), ("1 / 0", 1), ("os.kill(os.getpid(), 9)", -signal.SIGKILL)],

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -224,6 +225,16 @@ def test_such_a_guard_stays_a_finding_if_its_call_cannot_be_checked(watch):
     with watch(memory=1) as run:
         without_guards(lambda x: x[:, :1].expand(-1, 1 << 18) * 2)(torch.randn(1, 4))
     assert kinds(run) == ["output"] and "not compared with eager, since it needs" in text(run)
+
+
+def test_a_guard_that_did_no_harm_hides_no_other(watch):
+    model = types.SimpleNamespace(scale=2)
+    drop = {"guard_filter_fn": lambda guards: [False] * len(guards)}
+    with watch() as run:
+        compiled = torch.compile(lambda x, m: x * m.scale, backend="eager", options=drop)
+        for size, model.scale in [(8, 2), *[(1, 2)] * 4, (1, 3)]:
+            compiled(torch.ones(size), model)
+    assert kinds(run) == ["output"] and "call 6 of its graph" in text(run)
 
 
 class Weight(torch.nn.Parameter):

@@ -1,6 +1,7 @@
 """A watched program does nothing twice, loses no signal, and its threads notice nothing."""
 
 import contextlib
+import functools
 import logging
 import os
 import signal
@@ -390,3 +391,63 @@ def test_an_empty_entry_of_the_path_stays(project):
     environment = os.environ | {"PYTHONPATH": ":x"}
     done = subprocess.run(command, cwd=project.root, env=environment, capture_output=True)
     assert done.stdout == b"imported\n"
+
+
+def test_the_wrapper_ends_though_its_parent_ignores_children(project):
+    command = [sys.executable, "-m", "harness", "watch", "true"]
+    ignore = functools.partial(signal.signal, signal.SIGCHLD, signal.SIG_IGN)
+    done = subprocess.run(command, preexec_fn=ignore, capture_output=True, timeout=120)
+    assert done.returncode == 1 and b"Nothing was compiled" in done.stderr
+
+
+def test_a_kernel_can_catch_what_a_handler_raises(watch, handler, monkeypatch):
+    @handler
+    def raises(*_):
+        raise ShutdownError
+
+    @op("(Tensor x) -> Tensor", fake=torch.empty_like)
+    def falls_back(x):
+        with contextlib.suppress(ShutdownError):
+            signal.raise_signal(signal.SIGUSR1)
+        return x * 2
+
+    monkeypatch.setenv("RANK", "0")
+    with watch() as run:
+        assert torch.compile(lambda x: falls_back(x), backend="eager")(torch.ones(1)) == 2
+    assert not run.failed
+
+
+def test_a_fork_during_a_check_keeps_its_handlers(watch, in_twin, handler):
+    @handler
+    def raises(*_):
+        raise ShutdownError
+
+    def fork():
+        if not (child := os.fork()):
+            try:
+                signal.raise_signal(signal.SIGUSR1)
+            finally:
+                os._exit(7 * (sys.exc_info()[0] is ShutdownError))
+        endings.append(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+
+    endings = []
+    in_twin(once(lambda: in_thread(fork)))
+    with watch():
+        torch.compile(torch.sin, backend="eager")(torch.ones(1))
+    assert endings == [7]
+
+
+def test_a_new_trace_sets_no_generator_back(watch):
+    drawn = []
+
+    @torch.compiler.assume_constant_result
+    def meanwhile():
+        drawn.append(in_thread(lambda: torch.rand(1).item()))
+        return 2
+
+    drop = {"guard_filter_fn": lambda guards: [False] * len(guards)}
+    with watch() as run:
+        compiled = torch.compile(lambda x: x * meanwhile(), backend="eager", options=drop)
+        compiled(torch.ones(2)), compiled(torch.ones(1))
+    assert_clean(run)
+    assert len(drawn) == 2 and torch.rand(1).item() != drawn[1]

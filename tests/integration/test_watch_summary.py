@@ -137,8 +137,8 @@ def test_a_process_that_ends_in_a_check_is_no_sign_of_a_pass(project):
         os.wait()
     """
     project.write("main.py", source, PLAIN)
-    done = command(project, "--require=nothing", "main.py")
-    assert done.returncode == 1 and "`nothing` is required" in done.stderr
+    done = command(project, "--require=double", "main.py")
+    assert done.returncode == 1 and "is required" not in done.stderr
     assert "cut short: a process ended during a check" in done.stderr.splitlines()[-1]
 
 

@@ -14,7 +14,7 @@ from harness.graphs.placeholders import user_name
 
 
 def graph_source(module: GraphModule, name: str) -> tuple[str, dict[str, object], dict[str, Place]]:
-    """Returns the functions, of which the last has this name, their globals, and each line's place."""
+    """Returns the functions, of which the last has this name, their globals, and lines' places."""
     places: dict[str, Place] = {}
     return *_source(rewritten(module, as_plain_launch), name, places), places
 

@@ -35,8 +35,9 @@ class AllGuards:
         if self._is_filtered or eval_frame._stance.skip_guard_eval_unsafe:
             return True
         # With no callback before it, the program has called the compiled bytecode itself.
-        outer = caller.f_back if _hides_subclasses(caller) else caller
-        return outer is not None and outer.f_locals.get("prior", True) is None
+        while _hides_subclasses(caller) and caller.f_back:
+            caller = caller.f_back
+        return caller.f_locals.get("prior", True) is None
 
     def refusal(self, variables: dict[str, object]) -> str:
         """Returns the guard that a frame's variables fail, if any."""
@@ -52,7 +53,7 @@ def is_on_tensors(refusal: str) -> bool:
 
 
 def _hides_subclasses(caller: types.FrameType) -> bool:
-    return caller.f_code.co_name == "_tf_disabled_wrapper"
+    return bool(re.fullmatch(r"_tf_\w*disabled_wrapper", caller.f_code.co_name))
 
 
 def as_at_entry(caller: types.FrameType) -> AbstractContextManager[object]:

@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import dis
 import itertools
+import random
 import re
+import threading
 import types
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from inspect import CO_VARARGS, CO_VARKEYWORDS
 from typing import Any
@@ -22,6 +24,7 @@ from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import _disable_current_modes
 
 from harness._torch.compiler.traced_graph import Backend, Frame, TracedGraph
+from harness._torch.patches import Patch
 from harness.model.raising import UserCodeError, users_code
 
 MOST_TRACES = 8
@@ -67,21 +70,18 @@ class Retracer:
         own = self._own(variables)
         return next((each for each in self._traces if each.guards.check(own)), None)
 
-    @property
-    def can_trace(self) -> bool:
-        return self._attempts < MOST_TRACES
-
     def trace(self, variables: _Variables, running: types.CodeType) -> Retraced:
         """`running` is the bytecode that has made the call."""
-        if not self.can_trace:
+        if self._attempts == MOST_TRACES:
             raise CannotTraceError(f"the function has been traced {MOST_TRACES} times")
-        self._attempts += 1
-        with convert_frame.compile_lock, _disable_current_modes(), _uncounted():
+        self._attempts, start = self._attempts + 1, random.getstate()
+        with convert_frame.compile_lock, _disable_current_modes(), _uncounted(), _unrewound():
             try:
                 found = self._trace(self._own(variables), is_whole=True)
             except CannotTraceError:
                 found = self._trace(self._own(variables), is_whole=False)
         if any("gen_rand_values" in each for each in found.bytecode.co_names):
+            random.setstate(start)  # Dynamo has drawn examples.
             raise CannotTraceError("the function draws from Python's generator")
         if _after_graph(found.bytecode) != _after_graph(running):
             why = "traced for this call, the function returns or changes other Python values"
@@ -158,6 +158,21 @@ def _uncounted() -> Iterator[None]:
     finally:
         counters.clear()
         counters.update(saved)
+
+
+@contextmanager
+def _unrewound() -> Iterator[None]:
+    """Dynamo sets the generators back after a trace, and other threads' numbers would repeat."""
+    thread = threading.get_ident()
+
+    def unless_here(rewind: Any, *args: Any, **kwargs: Any) -> None:
+        if threading.get_ident() != thread:
+            rewind(*args, **kwargs)
+
+    with ExitStack() as stack:
+        for each in (Patch.REWIND, Patch.REWIND_GPU, Patch.REWIND_PYTHON):
+            stack.enter_context(each.wrap(unless_here))
+        yield
 
 
 def _after_graph(bytecode: types.CodeType) -> list[tuple[str, str]]:
