@@ -93,7 +93,7 @@ def test_no_process_of_the_watch_has_the_programs_socket(watch):
 def past_the_end(x, stray):
     if stray:
         x.as_strided([stray], [1], x.numel()).zero_()
-    return torch.add(x, x)
+    return torch.fmax(x, x) * 2
 
 
 def test_what_only_a_trial_shows_is_found_in_another_process(watch):
@@ -145,8 +145,7 @@ def test_a_recorded_kernel_runs_on_other_operands_only_elsewhere(watch, undone_b
 
     with watch() as run, torch.profiler.profile() as profile:
         torch.compile(lambda x: past_the_end(x.sin(), 0) + 1, backend=moves_a_scale)(torch.rand(64))
-    inner = [each for each in profile.events() if each.name == "aten::add" and each.cpu_parent]
-    assert sum("past_the_end" in each.cpu_parent.name for each in inner) == 1
+    assert [each.name for each in profile.events()].count("aten::fmax") == 1
     assert kinds(run) == ["output"] * (undone_by != 0.5), text(run)
 
 
