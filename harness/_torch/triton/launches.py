@@ -1,5 +1,6 @@
 """Takes the launches of Triton kernels in a graph to another process."""
 
+import importlib
 import sys
 from typing import Any
 
@@ -46,13 +47,9 @@ def reduce_kernel(value: Any) -> tuple[Any, ...] | None:
 
 
 def _jit(function: Any, annotations: dict[str, str], do_not_specialize: Any) -> Any:
-    import triton  # type: ignore[import-untyped]
-
     function.__annotations__ = annotations  # A function is sent without them.
-    return triton.jit(function, do_not_specialize=do_not_specialize)
+    return importlib.import_module("triton").jit(function, do_not_specialize=do_not_specialize)
 
 
 def _autotune(kernel: Any, configs: Any, keys: Any, options: dict[str, Any]) -> Any:
-    import triton
-
-    return triton.autotune(configs, keys, **options)(kernel)
+    return importlib.import_module("triton").autotune(configs, keys, **options)(kernel)
