@@ -1,7 +1,6 @@
 """What a watch learns of a program's kernels by running them outside its process."""
 
 import functools
-import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -10,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from harness._torch.distributed import peers
+from harness._torch.distributed.functional import may_communicate
 from harness._torch.ops.dispatching import Dispatched
 from harness._torch.ops.library import Op, by_name, is_custom
 from harness._torch.pytree import leaves_by_path
@@ -38,10 +37,6 @@ _COMMUNICATES = "the program has a process group, so the kernel may communicate"
 @functools.cache
 def _executor() -> ConfinedExecutor:
     return ConfinedExecutor()
-
-
-def may_communicate() -> bool:
-    return bool(peers.world_size()) or "RANK" in os.environ
 
 
 class Kernels:

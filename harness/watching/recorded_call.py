@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from harness._torch.call_context import GradAndAutocastState, disable_user_modes
-from harness._torch.distributed import peers
+from harness._torch.distributed.functional import is_only_rank
 from harness._torch.ops.library import Op, coordinates
 from harness.checkpoints.recording import Recording
 from harness.checks.stretches import Stretches
@@ -125,7 +125,7 @@ class RecordedGraphCall:
             for step, (op, recorded) in zip(kernels, trace.kernels, strict=True)
             if coordinates(op) and not recorded and step in used
         ]
-        if not lost or peers.world_size() == 1:
+        if not lost or is_only_rank():
             return []
         matched = set(taken.values())
         has_others = any(x.checkpoint.is_kernel and x not in matched for x in self.recording.calls)

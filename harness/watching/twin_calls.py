@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from harness._torch.distributed import functional, peers
+from harness._torch.distributed import functional
 from harness._torch.generators import PrivateGenerators
 from harness._torch.ops.dispatching import Dispatched, tensors_in
 from harness._torch.ops.interception import Args, Kwargs
@@ -45,7 +45,7 @@ class TwinCalls:
 
     def __call__(self, call: Dispatched) -> Any:
         self._tick()
-        if functional.is_wait(call) and peers.world_size() != 1:  # Nothing has been issued.
+        if functional.is_wait(call) and not functional.is_only_rank():  # Nothing has been issued.
             return call.args[0]
         if call.facts.name == "_print":
             return None
@@ -76,7 +76,7 @@ class TwinCalls:
     def _run_kernel(self, call: Dispatched, args: Args, kwargs: Kwargs) -> Any:
         op, name = call.op, display_op_name(call.op.name())
         call = replace(call, args=args, kwargs=kwargs)
-        if coordinates(op) and peers.world_size() != 1:
+        if coordinates(op) and not functional.is_only_rank():
             if functional.is_collective(call):  # Whether anything uses it is asked afterwards.
                 return functional.zeros_in_place_of(call)
             raise CannotCheckError("unsafe", f"it calls {name}, which other ranks would not repeat")

@@ -1,10 +1,12 @@
 """torch's functional collectives, of which Inductor calls forms that write in place."""
 
 import functools
+import os
 from typing import Any
 
 import torch
 
+from harness._torch.distributed import peers
 from harness._torch.ops.dispatching import Dispatched, dispatched
 from harness._torch.ops.library import Op, find_op
 from harness._torch.pytree import tree_map
@@ -20,6 +22,15 @@ def _functional(op: Op) -> Op | None:
     found = find_op(f"{op.namespace}.{op._opname.removesuffix('_out').rstrip('_')}")
     names = [each.name for each in found._schema.arguments] if found else []
     return found if "group_name" in names and names[0] in ("input", "inputs") else None
+
+
+def may_communicate() -> bool:
+    """Returns whether any kernel of this program might, by torch's groups or by its own."""
+    return bool(peers.world_size()) or "RANK" in os.environ
+
+
+def is_only_rank() -> bool:
+    return peers.world_size() == 1
 
 
 def is_collective(call: Dispatched) -> bool:

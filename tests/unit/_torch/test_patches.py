@@ -1,6 +1,5 @@
 """The table of patches, against the installed packages. Nothing is compiled."""
 
-import logging
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +11,6 @@ from harness.model.moved_names import UnsupportedTorchError
 # These attributes are made by their class's constructor.
 INSTANCES = {
     Patch.GRAPH_CODE: lambda config: torch.fx.Graph(),
-    Patch.LOG_SWITCH: lambda config: logging.getLogger(),
     Patch.RESTARTS: lambda config: Patch.RESTARTS.owner(config),
 }
 
@@ -40,5 +38,5 @@ def test_only_a_required_target_is_missed():
     bare = SimpleNamespace()
     with pytest.raises(UnsupportedTorchError, match=r"Graph\._codegen \(with which"):
         Patch.GRAPH_CODE.replace(None, on=bare)
-    with Patch.LOG_SWITCH.replace(True, on=bare):
+    with Patch.RESTARTS.replace(True, on=bare):
         assert not vars(bare)
