@@ -32,6 +32,7 @@ def op_case(entry, dtype):
     if dtype not in entry.supported_dtypes("cpu"):
         return None
     trains = entry.supports_autograd and dtype in entry.supported_backward_dtypes("cpu")
+    trains &= dtype.is_floating_point
 
     def samples():
         return list(entry.sample_inputs("cpu", dtype, requires_grad=trains, set_seed=False))

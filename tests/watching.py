@@ -17,6 +17,7 @@ def watcher(tmp_path):
         folder = tmp_path / str(len(list(tmp_path.iterdir())))
         folder.mkdir()
         journal = Journal.create(folder)
+        options.setdefault("has_intervals", "calls" not in options)
         options = WatchOptions(str(folder), str(folder), blame=blame, **options)
         run, watch = WatchedRun(required=required), Watch(options, records_process=False)
         torch.compiler.reset()

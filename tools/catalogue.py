@@ -46,7 +46,8 @@ def modules() -> list[ModuleType]:
 
 
 def entry_of(module: ModuleType) -> Entry:
-    marks = {"stages": [], "features": [], "code": "", "traced": "", **module.MARKS}
+    marks = {"stages": [], "features": [], "code": "", "traced": "", "ops": [], "dtypes": []}
+    marks |= module.MARKS
     if unknown := set(marks["features"]) - set(FEATURES):
         raise ValueError(f"{module.__name__} names features that do not exist: {sorted(unknown)}")
     return Entry(

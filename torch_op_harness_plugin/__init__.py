@@ -35,7 +35,7 @@ _FLAGS = {
     "audit NAME": "audit a namespace's ops, or a package's Functions, from the tests' calls",
     "audit-strict": "let the uses that torch miscompiles for any op fail an audit too",
     "watch": "check the compiled calls that the tests make themselves against eager",
-    "watch-calls N": "check the first N calls of each graph, or all (default: 3)",
+    "watch-calls N": "check only a graph's first N calls, or all (default: 3, then 8, 16, 32...)",
     "watch-layouts N": "and N later ones with new sizes, strides or aliasing (default: all)",
     "watch-memory MIB": "the most that those checks may hold (default: 8192)",
     "watch-require PATTERN": "watch, and fail unless the functions that fit this glob were checked",

@@ -2,14 +2,14 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
 import torch
-from torch.autograd import Function
+from torch.autograd import Function, forward_ad
 from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
 from torch.autograd.graph import Node
 
@@ -123,3 +123,19 @@ def _show_gradients(node: Any, returned: object, see: Callable[[RawGradient], No
                     (*gradient.shape,), gradient.dtype, (*wanted.shape,), wanted.dtype, leaf
                 )
             )
+
+
+def tangents_of(values: Mapping[str, object]) -> dict[str, torch.Tensor]:
+    """Returns the forward-mode tangents of those values that have one."""
+    if forward_ad._current_level < 0:
+        return {}
+    tensors = {path: each for path, each in values.items() if isinstance(each, torch.Tensor)}
+    with forward_ad._set_fwd_grad_enabled(True):
+        found = {path: forward_ad.unpack_dual(each).tangent for path, each in tensors.items()}
+    return {path: each for path, each in found.items() if each is not None}
+
+
+def with_tangent(primal: Any, tangent: torch.Tensor) -> torch.Tensor:
+    with torch.inference_mode(False), torch.enable_grad():
+        dual: torch.Tensor = forward_ad.make_dual(primal, tangent.clone())  # type: ignore[no-untyped-call]
+    return dual

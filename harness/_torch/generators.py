@@ -59,9 +59,18 @@ class SavedGenerators:
     def now(cls) -> SavedGenerators:
         return cls(random.getstate(), numpy.random.get_state(), _torchs_states(), _of_torch())
 
-    def restore(self) -> None:
+    def are_of_python_now(self) -> bool:
+        """Returns whether Python's and NumPy's still stand where they did."""
+        now: Any = numpy.random.get_state()
+        is_same = all(map(numpy.array_equal, now, self.of_numpy))
+        return is_same and random.getstate() == self.python
+
+    def restore_those_of_python(self) -> None:
         random.setstate(self.python)
         numpy.random.set_state(self.of_numpy)
+
+    def restore(self) -> None:
+        self.restore_those_of_python()
         for name, state in self.of_torch.items():
             self.owners[name].set_state(state)
 

@@ -76,6 +76,7 @@ class Patch(Enum):
         "sees all other code of Inductor's run",
     )
     AOTI_LOAD = f"{_AOTI}__init__", _REQUIRED, "lists an AOTInductor package"
+    AOTI_FILE = "torch.export.pt2_archive._package:_load_aoti", _OPTIONAL, "reads its sizes"
     AOTI_CALL = f"{_AOTI}__call__", _REQUIRED, "counts its calls"
     CUDA_CAPTURE = "torch.cuda:CUDAGraph.capture_begin", _REQUIRED, "sees that a call only captures"
     REWIND = "torch.random:set_rng_state", _REQUIRED, "keeps a new trace off the generator"

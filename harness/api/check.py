@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Literal
 from harness._torch import devices
 from harness.api.options import CaseOptions, check_target, parse_options, require_device
 from harness.api.rank_launch import judge_on_ranks
-from harness.checks.cell_run import run_cell_safely
+from harness.checks.cell_run import compiled_though_refused, run_cell_safely
 from harness.checks.contracts.of_case import check_contracts
 from harness.checks.restarting import run_with_restart
 from harness.checks.verdict import CellResult
+from harness.diagnose.casts import note_on_casts
 from harness.diagnose.explaining import explain
-from harness.diagnose.variant_faults import add_variants
+from harness.diagnose.variant_faults import add_other_sizes, add_variants
 from harness.engine.cell import Cell
 from harness.engine.target import Target, own_name
 from harness.graphs.compilation import Printout
@@ -89,13 +90,18 @@ def _judge_here(cell: Cell, reproducer_folder: Callable[[], Path] | None) -> Cel
         )
     contracts = cell.once(check_contracts, lambda: check_contracts(cell))
     result = run_with_restart(cell, contracts.findings, run_cell_safely)
+    cell, result = compiled_though_refused(cell, result)
     idle = [Unchecked("expectation", text) for text in cell.spec.idle_expectations()]
     result.unchecked = list(dict.fromkeys([*result.unchecked, *contracts.unchecked, *idle]))
     if cell.spec.blame and result.failures:
         is_broken = any(each.kind == "contract" for each in contracts.findings)
         explain(cell, result, reproducer_folder, op_is_broken=is_broken)
-    if cell.runner.varies_calls and not (result.failures or result.known or result.skipped):
-        add_variants(cell, result, reproducer_folder)
+    elif cell.spec.blame and not result.known:
+        result.notes += note_on_casts(cell, result)
+    if not (result.failures or result.known or result.skipped):
+        add_other_sizes(cell, result)
+        if cell.runner.varies_calls:
+            add_variants(cell, result, reproducer_folder)
     result.notes = list(dict.fromkeys([*result.notes, *map(str, result.unchecked)]))
     if cell.spec.unchecked == "fail":
         result.failures += failures_by_kind([each.finding for each in result.unchecked], cell.mode)

@@ -114,7 +114,7 @@ def _variables_of(function: types.FunctionType) -> Iterator[Variable]:
 
 
 def _globals_of(code: types.CodeType, names: dict[str, object]) -> Iterator[Variable]:
-    for chain in _global_chains(code):
+    for chain in global_chains(code):
         scope = names
         for length, name in enumerate(chain, 1):
             if name not in scope:
@@ -135,11 +135,11 @@ def _globals_of(code: types.CodeType, names: dict[str, object]) -> Iterator[Vari
 
 
 def global_names(code: types.CodeType) -> set[str]:
-    return {chain[0] for chain in _global_chains(code)}
+    return {chain[0] for chain in global_chains(code)}
 
 
 @functools.lru_cache(maxsize=4096)
-def _global_chains(code: types.CodeType) -> list[list[str]]:
+def global_chains(code: types.CodeType) -> list[list[str]]:
     """Each use of a global, with the attributes taken from it: `state.CACHE`."""
     chain: list[str] = []
     chains = []
@@ -152,5 +152,5 @@ def _global_chains(code: types.CodeType) -> list[list[str]]:
             chain = [instruction.argval] if is_global else []
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            chains += _global_chains(constant)
+            chains += global_chains(constant)
     return chains

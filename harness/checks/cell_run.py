@@ -19,11 +19,13 @@ from harness.checks.judge import find_differences
 from harness.checks.layer_by_layer import with_stretches
 from harness.checks.sharing import run_or_serve, shared_eager_run
 from harness.checks.side_effects import EFFECT, unwatched
+from harness.checks.staleness import with_reuse
 from harness.checks.verdict import CellResult
+from harness.compare.comparison import strays
 from harness.engine.arguments import Arguments
 from harness.engine.call_recorder import UnrepeatableInputsError
 from harness.engine.cell import Cell, Compiled, Expectation
-from harness.engine.crashes import cell_death, compiled_crash
+from harness.engine.crashes import cell_death, compiled_crash, is_refusal, not_refused
 from harness.engine.play import Observation, PlayError, play
 from harness.engine.survey import survey
 from harness.execute.choosing import safest_executor, start_compiler
@@ -31,12 +33,13 @@ from harness.execute.trials import Trial, run_trial
 from harness.graphs.compilation import Printout
 from harness.graphs.parse import UnreadableGraphError
 from harness.model.errors import NotApplicableError, display_path, first_line
-from harness.model.findings import Finding, paragraph
+from harness.model.findings import EAGER_RAISED, NOT_REFUSED, Finding, paragraph
 from harness.model.outcome import Outcome
-from harness.model.report import INTERPRETED, REPLAYED, TRITON_NOTES, count
+from harness.model.report import INTERPRETED, REPLAYED, TRITON_NOTES, Coverage, count
 from harness.model.unchecked import Unchecked
 from harness.runners.runner import Settings
-from harness.subjects.eager_cell import run_eager
+from harness.subjects.eager_cell import EagerCell, run_eager
+from harness.subjects.overflows import with_overflows
 from harness.system.heap import collecting_only_new_objects, with_room_for_frames
 
 
@@ -62,6 +65,19 @@ def run_cell_safely(cell: Cell, breaches: Sequence[Finding]) -> CellResult:
             why = f"It needs a process of its own, and there {broken.observed}"
             outcome = Outcome.not_checked(why)
     return result_of(cell, outcome, breaches)
+
+
+def compiled_though_refused(cell: Cell, result: CellResult) -> tuple[Cell, CellResult]:
+    """If eager has raised, and compiled code does not, returns the cell and result that show it."""
+    if [each.code for each in result.findings] != [EAGER_RAISED] or cell.consensus.is_shared:
+        return cell, result
+    refused, executor = replace(cell, is_refused=True), safest_executor()
+    if not executor.isolates:  # What eager has refused may be an index out of bounds.
+        return cell, result
+    executor.warm_up(start_compiler, cell.runner.may_use_inductor)
+    own = run_trial(cell_trial(functools.partial(run_cell, refused)), executor).value
+    found = (x for each in (*own.failures, *own.known) for x in each.findings) if own else ()
+    return (refused, own) if own and any(x.code == NOT_REFUSED for x in found) else (cell, result)
 
 
 def _runs_in_eager(cell: Cell) -> bool:
@@ -144,6 +160,8 @@ class _CellRun:
 
     def findings(self) -> list[Finding]:
         cut_short = survey(self.cell)
+        if self.cell.is_refused:
+            return self._unrefused()
         eager = self.reference(self.cell)
         if isinstance(eager, Finding):
             return [eager]
@@ -155,13 +173,13 @@ class _CellRun:
                 gc.collect()
         if self.cell.consensus.any(stop and stop.at_fault == "setup"):
             return [stop] if stop else []
-        ends = find_differences(self.cell, eager, self.seen)
-        differences, coverage = with_stretches(ends, self.cell, eager, self.seen, self.recording)
+        differences, coverage = self._differences(eager)
         self.recording.close()
         self.result.coverage = coverage
         if coverage.recorded < coverage.checkpoints:
             self.result.notes.append(str(coverage))
-        found = differences.findings
+        found = with_reuse(self.cell, differences.findings, self.result.compilations)
+        self.result.strays = sum(map(strays, eager.calls, self.seen.calls))
         self.result.notes += differences.notes
         self.result.unchecked += differences.unchecked
         if stop:
@@ -173,6 +191,39 @@ class _CellRun:
             headline = f"The harness cannot read a graph that torch logged: {error}"
             found.append(Finding("crash", "unreadable_graph", headline, at_fault="setup"))
         return found
+
+    def _unrefused(self) -> list[Finding]:
+        cell = self.cell
+        try:
+            cell.play_eager()
+        except PlayError as error:
+            refusal = error
+        else:
+            return []
+        if not is_refusal(refusal):
+            return []
+        settings, made = cell.settings(refusal.done.inputs), cell.scenario.up_to(refusal.call)
+        wrap = functools.partial(cell.runner.wrap, settings=settings)
+        with dispatch_state_restored(), capturing(True, cell.runner.may_rewrite) as capture:
+            try:
+                with cell.runner.configured(settings):
+                    play(made, wrap, records=False)
+            except PlayError:
+                return []
+            finally:
+                self.result.log, self.result.compilations = capture.log, capture.compilations
+        self.result.argument_order = refusal.done.inputs.order
+        return [replace(not_refused(refusal.error, made.label(refusal.call)), call=refusal.call)]
+
+    def _differences(self, eager: Observation) -> tuple[Outcome, Coverage]:
+        cell, seen = self.cell, self.seen
+        if not any(each.is_guess for each in cell.scenario.calls):
+            return with_stretches(
+                find_differences(cell, eager, seen), cell, eager, seen, self.recording
+            )
+        # The ends alone, since only there is it known which values an overflow has reached.
+        marked = with_overflows(EagerCell.observed(cell, eager))
+        return find_differences(cell, replace(eager, calls=tuple(marked)), seen), Coverage()
 
     def _list_gaps(self, eager: Observation, cut_short: PlayError | None) -> None:
         cell, result = self.cell, self.result

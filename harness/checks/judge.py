@@ -71,7 +71,10 @@ class _Judging:
                 own = self._everything(*pair, index, is_wrong=bool(outcome.findings))
             new = [each for each in own.findings if (each.kind, place_of(each)) not in reported]
             reported |= {(each.kind, place_of(each)) for each in new}
-            outcome.add(replace(own, findings=[replace(each, call=index) for each in new]))
+            label = self.expected.label(index)
+            notes = [f"{x.removesuffix('.')}{label}." for x in own.notes if x not in reported]
+            reported |= set(own.notes)
+            outcome.add(Outcome([replace(x, call=index) for x in new], own.unchecked, notes))
         first = {(x.code, x.subject or x.sentence): x for x in reversed(outcome.unchecked)}
         outcome.unchecked = [each for each in outcome.unchecked if each in first.values()]
         return outcome

@@ -79,6 +79,7 @@ def judge_replay(
     compiled: Call,
     policy: Policy,
     amended: Callable[[Call], Call] = lambda call: call,
+    tolerance: Tolerance = Tolerance(),  # noqa: B008
 ) -> Outcome:
     """Judges one call that eager has made only as a replay. That has been explored already."""
     stretches.compiled = [compiled]
@@ -86,7 +87,7 @@ def judge_replay(
     replayed, wrong = stretches.replayed, stretches.wrong
     replayed.calls = list(map(amended, replayed.calls))
     if not wrong:
-        ends = judge(replayed, Recorded([compiled]), policy)
+        ends = judge(replayed, Recorded([compiled]), policy, tolerance)
         found = located(ends.findings, None, replayed.trace, replayed.calls)
         return replace(ends, findings=found, unchecked=[*stretches.unchecked, *ends.unchecked])
     # The values of the results are that fault's, and need no verdict of their own.

@@ -1,7 +1,7 @@
 """Runs a cell again for each variant of its first call that eager takes."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 
@@ -18,8 +18,8 @@ from harness.compare.comparison import OUTSIDE_VIEW
 from harness.compare.memory import equal
 from harness.engine.arguments import Arguments
 from harness.engine.cell import Cell, Shared
-from harness.engine.play import Observation, PlayError
-from harness.engine.scenario import Given
+from harness.engine.play import PlayError
+from harness.engine.scenario import Inputs
 from harness.engine.survey import survey
 from harness.engine.varied_arguments import call_args, changed, unchanged
 from harness.execute.choosing import safest_executor, start_compiler
@@ -29,7 +29,6 @@ from harness.model.outcome import Outcome
 from harness.variants import variants_for
 from harness.variants.variant import FOR_STOCK, CallArgs, Variant, combined
 
-_Changes = Sequence[Callable[[Given], Given]]
 _TIMEOUT = 120  # Seconds, for eager. With other values, a loop may never end.
 
 
@@ -37,11 +36,13 @@ _TIMEOUT = 120  # Seconds, for eager. With other values, a loop may never end.
 class ChosenVariants:
     order: Sequence[str]  # The names of the function's arguments.
     taken: list[Variant] = field(default_factory=list)
-    skipped: dict[str, str] = field(default_factory=dict)  # By title, the reason.
+    skipped: list[tuple[Variant, str]] = field(default_factory=list)  # Each with the reason.
 
-    def changes(self, variant: Variant) -> _Changes:
-        """Returns one for each later call."""
-        return [functools.partial(changed, self.order, x) for x in (variant.change, *variant.later)]
+    def calls(self, cell: Cell, variant: Variant) -> list[Inputs]:
+        """Returns the later calls that the variant makes."""
+        first = replace(cell.spec.inputs[0], label=variant.title, is_guess=variant.is_guess)
+        changes = variant.change, *variant.later
+        return [replace(first, change=functools.partial(changed, self.order, x)) for x in changes]
 
 
 def choose_variants(cell: Cell) -> ChosenVariants:
@@ -51,12 +52,17 @@ def choose_variants(cell: Cell) -> ChosenVariants:
     for variant in map(by_title.__getitem__, cell.consensus.common(by_title)):
         if variant.word in cell.spec.unsupported:
             continue
-        while (refusal := _refusal(cell, variant, chosen.changes(variant))) and variant.fallback:
+        while True:
+            refusals = _refusals(cell, variant, chosen.calls(cell, variant))
+            if not (refusal := _why_not(variant, refusals)) or not variant.fallback:
+                break
             variant = variant.fallback
         if refusal:
-            chosen.skipped[variant.title] = refusal
+            chosen.skipped.append((variant, refusal))
         else:
-            chosen.taken.append(variant)
+            changes = zip((variant.change, *variant.later), refusals, strict=True)
+            first, *later = (change for change, why in changes if not why)
+            chosen.taken.append(replace(variant, change=first, later=later))
     return replace(chosen, taken=combined(chosen.taken))
 
 
@@ -80,43 +86,42 @@ def _candidates(cell: Cell) -> tuple[Sequence[str], list[Variant]]:
             return order, list(variants_for(FOR_STOCK, replace(args, written=written)))
 
 
-def _refusal(cell: Cell, variant: Variant, changes: _Changes) -> str:
-    """Returns why the variant is not for this case, if it is not."""
-    trial = Trial(lambda: Outcome(value=_try_in_eager(cell, variant, changes)))
-    outcome = run_trial(trial, timeout=_TIMEOUT)
-    if outcome.reason:
-        return f"in eager, {outcome.reason[0].lower()}{outcome.reason[1:].removesuffix('.')}"
-    return cell.consensus.first(outcome.value or "")
+def _why_not(variant: Variant, refusals: Sequence[str]) -> str:
+    """Of a guess, any call that eager takes will do."""
+    return "" if variant.is_guess and not all(refusals) else next(filter(None, refusals), "")
 
 
-def _try_in_eager(cell: Cell, variant: Variant, changes: _Changes) -> str:
-    def first_call(change: Callable[[Given], Given]) -> Observation:
-        alone = [replace(cell.spec.inputs[0], change=change)]
-        return cell.play_eager(replace(cell.scenario, calls=alone, steps={}))
+def _refusals(cell: Cell, variant: Variant, calls: Sequence[Inputs]) -> list[str]:
+    """Returns, for each of the variant's calls, why it is not for this case, if it is not."""
 
-    with interpreting_triton(cell.spec.device), isolated():
-        survey(cell)
-        try:
-            seen = [first_call(change) for change in changes]
-        except PlayError as stop:
-            return f"eager raises {first_line(stop.error)}"
-        # Random numbers are dealt out in the order of memory.
-        if not variant.keeps_values or cell.consensus.any(cell.scenario.state.draws):
-            return ""
-        plain = with_calls(cell, [], "")
-        for each in find_differences(plain, plain.play_eager(), seen[0]).findings:
-            if each.kind in ("output", "mutation", "gradient") and each.code != OUTSIDE_VIEW:
-                return (
-                    f"eager itself gives another `{each.subject}`, as if a kernel ignored layouts"
-                )
+    def task() -> Outcome[list[str]]:
+        with interpreting_triton(cell.spec.device), isolated():
+            survey(cell)
+            return Outcome(value=[_try_in_eager(cell, variant, each) for each in calls])
+
+    outcome = run_trial(Trial(task), timeout=_TIMEOUT)
+    why = f"in eager, {outcome.reason[:1].lower()}{outcome.reason[1:].removesuffix('.')}"
+    return list(map(cell.consensus.first, outcome.value or [why] * len(calls)))
+
+
+def _try_in_eager(cell: Cell, variant: Variant, call: Inputs) -> str:
+    try:
+        seen = cell.play_eager(replace(cell.scenario, calls=[call], steps={}))
+    except PlayError as stop:
+        return f"eager raises {first_line(stop.error)}"
+    # Random numbers are dealt out in the order of memory.
+    if not variant.keeps_values or cell.consensus.any(cell.scenario.state.draws):
+        return ""
+    plain = with_calls(cell, [])
+    for each in find_differences(plain, plain.play_eager(), seen).findings:
+        if each.kind in ("output", "mutation", "gradient") and each.code != OUTSIDE_VIEW:
+            return f"eager itself gives another `{each.subject}`, as if a kernel ignored layouts"
     return ""
 
 
-def with_calls(cell: Cell, changes: _Changes, label: str) -> Cell:
-    """The cell with the case's first call, and then these variants of it."""
-    first = cell.spec.inputs[0]
-    inputs = [replace(first, change=unchanged)]
-    inputs += [replace(first, change=each, label=label) for each in changes]
+def with_calls(cell: Cell, later: Sequence[Inputs]) -> Cell:
+    """Returns the cell with the case's first call, and then these variants of it."""
+    inputs = [replace(cell.spec.inputs[0], change=unchanged), *later]
     marks = [(replace(bug, strict=False), [cell.mode]) for bug in cell.known_bugs]
     spec = replace(cell.spec, inputs=inputs, modes=[cell.mode], expectations=[], known_bugs=marks)
     return replace(cell, spec=spec, shared=Shared())

@@ -32,6 +32,7 @@ class CellResult:
     graph_breaks: dict[str, str] = field(default_factory=dict)  # The reason, by file and line.
     coverage: Coverage = field(default_factory=Coverage)
     # For blame:
+    strays: int = 0  # The elements that only the measured noise excuses, if anything does.
     compilations: list[Compilation] = field(default_factory=list)
     argument_order: Sequence[str] = ()
     suspect: Suspect | None = None  # Where the run itself has shown the stage.

@@ -28,11 +28,10 @@ from harness.system.files import unused_folder
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     default, add = WatchOptions(), parser.add_argument
     add("--report", metavar="FILE", action="append", default=[], help="a .html, .json or .md file")
-    for name, text in {
-        "calls": "check the first N calls of each graph, or all (default: 3)",
-        "layouts": "and N later ones with new sizes, strides or aliasing (default: all)",
-    }.items():
-        add(f"--{name}", metavar="N", type=number_or_all, default=getattr(default, name), help=text)
+    text = "check only the first N calls of each graph, or all (default: 3, then 8, 16, 32...)"
+    add("--calls", metavar="N", type=number_or_all, default=argparse.SUPPRESS, help=text)
+    text = "and N later ones with new sizes, strides or aliasing (default: all)"
+    add("--layouts", metavar="N", type=number_or_all, default=default.layouts, help=text)
     text = "the most that the checks may hold (default: %(default)s)"
     add("--memory", metavar="MIB", type=int, default=default.memory, help=text)
     add("--no-blame", action="store_true", help="give findings no stage and no reproducer")
@@ -76,13 +75,14 @@ def watch(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> int
         options = WatchOptions(
             folder,
             str(Path(reproducers).absolute()),
-            arguments.calls,
+            getattr(arguments, "calls", WatchOptions.calls),
             arguments.layouts,
             arguments.memory,
             not arguments.no_blame,
             arguments.goldens or arguments.update_goldens,
             baseline,
             arguments.update_baseline,
+            has_intervals="calls" not in arguments,
         )
         try:
             program = supervisor.start(command, os.environ | variables_for_children(options))

@@ -6,19 +6,21 @@ from typing import Any
 
 import torch
 
+from harness.compare.constants import few_steps
 from harness.compare.elements import ROUNDING, UNREPEATABLE, Difference, Elements
 from harness.compare.layout import aliasing_differences, label, metadata_differences
 from harness.compare.memory import equal, slabs, unequal
 from harness.compare.reruns import Reruns
 from harness.compare.snapshot import AS_PASSED, Call, Plain, View, whole_elements
 from harness.compare.tolerance import Tolerance, largest
-from harness.compare.values import has_arithmetic, is_inexact, list_elements, widened
+from harness.compare.values import differing, has_arithmetic, is_inexact, list_elements, widened
 from harness.model.findings import Finding
 from harness.model.report import count
 from harness.model.unchecked import Unchecked
 
 # The codes of findings that others tell apart.
 OUTSIDE_VIEW, FLAG, NOT_MADE, UNWAITED = "outside_view", "flag", "not_made", "unwaited"
+ORDER = "order"
 _NOTHING = "nothing"
 
 
@@ -56,6 +58,7 @@ class Comparison:
                 unlike += [f"{path}[", f"{path}."]
         for path in sorted(self.compiled.unwaited - self.eager.unwaited):
             self._add(path, UNWAITED, "is not waited for: a collective may still be writing to it")
+        self._orders()
         self._flags()
         self._outside_views()
         self.found += aliasing_differences(self.eager, self.compiled)
@@ -93,6 +96,14 @@ class Comparison:
         text = f"is {_describe(one)} in eager, {_describe(other)} compiled"
         self._add(path, code, text, details=details)
         return True
+
+    def _orders(self) -> None:
+        for path, one in self.eager.after.orders.items():
+            other = self.compiled.after.orders.get(path, one)
+            is_compared = (path, False) not in self.settled and path not in self.eager.hidden
+            if one != other and sorted(one) == sorted(other) and is_compared:
+                details = [f"eager: {', '.join(one)}", f"compiled: {', '.join(other)}"]
+                self._add(path, ORDER, "has its keys in another order", details=details)
 
     def _flags(self) -> None:
         for path, one in self.eager.flags.items():
@@ -163,6 +174,10 @@ class Comparison:
         if open_to_nan is not None and not is_bytes:
             open_to_nan &= ~widened(compiled).isfinite() if eager.is_floating_point() else True
             skipped = open_to_nan if skipped is None else skipped | open_to_nan
+        if (overflowed := self.eager.overflowed.get(path)) is not None:
+            # Where eager has no answer, an infinity is as good.
+            overflowed = overflowed | (widened(eager).isnan() & widened(compiled).isinf())
+            skipped = overflowed if skipped is None else skipped | overflowed
         unlike, written = "", None
         if start_bytes is not None:
             own_start = start_bytes
@@ -230,6 +245,18 @@ class Comparison:
         text = f"its storage differs outside its view, in {elements}"
         headline = f"{self.label(path, self.eager)}: {text}"
         self.found.append(Finding("mutation", OUTSIDE_VIEW, headline, details, subject=path))
+
+
+def strays(eager: Call, compiled: Call) -> int:
+    """Counts the elements of wide floats that differ by more than a few of their own steps."""
+    total = 0
+    for path, view in eager.after.views.items():
+        if view.dtype in (torch.float32, torch.float64) and (other := compiled.after.view(path)):
+            one, two = eager.after.numbers(path), compiled.after.numbers(path)
+            is_alike = (view.shape, view.dtype) == (other.shape, other.dtype)
+            if is_alike and one is not None and two is not None and not equal(one, two):
+                total += int(differing(one, two, *few_steps(view.dtype)).count_nonzero())
+    return total
 
 
 def _start_of(call: Call, path: str) -> torch.Tensor:

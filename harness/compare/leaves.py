@@ -19,7 +19,7 @@ from torch.nn.parameter import is_lazy
 from harness._torch.tensors import is_plain, parts_of, waited
 from harness.system.origins import origin_of_module
 
-_PRIMITIVES = (type(None), bool, int, float, complex, str, bytes, enum.Enum)
+PRIMITIVES = (type(None), bool, int, float, complex, str, bytes, enum.Enum)
 # The classes of Python and torch that only hold data.
 _RECORDS = (
     types.SimpleNamespace,
@@ -53,7 +53,7 @@ def _or_opaque(value: object) -> object:
 
 def children(value: object) -> dict[str, object] | None:
     """What a value holds, by the suffix that reaches it. None for a leaf."""
-    if isinstance(value, _PRIMITIVES):
+    if isinstance(value, PRIMITIVES):
         return None
     held = _contents(value)
     if isinstance(value, torch.Tensor) or held is not None:
@@ -62,7 +62,7 @@ def children(value: object) -> dict[str, object] | None:
         extra = {
             name: item
             for name, item in _attached(value).items()
-            if id(item) not in known or is_a(item, _PRIMITIVES)
+            if id(item) not in known or is_a(item, PRIMITIVES)
         }
         held = {**_attributes(extra), **(held or {})} if extra else held
     return held
@@ -88,10 +88,7 @@ def _contents(value: object) -> dict[str, object] | None:
     if isinstance(value, torch.nn.Module):
         return _attributes(_module_members(value))
     if isinstance(value, Mapping):
-        return {
-            f"[{key!r}]" if _has_stable_repr(key) else f"[<key {index}>]": item
-            for index, (key, item) in enumerate(value.items())
-        }
+        return {key_suffix(key, f" {at}"): item for at, (key, item) in enumerate(value.items())}
     if isinstance(value, list | tuple | deque | UserList):
         return {f"[{index}]": item for index, item in enumerate(value)}
     if isinstance(value, set | frozenset):
@@ -186,10 +183,14 @@ def _attributes(members: Mapping[str, object]) -> dict[str, object]:
     return {f".{name}": member for name, member in members.items()}
 
 
+def key_suffix(key: object, number: str = "") -> str:
+    return f"[{key!r}]" if _has_stable_repr(key) else f"[<key{number}>]"
+
+
 def _has_stable_repr(key: object) -> bool:
     if isinstance(key, tuple):
         return all(map(_has_stable_repr, key))
-    return isinstance(key, (*_PRIMITIVES, torch.dtype, torch.device))
+    return isinstance(key, (*PRIMITIVES, torch.dtype, torch.device))
 
 
 def _module_members(module: torch.nn.Module) -> dict[str, object]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from harness._torch.tensors import storage_bytes
-from harness.compare.leaves import as_tensor, summary
+from harness.compare.leaves import as_tensor, key_suffix, summary
 from harness.compare.memory import kept, slabs
 from harness.compare.values import has_arithmetic
 
@@ -18,6 +18,7 @@ Plain = int | float | complex | str
 # Added to the path of an argument that a call has rebound, to name the memory it had before.
 AS_PASSED = " (as passed)"
 GRADIENT = ".grad"
+TANGENT = " (its tangent)"
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ class Snapshot:
 
     leaves: dict[str, View | Plain] = field(default_factory=dict)
     storages: list[torch.Tensor] = field(default_factory=list)
+    orders: dict[str, list[str]] = field(default_factory=dict)  # The keys of each dict.
 
     @classmethod
     def of(cls, values: Iterable[tuple[str, object]], lent: Container[int] = ()) -> Snapshot:
@@ -80,6 +82,8 @@ class Snapshot:
             tensor = as_tensor(value)
             if tensor is None:
                 snapshot.leaves[path] = summary(value)
+                if isinstance(value, dict):
+                    snapshot.orders[path] = [key_suffix(key)[1:-1] for key in value]
                 continue
             alive.append(tensor)
             memory = storage_bytes(tensor)
@@ -179,6 +183,8 @@ class Call:
     effects: Sequence[tuple[str, str]] = ()
     unwaited: Set[str] = frozenset()  # Where a collective may still have been writing.
     undefined: Undefined = field(default_factory=Undefined)  # Once eager has been probed.
+    # By path, the elements that follow from an overflow of eager's own, where that was looked for.
+    overflowed: Mapping[str, torch.Tensor] = field(default_factory=dict)
     is_backward: bool = False
     is_replayed: bool = False  # Whether it has gone on from a recording somewhere.
     makers: Mapping[str, int] = field(default_factory=dict)  # By path, the step of that replay.

@@ -42,6 +42,12 @@ class Entry:
     features: list[str]
     code: str  # Of one of its findings.
     traced: str  # Part of Dynamo's graph.
+    ops: list[str]  # Eager calls one of them,
+    dtypes: list[str]  # with an operand of one of these.
+
+    def has_op_in(self, trace: Trace) -> bool:
+        used = [trace.dtypes[each] for each in self.ops if each in trace.dtypes]
+        return any(each & set(self.dtypes) or not self.dtypes for each in used)
 
     def __str__(self) -> str:
         lines = [self.url] if self.url else []
@@ -76,6 +82,7 @@ def look_up(
         )
         and entry.code in ("", *(each.code for each in findings))
         and entry.traced in log
+        and (not entry.ops or entry.has_op_in(trace()))
         and all(FEATURES[name](trace()) for name in entry.features)
     ]
 

@@ -6,9 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from harness._torch import devices
+from harness.checks.stretch_findings import STRETCH
 from harness.checks.verdict import CellResult
-from harness.compare.elements import ROUNDING, UNREPEATABLE
+from harness.compare.elements import BIAS, ROUNDING, UNREPEATABLE, VALUES
 from harness.diagnose.blame import CODEGEN, UNKNOWN, Locator
+from harness.diagnose.casts import cause_in_casts
 from harness.diagnose.catalogue import Entry, look_up
 from harness.diagnose.kernel_blame import OP
 from harness.diagnose.reproducer.confirming import Reproducer, reproduce
@@ -72,6 +74,8 @@ def _explain_miscompile(
 ) -> None:
     wrong = sorted(result.miscompiles, key=lambda each: each.code in (ROUNDING, UNREPEATABLE))
     culprit, details = suspect.culprit, list(suspect.details)
+    casts = suspect.is_torchs and wrong[0].code in (VALUES, BIAS, STRETCH)
+    details[:0] = filter(None, [cause_in_casts(cell, result)] if casts else [])
     known = _look_up(cell, result, culprit or suspect.stage, wrong) if suspect.is_torchs else []
     reproducer = Reproducer("", "")
     if folder and not (only_if_new and cell.consensus.any(known)):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +20,7 @@ from harness.compare.leaves import address
 from harness.compare.overlap import overlap
 from harness.engine.arguments import Arguments
 from harness.engine.cell import Cell
+from harness.engine.play import PlayError
 from harness.engine.target import Target
 
 _Tensors = list[torch.Tensor]
@@ -52,6 +54,7 @@ class Trace:
     constants: _Tensors = field(default_factory=list)  # No argument, parameter or buffer.
     floats: list[list[float]] = field(default_factory=list)  # The arguments of each call so far.
     configs: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
+    dtypes: dict[str, set[str]] = field(default_factory=dict)  # Of the operands, by op.
     _is_in_kernel: bool = False
 
     @classmethod
@@ -67,7 +70,7 @@ class Trace:
             trace.constants = [each for each in trace.inputs if not shares(each, *named)]
             trace.floats.append([each for each in values if isinstance(each, float)])
             trace.first_inputs = trace.first_inputs if arguments.index else trace.inputs
-            trace.steps, trace.outputs = [], []
+            trace.steps, trace.outputs, trace.dtypes = [], [], {}
             return EveryOp(trace.see)
 
         def keeping_outputs(function: Target) -> Target:
@@ -77,7 +80,8 @@ class Trace:
 
             return call
 
-        with isolated(), interpreting_triton(cell.spec.device):
+        refusal = suppress(PlayError) if cell.is_refused else nullcontext()
+        with isolated(), interpreting_triton(cell.spec.device), refusal:
             cell.play_eager(
                 cell.scenario.up_to(call), keeping_outputs, observer=observer, records=False
             )
@@ -85,6 +89,9 @@ class Trace:
 
     def see(self, call: Dispatched) -> Any:
         is_outermost, self._is_in_kernel = not self._is_in_kernel, True
+        if is_outermost:
+            dtypes = self.dtypes.setdefault(call.facts.name.removesuffix("_"), set())
+            dtypes.update(str(each.dtype).removeprefix("torch.") for each in call.tensors)
         try:
             result = call.run(call.args, call.kwargs)
         finally:

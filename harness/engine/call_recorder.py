@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
+from harness._torch.autograd import tangents_of
 from harness._torch.generators import generator_states
 from harness._torch.tensors import is_plain, storage_bytes
 from harness.capture.backward import Backward, BackwardError, Under, is_forward_only
 from harness.compare.leaves import address, as_tensor, children, outermost, summary, walk
 from harness.compare.memory import copy_into, equal
-from harness.compare.snapshot import AS_PASSED, Call, Flags, Snapshot
+from harness.compare.snapshot import AS_PASSED, TANGENT, Call, Flags, Snapshot
 from harness.engine.arguments import Arguments
 from harness.engine.effect_log import EffectLog
 from harness.model.consensus import Consensus
@@ -98,7 +99,9 @@ class CallRecorder:
         for value in (*outputs.values(), *self._state.values()):
             if address(value) and address(value) not in given:
                 self._allocated[address(value)] = value
-        call = self._record(self._before, {**self._state, **outputs}, set(outputs))
+        tangents = {p + TANGENT: x for p, x in tangents_of({**self._state, **outputs}).items()}
+        results = {*outputs, *(each for each in tangents if each.removesuffix(TANGENT) in outputs)}
+        call = self._record(self._before, {**self._state, **outputs, **tangents}, results)
         sources = {id(v): path for path, v in reversed(self._plain.items()) if children(v) is None}
         return replace(
             call,
@@ -176,7 +179,9 @@ def _mark(value: object) -> object:
     """What changes when a container or a generator is changed in place."""
     if isinstance(value, torch.Generator):
         return summary(value)
-    return len(value) if isinstance(value, dict | list | set | deque) else 0
+    if isinstance(value, dict):
+        return list(map(id, value))
+    return len(value) if isinstance(value, list | set | deque) else 0
 
 
 def flags_of(outputs: Mapping[str, object]) -> dict[str, Flags]:

@@ -169,6 +169,7 @@ class Cell:
     runner: Runner
     shared: Shared = field(repr=False)
     consensus: Consensus = ALONE
+    is_refused: bool = False  # Eager raises, and all that is asked is whether compiled code does.
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "scenario"}

@@ -8,7 +8,7 @@ from harness.engine.play import PlayError
 from harness.engine.scenario import MOST_CALLS, Scenario
 from harness.model.consensus import FindingError
 from harness.model.errors import show_frames
-from harness.model.findings import DIED, NO_CXX_COMPILER, Finding
+from harness.model.findings import DIED, EAGER_RAISED, NO_CXX_COMPILER, NOT_REFUSED, Finding
 from harness.runners.confirm import NOTHING_COMPILED
 from harness.system.origins import Origin, frames_of
 
@@ -68,8 +68,22 @@ def eager_crash(stop: PlayError, scenario: Scenario) -> Finding:
     rest += show_frames(frames_of(stop.error, Origin.TORCH)[-_FRAMES:])
     said = f"{where} raised {first}"
     headline = f"The case is at fault, not the compiler: {said}"
-    code = stop.error.finding.code if isinstance(stop.error, FindingError) else "eager_raised"
+    code = stop.error.finding.code if isinstance(stop.error, FindingError) else EAGER_RAISED
     return Finding("crash", code, headline, rest, at_fault="case", observed=said)
+
+
+def is_refusal(stop: PlayError) -> bool:
+    """Returns whether the function has raised, and not only for want of an eager kernel."""
+    return stop.phase == "forward" and not isinstance(
+        stop.error, NotImplementedError | FindingError
+    )
+
+
+def not_refused(error: Exception, label: str = "") -> Finding:
+    first, *rest = _lines(error)
+    headline = f"The compiled code returns a result{label}, though eager raises {first}"
+    rest += show_frames(frames_of(error, Origin.TORCH)[-_FRAMES:])
+    return Finding("output", NOT_REFUSED, headline, rest, subject=type(error).__name__)
 
 
 def compiled_crash(stop: PlayError, scenario: Scenario) -> Finding:

@@ -38,6 +38,7 @@ class Inputs:
     label: str  # For messages; empty without `sizes`.
     # Makes a variant of the factory's call. Of a sequence it takes the first call alone.
     change: Callable[[Given], Given] | None = None
+    is_guess: bool = False  # That of the variant.
 
     def make(self) -> Given:
         """The arguments of the first call."""

@@ -25,6 +25,7 @@ AtFault = Literal["compiler", "op", "case", "setup", "harness"]
 NO_CXX_COMPILER, BUG_IS_GONE = "no_cxx_compiler", "bug_is_gone"
 
 DIED, OUT_OF_STEP = "died", "out_of_step"
+EAGER_RAISED, NOT_REFUSED = "eager_raised", "not_refused"  # With the second, compiled code did not.
 _FINDINGS_SHOWN = 8
 
 

@@ -22,6 +22,7 @@ class WatchOptions:
     goldens: bool = False
     baseline: str = ""  # The file of the findings that are accepted.
     accepts_all: bool = False  # As when that file is written.
+    has_intervals: bool = True  # Whether the 8th call is checked too, the 16th, and so on.
 
     def to_text(self) -> str:
         return json.dumps(asdict(self))

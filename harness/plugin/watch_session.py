@@ -113,6 +113,7 @@ def _options(config: pytest.Config, folder: str) -> WatchOptions:
         str(
             config.invocation_params.dir / (config.getoption("--harness-repro") or unused_folder())
         ),
+        has_intervals="calls" not in chosen,
         blame=not config.getoption("--harness-no-blame"),
         goldens=config.getoption("--harness-watch-goldens"),
         baseline=str(config.invocation_params.dir / baseline) if baseline else "",

@@ -25,6 +25,10 @@ def sections(run: WatchedRun, width: int, whole: bool) -> Iterator[tuple[str, li
         "watch: errors": [*(str(x) for each in run.problems for x in each.failures), *run.errors],
         "watch: required": [x.message for each in run.unmet for x in each.failures],
         "watch: goldens": [*changes, *run.news.lines, *run.news.errors],
+        "watch: notes": _cut(
+            [f"{x['function']}: {x['text']}" for x in run.summary()["notes"]],
+            None if whole else _SHOWN,
+        ),
         "watch: not checked": list(_not_checked(run, whole)),
         "watch": [
             *summary_lines(run.summary(), whole),
@@ -98,6 +102,8 @@ def summary_lines(summary: Mapping[str, Any], whole: bool = True) -> Iterator[st
         if rows := [each for each in summary["functions"] if each["checked"] == is_checked]:
             yield title
             yield from _cut(list(map(row_line, rows)), most)
+    if checked:
+        yield from _tracing_lines(summary, most)
     if (coverage := Coverage(**summary["checkpoints"])).checkpoints:
         yield str(coverage)
     if uncopied := summary["uncopied_bytes"]:
@@ -122,6 +128,15 @@ def summary_lines(summary: Mapping[str, Any], whole: bool = True) -> Iterator[st
     if gone := summary["no_longer_found"]:
         yield "These entries of the baseline no longer show in this run:"
         yield from (f"  {each}" for each in gone)
+
+
+def _tracing_lines(summary: Mapping[str, Any], most: int | None) -> Iterator[str]:
+    checked, held = summary["calls_checked"], summary["calls_held_against_python"]
+    reasons = [f"  {x['function']}: {x['text']}" for x in summary["tracing_not_checked"]]
+    start = f"Tracing was checked in {held} of {count(checked, 'checked call')}"
+    start = f"{start}, against the Python function." if held else "Tracing was not checked."
+    yield start + " These could not run again:" * bool(reasons)
+    yield from _cut(reasons, most)
 
 
 def _verdict(run: WatchedRun) -> str:

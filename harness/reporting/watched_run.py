@@ -180,6 +180,11 @@ class WatchedRun:
             "graphs_checked": sum(bool(each.checked) for each in records),
             "calls": sum(each.calls for each in records),
             "calls_checked": sum(each.checked for each in records),
+            "calls_held_against_python": sum(each.traced_calls for each in records),
+            "tracing_not_checked": _distinct(
+                (x.case, y) for x in records for y in x.why_not_traced
+            ),
+            "notes": _distinct((each.case, note) for each in records for note in each.notes),
             "backward_passes_checked": sum(each.backward_passes for each in records),
             "checkpoints": Coverage.total(each.coverage for each in records)._asdict(),
             "uncopied_bytes": max((each.uncopied for each in records), default=0),
@@ -200,3 +205,7 @@ class WatchedRun:
             "accepted": sorted(self.accepted),
             "no_longer_found": sorted(self.baseline.entries.keys() - self.accepted),
         }
+
+
+def _distinct(pairs: Iterable[tuple[str, str]]) -> list[dict[str, str]]:
+    return [{"function": function, "text": text} for function, text in dict.fromkeys(pairs)]

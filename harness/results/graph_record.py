@@ -22,6 +22,9 @@ class GraphRecord(Record):
     recompile_reason: str = ""
     calls: int = 0
     checked: int = 0
+    traced_calls: int = 0  # Those of them that were held against the Python function too.
+    why_not_traced: list[str] = field(default_factory=list)  # Each follows "since".
+    notes: list[str] = field(default_factory=list)
     open_checks: int = 0  # Those that have begun and not ended.
     backward_passes: int = 0  # Those that were checked.
     uncopied: int = 0  # Bytes of weights and caches, in which a stray write would not be seen.

@@ -10,7 +10,7 @@ from harness.model.findings import Finding
 from harness.model.modes import Mode
 from harness.model.report import count
 from harness.model.unchecked import Unchecked
-from harness.runners.export_steps import DECOMPOSE, PACKAGE, RELOAD
+from harness.runners.export_steps import ANY_SIZE, DECOMPOSE, PACKAGE, RELOAD
 from harness.runners.runner import Function, Runner, Settings, Suspect
 
 _SOURCE = """
@@ -120,6 +120,9 @@ class Export(Runner):
         calls = ", ".join(str(each.call + 1) for each in compilations[1:])
         times = count(len(compilations), "time")
         return [f"The case was exported {times}, since no earlier program fits call {calls}."]
+
+    def without_guards(self) -> Runner | None:
+        return replace(self, steps=[*self.steps, ANY_SIZE]) if PACKAGE in self.steps else None
 
     def exemption(self, finding: Finding, eager: Any, compiled: Any) -> Unchecked | None:
         from harness.runners.export_exemption import export_exemption

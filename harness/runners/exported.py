@@ -23,7 +23,7 @@ from harness.capture.restoring import Undo
 from harness.compare.leaves import address, summary, walk
 from harness.model.errors import NotApplicableError, first_line
 from harness.model.raising import harness_code
-from harness.runners.export_steps import DECOMPOSE, PACKAGE, RELOAD
+from harness.runners.export_steps import ANY_SIZE, DECOMPOSE, PACKAGE, RELOAD
 from harness.runners.runner import Function, Settings
 
 _Tensors = dict[str, torch.Tensor]
@@ -109,7 +109,8 @@ class Exported:
         tensors = [each for each in leaves if isinstance(each, torch.Tensor)]
         signature = layout, list(map(_kind, leaves)), _sharing(tensors)
         for each in self._programs:
-            if each.signature == signature and each.fits(tensors) and not each.is_outdated:
+            fits = each.signature == signature and (ANY_SIZE in self.steps or each.fits(tensors))
+            if fits and not each.is_outdated:
                 with self._after_tracing():
                     return each(tensors)
         named = {**dict(zip(self.settings.inputs.order, args, strict=False)), **kwargs}

@@ -113,6 +113,10 @@ class Runner(ABC):
         """Yields each part of the mode that did not apply, by nobody's fault."""
         return ()
 
+    def without_guards(self) -> Runner | None:
+        """Returns the runner as users have it, if this one does the checking of sizes for them."""
+        return None
+
     def exemption(self, finding: Finding, eager: Any, compiled: Any) -> Unchecked | None:
         """Returns an entry in the place of a difference between two calls that it has by design."""
         return None

@@ -15,7 +15,7 @@ from harness.subjects.subject import Subject
 class EagerGraph(Subject):
     def __init__(
         self,
-        graph: GraphModule,
+        graph: GraphModule | None,  # None if it runs the Python function.
         again: Callable[[EveryOp], Call],
         explore: Callable[[Replayer], Call],
         state: State,

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from harness.capture.filling import with_garbage
-from harness.compare.snapshot import Call, Masks, Snapshot, Undefined, passes_of, unstable_bytes
+from harness.compare.snapshot import Call, Masks, Undefined, passes_of, unstable_bytes
 from harness.model.unchecked import Unchecked
 from harness.subjects.subject import Subject
 
@@ -31,7 +31,7 @@ def with_undefined(subject: Subject) -> list[Call]:
 
 def _marked(call: Call, again: Call, *others: Call) -> Call:
     """Returns the call, marked with what its reruns have left open."""
-    reference = Snapshot(call.after.leaves, list(call.after.storages))
+    reference = replace(call.after, storages=list(call.after.storages))
     filled = [each.after for each in others]
     # What varies even with the same garbage must not pass as uninitialised.
     unrepeatable = set(unstable_bytes([again.after, filled[0]]))

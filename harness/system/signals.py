@@ -26,6 +26,10 @@ class Interrupted(BaseException):
     """Ends the harness's work, since a handler has raised."""
 
 
+class HandlerWaits(BaseException):
+    """Ends work that a handler must not see."""
+
+
 @dataclass
 class _Hold:
     around_handler: _Context
@@ -33,6 +37,7 @@ class _Hold:
     defers: bool = True
     thrown: BaseException | None = None  # Into the program's own code, which may catch it.
     runs: int | None = None  # Of handlers. None if there is no handler.
+    postponed: list[Callable[[], None]] | None = None  # While handlers must wait.
 
 
 _holds: list[_Hold] = []  # At most one, the main thread's.
@@ -49,6 +54,9 @@ class _StandIn:
             self.handler(number, frame)
             return
         hold = _holds[0]
+        if hold.postponed is not None:
+            hold.postponed.append(lambda: self(number, frame))
+            return
         hold.runs = (hold.runs or 0) + 1
         try:
             with hold.around_handler() if hold.defers else nullcontext():
@@ -118,8 +126,30 @@ def _replace_handler(number: int, handler: Any) -> None:
 
 
 def stop_if_interrupted() -> None:
-    if _holds and _holds[0].raised and _is_main_thread():
-        raise Interrupted
+    if _holds and _is_main_thread():
+        if _holds[0].raised:
+            raise Interrupted
+        if _holds[0].postponed:
+            raise HandlerWaits
+
+
+@contextmanager
+def postponing_handlers() -> Iterator[None]:
+    """Marks work during which the program's objects are not as it has left them.
+
+    A signal ends that work with `HandlerWaits`, and then its handler runs.
+    """
+    if not (_holds and _is_main_thread()):
+        yield
+        return
+    hold, waiting = _holds[0], list[Callable[[], None]]()
+    try:
+        hold.postponed = waiting
+        yield
+    finally:
+        hold.postponed = None
+        for each in waiting:
+            each()
 
 
 @contextmanager

@@ -14,7 +14,10 @@ from harness.variants.leading_sizes import EMPTY, SIZES
 from harness.variants.optional import OPTIONAL
 from harness.variants.overlapping import OVERLAP
 from harness.variants.pieces import PIECES
+from harness.variants.scalars import SCALARS
+from harness.variants.values import VALUE_KINDS
 from harness.variants.variant import FOR_AUDIT, FOR_STOCK, CallArgs, Variant, VariantKind
+from harness.variants.vector_sizes import VECTOR_SIZES
 
 __all__ = ["CallArgs", "Variant", "VariantKind", "register"]
 
@@ -23,6 +26,7 @@ VARIANT_KINDS: dict[str, VariantKind] = {
     for kind in (
         *(FLOATS, *LAYOUT_KINDS, CHANNELS_LAST, PIECES, OVERLAP),
         *(SIZES, EMPTY, DIMENSIONS, INNER_SIZES, DTYPES, OPTIONAL, AUTOCAST),
+        *(*VALUE_KINDS, SCALARS, VECTOR_SIZES),  # Those that need no new compile come first.
     )
 }
 

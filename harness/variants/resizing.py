@@ -14,7 +14,7 @@ Reshape = Callable[[torch.Tensor], torch.Tensor]
 MOST_GROUPS = 2
 # One more is just past the edge of a block of any smaller power of two.
 _BLOCKS = (128, 1024)  # Only along a row are blocks as long as the second.
-_MOST_GROWN = 1 << 16  # Elements.
+MOST_GROWN = 1 << 16  # Elements.
 
 
 def resizable(args: CallArgs) -> Tensors:
@@ -86,7 +86,7 @@ def reshaped(
 def block_edges(group: Tensors, size: int, times: Callable[[torch.Tensor], int]) -> Iterator[int]:
     """Yields the sizes just past a block's edge that keep the tensors small."""
     for new in (block + 1 for block in _BLOCKS if block > size):
-        if all(x.numel() * (new / size) ** times(x) <= _MOST_GROWN for x in group.values()):
+        if all(x.numel() * (new / size) ** times(x) <= MOST_GROWN for x in group.values()):
             yield new
 
 

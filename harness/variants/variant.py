@@ -65,6 +65,9 @@ class Variant:
     # False if the arguments may no longer fit together, so that a crash would be our doing.
     is_surely_valid: bool = True
     combines: bool = False  # Whether those of its kind can be made in one call, to save compiles.
+    # Whether it has values or sizes that the function may well not be meant for. Eager's refusal
+    # is then no gap, and its overflows are nobody's fault.
+    is_guess: bool = False
     fallback: Variant | None = None  # To try if eager refuses this one.
     size: int | None = None  # The new one, if it changes a size.
     word: str = ""  # That of its kind.
@@ -104,9 +107,11 @@ class VariantKind:
         return cls(word, make, **options)
 
     def variants(self, args: CallArgs) -> Iterator[Variant]:
-        for each in self.make(args):
-            fallback = each.fallback and replace(each.fallback, word=self.word)
-            yield replace(each, word=self.word, fallback=fallback)
+        return map(self._with_word, self.make(args))
+
+    def _with_word(self, variant: Variant) -> Variant:
+        fallback = variant.fallback and self._with_word(variant.fallback)
+        return replace(variant, word=self.word, fallback=fallback)
 
 
 def combined(variants: Iterable[Variant]) -> list[Variant]:

@@ -24,7 +24,9 @@ _OWN_HOOKS = "Gradients differ, but the program's hooks on saved tensors may hav
 class BackwardCheck:
     def __init__(self, call: RecordedGraphCall, choice: Choice, has_own_hooks: bool) -> None:
         self._call, self._graph, self._has_own_hooks = call, call.graph, has_own_hooks
-        self._choice = replace(choice, args=())  # The call's hooks must not hold its arguments.
+        self._choice = replace(
+            choice, args=(), frame=None
+        )  # The call's hooks must not hold its arguments.
 
     def hooks_for(self, given: Mapping[str, Any]) -> GradientHooks | None:
         """Call it before the program's own call."""

@@ -20,12 +20,14 @@ from harness._torch.ops.compiled_calls import call_under
 from harness.checks.layer_by_layer import judge_replay
 from harness.checks.policies import WATCHED_GRAPH
 from harness.checks.stretches import Stretches
-from harness.compare.comparison import OUTSIDE_VIEW, Comparison
+from harness.compare.comparison import OUTSIDE_VIEW, Comparison, strays
 from harness.compare.leaves import address, as_tensor
 from harness.compare.snapshot import Call
 from harness.compare.tolerance import Tolerance
+from harness.engine.crashes import not_refused
 from harness.model.errors import first_line
-from harness.model.findings import Finding
+from harness.model.findings import NOT_REFUSED, Finding
+from harness.model.raising import UserCodeError
 from harness.model.report import Coverage
 from harness.system.signals import interruptible
 from harness.watching.backward_check import BackwardCheck
@@ -35,6 +37,7 @@ from harness.watching.graph_values import leaves, plain_tensors_in
 from harness.watching.recorded_call import RecordedGraphCall, working
 from harness.watching.refusals import CannotCheckError, HiddenStateError
 from harness.watching.this_thread import this_thread
+from harness.watching.tracing_check import TracingCheck
 
 _LIKE_EAGER = ("eager", "aot_eager")  # Backends that draw eager's random numbers.
 _OTHER_DRAWS = (
@@ -113,12 +116,23 @@ class CheckedCall:
                 found: list[Finding] = []
                 try:
                     call.budget.spend(_bytes_of_new(result, set(addresses.values())))
-                    stretches = self._explore(call, found)
+                    try:
+                        stretches = self._explore(call, found)
+                    except UserCodeError as error:
+                        found += self._refused_by_eager(call, error, result, addresses)
+                        return result
                     if is_grad_on != call.twin.leaves_grad_on:
                         found.append(_other_grad_mode(is_grad_on))
-                    actual, values = call.twin.record(given, addresses, result, of_twin=False)
+                    outputs = call.twin.outputs_of(result)
+                    actual, values = call.twin.record(given, addresses, outputs, of_twin=False)
                     actual = replace(actual, recycled=self._recycled(call, actual, values))
-                    if self._judge(call, stretches, actual, generators, found) and hooks:
+                    agrees = self._judge(call, stretches, actual, generators, found)
+                    if self._is_judged and not has_wrong_values(found):
+                        tracing = TracingCheck(call, self._choice, stretches.judges_draws)
+                        self._graph.report_tracing(
+                            tracing.findings(result, addresses) or [], self._site
+                        )
+                    if agrees and hooks and not self._graph.is_wrong:
                         backward.wait(hooks, values)
                         stack.pop_all()
                 except HiddenStateError as error:
@@ -178,6 +192,23 @@ class CheckedCall:
                 found += call.kernels.lost_effects(is_whole)
         return stretches
 
+    def _refused_by_eager(
+        self,
+        call: RecordedGraphCall,
+        error: UserCodeError,
+        result: Any,
+        addresses: Mapping[str, int],
+    ) -> list[Finding]:
+        """Raises the error again unless it is the program's, and not only the twin's."""
+        is_torchs = call.twin.has_op_raised and not isinstance(error.error, NotImplementedError)
+        found = TracingCheck(call, self._choice, True).findings(result, addresses)
+        if found is None:
+            found = [not_refused(error.error)] if is_torchs else []
+        if not (refusals := [each for each in found if each.code == NOT_REFUSED]):
+            raise error
+        self._count(call, Coverage())
+        return refusals
+
     def _count(self, call: RecordedGraphCall, coverage: Coverage) -> None:
         self._is_judged = True
         self._graph.count_checked(coverage, call.twin.loans.nbytes, self._named)
@@ -208,6 +239,7 @@ class CheckedCall:
         )
         found += [each for each in judged.findings if each not in doubts]
         graph.add_unchecked(judged.unchecked)
+        graph.add_notes(judged.notes)
         is_blind = any(each.code != OUTSIDE_VIEW for each in doubts) or bool(
             is_other and drawn >= eager.outputs and not stretches.replayed.trace.meetings
         )
@@ -225,6 +257,8 @@ class CheckedCall:
         if not self._is_judged and all(served):
             self._count(call, Coverage())
         call.check_order(stretches)
+        if twin.graph.round_trip and strays(eager, compiled):
+            graph.explain_casts(twin)
         return not (is_other or is_blind or graph.is_wrong)
 
     def _recycled(

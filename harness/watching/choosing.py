@@ -8,8 +8,10 @@ import traceback
 import types
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
-from harness._torch.call_context import layout_key
+from harness._torch.call_context import GradAndAutocastState, layout_key
+from harness._torch.compiler.frame_calls import parameters_of
 from harness._torch.compiler.guards import as_at_entry, is_on_tensors
 from harness._torch.compiler.retracing import CannotTraceError, Retracer
 from harness._torch.compiler.traced_graph import Frame, TracedGraph
@@ -18,6 +20,22 @@ from harness.model.watch_options import WatchOptions
 from harness.system.origins import Origin, origin_of_file
 from harness.watching.graph import GUARDS, CallSite, WatchedGraph
 
+_FIRST_LATER_CALL = 8
+
+
+@dataclass(frozen=True)
+class FrameCall:
+    """The call of the Python function whose graph is being called."""
+
+    code: types.CodeType
+    scope: dict[str, Any]  # Its globals.
+    bytecode: types.CodeType  # What Dynamo has made of it.
+    bytecodes_scope: dict[str, Any]
+    variables: dict[str, object]  # Its arguments and free variables.
+    args: Sequence[object]  # What the bytecode has passed to its graph.
+    trace_again: Callable[[], TracedGraph]
+    is_as_guarded: Callable[[], bool]  # Whether the guards that let the call in still hold.
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -25,19 +43,25 @@ class Choice:
     traced: TracedGraph
     args: Sequence[object]  # Those of `traced`.
     take_back: Callable[[], None]  # Has a later call chosen in the place of this one.
+    frame: FrameCall | None = None  # A graph that is compiled by itself has none.
 
 
 class _Sample:
-    """The first calls of one kind, and later ones with new layouts."""
+    """The first calls of one kind, later ones with new layouts, and ever rarer ones besides."""
 
     def __init__(self, options: WatchOptions) -> None:
         self._options, self._layouts = options, set[int]()
-        self._first = self._later = 0
+        self._first = self._later = self._seen = 0
+        self._due = _FIRST_LATER_CALL
 
     def take(self, args: Sequence[object]) -> Callable[[], None] | None:
         """If the call is chosen, returns what takes that back."""
         calls, layouts = self._options.calls, self._options.layouts
         if calls is None:
+            return lambda: None
+        self._seen += 1
+        if self._options.has_intervals and self._seen >= self._due:  # A graph may go stale.
+            self._due *= 2
             return lambda: None
         is_first = self._first < calls
         if not is_first and layouts is not None and self._later >= layouts:
@@ -75,7 +99,29 @@ class Chooser:
         if self.graph.is_wrong and not self._frame.guards:
             return None
         with as_at_entry(caller):
-            return self._choose(args, caller, index)
+            choice = self._choose(args, caller, index)
+        if not (choice and (frame := self._own_frame(caller))):
+            return choice
+        return replace(choice, frame=self._frame_call(frame, args, choice.site))
+
+    def _frame_call(
+        self, frame: types.FrameType, args: Sequence[object], site: CallSite
+    ) -> FrameCall:
+        assert self._scope
+        code, guards, state = self._frame.code, self._frame.guards, GradAndAutocastState.here()
+        names, known = (*parameters_of(code), *code.co_freevars), frame.f_locals
+        variables = {name: known[name] for name in names if name in known}
+
+        def trace_again() -> TracedGraph:
+            with state.entered():
+                return self._retracer_now().trace_as_it_is(variables).graph
+
+        def refusal() -> str:
+            with state.entered():
+                return guards.refusal(variables) if guards and not site.guard else ""
+
+        scopes = self._scope(), frame.f_code, frame.f_globals
+        return FrameCall(code, *scopes, variables, args, trace_again, lambda: not refusal())
 
     def _choose(self, args: Sequence[object], caller: types.FrameType, index: int) -> Choice | None:
         if not self._traced:
@@ -129,9 +175,6 @@ class Chooser:
         if kind in graph.refusals:
             return None
         site = CallSite(index, _called_at(frame), refusal, kind)
-        if not is_on_tensors(refusal):  # Equal values in one call would say nothing of the next.
-            graph.refuse(site, "")
-            return None
         try:
             return self._traced_again(args, frame, site)
         except CannotTraceError as error:
@@ -168,7 +211,9 @@ class Chooser:
         if not (found := retracer.find(variables)):
             with self.graph.state.busy(f"tracing {self.graph.record.case} again"):
                 found = retracer.find(variables) or retracer.trace(variables, frame.f_code)
-        if not (take_back := self._take(found, args)):
+        # Past a guard on a Python value, equal results in one call say nothing of the next.
+        is_sampled = not site.guard or is_on_tensors(site.guard)
+        if not (take_back := self._take(found, args) if is_sampled else (lambda: None)):
             return None
         own = [*retracer.arguments(found, variables), *found.graph.constants]
         return Choice(replace(site, trace=found), found.graph, own, take_back)

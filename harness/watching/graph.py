@@ -22,6 +22,7 @@ from harness.results.baseline import entry_of
 from harness.results.graph_record import GraphRecord
 from harness.watching.process_state import ProcessState, WatchOnce
 from harness.watching.replay import GraphReplay, Replayed
+from harness.watching.traced_path import TracedPath
 from harness.watching.twin import Twin
 
 GUARDS = "guards"  # The code of a finding, and its stage.
@@ -30,6 +31,15 @@ _MOST_UNCHECKED = 20
 _MOST_SHAPES, _ARGUMENTS_WITH_SHAPES = 6, 4
 _SAVE_EVERY = 5  # Seconds, for a process that is killed.
 _HELD = "The graph was traced for a call in which that held."
+_DROPPED = "The program drops a guard that would have refused this call: {}"
+_TRACING = paragraph(
+    "It first goes wrong in Dynamo",
+    [
+        "The compiled code does what Dynamo's graph does. The Python function does not.",
+        "Write a case with these calls for a reproducer, or put the lines at fault under "
+        "torch.compiler.disable.",
+    ],
+)
 _KEEP_GUARD = "Keep this guard, or compile for this kind of call too."
 
 
@@ -51,6 +61,9 @@ class WatchedGraph:
         self.returned: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # When checked.
         self.refusals: set[str] = set()  # The kinds of dropped guards that have been reported.
         self.judged_traces: set[Hashable] = set()
+        self.paths: dict[Hashable, TracedPath] = {}  # By trace.
+        self.first_state: dict[str, str] | None = None  # Its function's, in words.
+        self._has_tried_casts = False
         self._first: FrozenArgs | None = None
         self._second_compile: Replayed | None = None
         self._reported: set[Hashable] = set()
@@ -106,7 +119,9 @@ class WatchedGraph:
         self.record.accepted = sorted({*self.record.accepted, *accepted})
         return [each for each, entry in zip(found, entries, strict=True) if entry not in accepted]
 
-    def report(self, found: Sequence[Finding], site: CallSite, twin: Twin | None = None) -> None:
+    def report(
+        self, found: Sequence[Finding], site: CallSite, twin: Twin | None = None, stage: str = ""
+    ) -> None:
         """Saves the findings at once, since the program may not live long. Then explains them."""
         found = [each for each in self._unaccepted(found) if each.identity not in self._reported]
         self._reported.update(each.identity for each in found)
@@ -114,16 +129,13 @@ class WatchedGraph:
             return
         is_guarded = bool(site.guard and twin)
         if is_guarded:
-            lines = [
-                f"The program drops a guard that would have refused this call: {site.guard}",
-                _HELD,
-            ]
+            lines = [_DROPPED.format(site.guard), _HELD]
             found[0] = replace(found[0], details=[*found[0].details, *lines], remedy=_KEEP_GUARD)
         plain = failures_by_kind([replace(each, call=site.index) for each in found], Mode(WATCH))
         module = module_of(found)
-        blame = Blame(GUARDS if is_guarded else UNKNOWN, module=module)
+        blame = Blame(GUARDS if is_guarded else stage or UNKNOWN, module=module)
         first = [self._introduced(each, site) for each in plain]
-        first = [replace(x, blame=blame if is_guarded or module else None) for x in first]
+        first = [replace(x, blame=blame if is_guarded or module or stage else None) for x in first]
         self.record.failures += first
         self.is_wrong |= has_wrong_values(found)
         self.save()
@@ -148,6 +160,33 @@ class WatchedGraph:
         *others, last = (replace(x, blame=blamed) for x in first)
         self.withdraw(first)
         self.record.failures += [*others, last.followed_by(text)]
+
+    def report_tracing(self, found: Sequence[Finding], site: CallSite) -> None:
+        """Reports what differs from the Python function, though not from Dynamo's graph."""
+        if not (found := self._unaccepted(found)):
+            return
+        stage, lines = "dynamo", [_TRACING]
+        if site.guard:
+            stage, lines = GUARDS, [_DROPPED.format(site.guard), _HELD, f"remedy: {_KEEP_GUARD}"]
+        plain = failures_by_kind([replace(each, call=site.index) for each in found], Mode(WATCH))
+        blame = Blame(stage, module=module_of(found))
+        *others, last = (replace(self._introduced(each, site), blame=blame) for each in plain)
+        self.record.failures += [*others, last.followed_by(*lines)]
+        self.is_wrong |= has_wrong_values(found)
+        self.save()
+
+    def leave_out_tracing(self, why: str) -> None:
+        if why not in (listed := self.record.why_not_traced) and len(listed) < _MOST_UNCHECKED:
+            listed.append(why)
+
+    def add_notes(self, notes: Iterable[str]) -> None:
+        self.record.notes = list(dict.fromkeys([*self.record.notes, *notes]))[:_MOST_UNCHECKED]
+
+    def explain_casts(self, twin: Twin) -> None:
+        """Notes, once, if a case of the graph shows that Inductor has dropped a cast."""
+        if self.state.options.blame and not self._has_tried_casts:
+            self._has_tried_casts = True
+            self.add_notes(self._run_again(twin, [twin.arguments], ()).dropped_casts)
 
     def withdraw(self, failures: Sequence[Failure]) -> None:
         with self.state.counting:
@@ -191,6 +230,8 @@ class WatchedGraph:
             return Replayed(problem=f"it needs {need:,} MiB, and the budget is {options.memory:,}")
         if twin.graph.backend is None:
             return Replayed(problem="its code was loaded, and how that was compiled is not known")
+        if twin.tangents:
+            return Replayed(problem="its arguments have tangents, which a file does not keep")
         if twin.graph.has_collectives:
             return Replayed(problem="it has collectives, which need the other ranks")
         replay = GraphReplay.of(twin.graph, twin.call_state, options.blame)

@@ -11,17 +11,18 @@ from typing import Any
 
 import torch
 
-from harness._torch.compiler import precompiled
+from harness._torch.compiler import packages, precompiled
 from harness._torch.compiler.precompiled import Installed
 from harness._torch.compiler.traced_graph import Frame, TracedGraph, as_given
 from harness._torch.isolation import assigned_settings
 from harness._torch.ops.dispatching import is_compiling, is_in_backward
+from harness.model.findings import NOT_REFUSED, Finding
 from harness.watching.choosing import Chooser, users_place
-from harness.watching.graph import WatchedGraph
+from harness.watching.graph import CallSite, WatchedGraph
 from harness.watching.this_thread import this_thread
 from harness.watching.watcher import Compiled, Watcher
 
-_PACKAGE = "It does not hold its graph. A case checks one in the mode `aoti`."
+_PACKAGE = "It does not hold its graph, so no value was compared. A case has the mode `aoti`."
 _CUDA_GRAPH = "A replay runs no Python, so only the calls that were made without one are checked."
 _FROM_AOT = "It is held against the graph that Inductor was given, so AOTAutograd is not checked."
 
@@ -29,6 +30,8 @@ _FROM_AOT = "It is held against the graph that Inductor was given, so AOTAutogra
 class OtherCompiles:
     def __init__(self, watcher: Watcher) -> None:
         self._watcher, self._state = watcher, watcher.state
+        self._size_limits: weakref.WeakKeyDictionary[WatchedGraph, list[packages.SizeLimit]]
+        self._size_limits = weakref.WeakKeyDictionary()
         # These two are by the id of torch's object.
         self._packages: dict[int, WatchedGraph] = {}
         self._of_inductor: dict[int, Compiled] = {}
@@ -155,11 +158,28 @@ class OtherCompiles:
                 graph.leave_out("unseen", _PACKAGE)
                 self._watcher.note_use(graph)
 
+    def aoti_file(self, load: Any, file: str, model: str, *args: Any, **kwargs: Any) -> Any:
+        package = load(file, model, *args, **kwargs)
+        with self._state.guarded():
+            if graph := self._packages.get(id(package)):
+                if (limits := packages.size_limits(file, model)) is None:
+                    graph.leave_out("unseen", "It has no source, so its sizes were not checked.")
+                self._size_limits[graph] = limits or []
+        return package
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def aoti_call(self, call: Any, package: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if graph := self._packages.get(id(package)):
-            self._count(graph)
-        return call(package, *args, **kwargs)
+        if not (graph := self._packages.get(id(package))) or self._watcher.is_idle:
+            return call(package, *args, **kwargs)
+        self._count(graph)
+        result = call(package, *args, **kwargs)
+        with self._state.guarded():
+            limits = () if graph.is_wrong else self._size_limits.get(graph, ())
+            if limits and (first := next(packages.exceeded(limits, package, args, kwargs), None)):
+                place = users_place(inspect.currentframe())
+                site = CallSite(graph.record.calls - 1, f", made at {place}" if place else "")
+                graph.report([_other_size(*first)], site, stage="aoti")
+        return result
 
     def cuda_capture(self, begin: Any, *args: Any, **kwargs: Any) -> Any:
         this_thread.captures += 1
@@ -178,3 +198,14 @@ class OtherCompiles:
 def _frame(name: str) -> Frame:
     """Stands for Dynamo's, of a graph that has no function."""
     return Frame(compile("", "", "exec").replace(co_name=name), None, assigned_settings())
+
+
+def _other_size(limit: packages.SizeLimit, shape: list[int]) -> Finding:
+    size = f"{'' if limit.is_exact else 'at most '}{limit.size}"
+    details = [
+        f"tensor {limit.argument + 1} has shape {shape}",
+        f"Its dimension {limit.dimension} was exported with a size of {size}.",
+    ]
+    headline = "The package returns a result for a size for which it was not exported"
+    remedy = "Export that size as dynamic, or set AOTI_RUNTIME_CHECK_INPUTS=1 to get an error."
+    return Finding("output", NOT_REFUSED, headline, details, remedy)

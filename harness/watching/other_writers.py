@@ -21,6 +21,9 @@ class OtherWriters:
     def _read(self, uses: Sequence[Use]) -> dict[int, object]:
         return self._loans.versions(uses) if self._threads.exist else {}
 
+    def have_run(self) -> bool:
+        return self._threads.have_run()
+
     def after_call(self) -> None:
         self._versions |= self._read([Use.KERNEL_WRITES])
 

@@ -85,11 +85,13 @@ class RecordedGraphCall:
         self.shows_all = self.recording.is_on  # Whether each kernel that ran has been seen.
         self.twin = Twin(traced, named, call_state, loans, self.kernels, state)
 
-    def explore(self, run: Any) -> Stretches:
+    def explore(self, run: Any, is_python: bool = False) -> Stretches:
         if self.budget.refusal:
             raise CannotCheckError("memory", self.budget.refusal)
         kernels = self.graph.state.kernels
-        stretches = Stretches(self.twin.subject(run), [], self.recording, runs_kernels=False)
+        stretches = Stretches(
+            self.twin.subject(run, is_python), [], self.recording, runs_kernels=False
+        )
         stretches.may_run = lambda call: (
             not (call.checkpoint.shared_writes or call.checkpoint.is_collective)
             and kernels.may_run_elsewhere(call.op)

@@ -14,3 +14,11 @@ class HiddenStateError(CannotCheckError):
 
     def __init__(self, op: str) -> None:
         super().__init__("state", op)
+
+
+class ForeignWriteError(CannotCheckError):
+    """A twin was stopped before a write to the program's own memory."""
+
+    def __init__(self, address: int) -> None:
+        super().__init__("unsafe", "it writes to a tensor that is none of its arguments")
+        self.address = address

@@ -33,6 +33,7 @@ from harness.api.options import parse_options
 from harness.capture.frozen_args import CannotFreezeError, FrozenArgs
 from harness.checks.verdict import CellResult
 from harness.diagnose.blame import UNKNOWN
+from harness.diagnose.casts import EMULATE
 from harness.diagnose.explaining import explain
 from harness.engine.cell import Cell
 from harness.engine.generated_code import run_source
@@ -93,6 +94,7 @@ class Replayed:
     problem: str = ""  # Why it says nothing. It follows "since".
     explanation: str = ""
     blame: Blame | None = None
+    dropped_casts: Sequence[str] = ()  # A note, if there is no failure.
 
 
 @dataclass(frozen=True)
@@ -199,6 +201,7 @@ class GraphReplay:
                 if (wrong := [x for each in records for x in each.findings]) or _are_whole(records):
                     return Outcome(value=Replayed(failures_by_kind(wrong, Mode(WATCH))))
         assign_settings(self.settings)
+        ORIGINAL_PLACES.update(self.places)
         try:
             replayed = self._judge(files, files[0].parent, found, is_traced=True)
             if replayed.problem:
@@ -240,7 +243,7 @@ class GraphReplay:
             if wrong := [each for each in result.failures if each.findings[0].is_miscompile]:
                 return _explained(wrong)
         if not found:
-            return Replayed()
+            return Replayed(dropped_casts=[each for each in result.notes if EMULATE in each])
         suspect = _UNKNOWN
         if self.is_from_cache and RESTART.suspect:
             suspect = replace(RESTART.suspect, details=[_FRESH, _CACHE])

@@ -33,6 +33,7 @@ _OTHERS = {
     Patch.STANDALONE: "standalone",
     Patch.INDUCTOR_CALL: "inductor_call",
     Patch.AOTI_LOAD: "aoti_load",
+    Patch.AOTI_FILE: "aoti_file",
     Patch.AOTI_CALL: "aoti_call",
     Patch.CUDA_CAPTURE: "cuda_capture",
     Patch.CUDA_GRAPH: "cuda_replay",

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import torch
 
+from harness._torch.autograd import tangents_of, with_tangent
 from harness._torch.call_context import GradAndAutocastState
 from harness._torch.compiler.traced_graph import TracedGraph
 from harness._torch.generators import PrivateGenerators, SavedGenerators
@@ -19,7 +20,7 @@ from harness.capture.frozen_args import CannotFreezeError, FrozenArgs, freeze
 from harness.capture.state import State
 from harness.checkpoints.replaying import Replayer, run_as_it_is
 from harness.compare.leaves import address
-from harness.compare.snapshot import GRADIENT, Call, Snapshot
+from harness.compare.snapshot import GRADIENT, TANGENT, Call, Snapshot
 from harness.engine.call_recorder import flags_of
 from harness.model.raising import users_code
 from harness.subjects.eager_graph import EagerGraph
@@ -51,25 +52,40 @@ class Twin:
     ) -> None:
         self.graph, self.call_state, self.loans = graph, call_state, loans
         self.arguments = _frozen(named, loans)
+        self.tangents = {name: each.clone() for name, each in tangents_of(named).items()}
         self.leaves_grad_on = call_state.grad
+        self._calls: TwinCalls | None = None
         self._kernel_calls, self._process, self._state = kernel_calls, process, State()
         self.start = SavedGenerators.now()
         self.generators = PrivateGenerators(self.start)  # As the last run has left them.
 
-    def subject(self, run: _Run) -> EagerGraph:
+    @property
+    def has_op_raised(self) -> bool:
+        """Whether one of torch's own ops has raised in the last run."""
+        return bool(self._calls and self._calls.raised and not self._calls.raised.is_kernel)
+
+    @property
+    def has_kernel_raised(self) -> bool:
+        return bool(self._calls and self._calls.raised and self._calls.raised.is_kernel)
+
+    def new_arguments(self) -> dict[str, object]:
+        named, _ = self.arguments.twins()
+        return named | {name: with_tangent(named[name], x) for name, x in self.tangents.items()}
+
+    def subject(self, run: _Run, is_python: bool = False) -> EagerGraph:
         def again(mode: EveryOp | Replayer) -> Call:
             self.generators = PrivateGenerators(self.start)
             with self.loans.taking_back_writes(), self.generators.in_use(), storages_kept():
                 return run(mode)
 
-        return EagerGraph(self.graph.for_twin, again, again, self._state)
+        return EagerGraph(None if is_python else self.graph.for_twin, again, again, self._state)
 
-    def _under(
-        self, mode: EveryOp | Replayer, own: Mapping[str, object]
+    def under(
+        self, mode: EveryOp | Replayer, own: Mapping[str, object], writes_only_own: bool = False
     ) -> AbstractContextManager[object]:
         inner = mode if isinstance(mode, Replayer) else mode.around or run_as_it_is
         process, kernel_calls = self._process, self._kernel_calls
-        calls = TwinCalls(
+        calls = self._calls = TwinCalls(
             inner, self.loans, self.generators, process.kernels, kernel_calls, process.tick
         )
         if isinstance(inner, Replayer):
@@ -79,7 +95,7 @@ class Twin:
         tensors, kernel_calls.eager = plain_tensors_in(own), []
         addresses = set(map(address, tensors))
         calls.see_kernel = lambda call: kernel_calls.see_eager(call, addresses)
-        if self.graph.runs_users_code:
+        if writes_only_own or self.graph.runs_users_code:
             calls.write_only_to(tensors)
         exploring = EveryOp(calls, self._fill)
         exploring.see_launch = mode.see_launch
@@ -90,16 +106,17 @@ class Twin:
         fill_with_zeros(tensor)
 
     def forward(self, mode: EveryOp | Replayer) -> Call:
-        named, _ = self.arguments.twins()
+        named = self.new_arguments()
         given = dict(leaves(named))
         addresses = {path: address(each) for path, each in given.items()}
-        with self.call_state.entered(), self._under(mode, named), users_code():
+        with self.call_state.entered(), self.under(mode, named), users_code():
             result = self.graph.for_twin(*named.values())
             self.leaves_grad_on = torch.is_grad_enabled()
+        outputs = self.outputs_of(result)
         if not isinstance(mode, Replayer):
-            return self.record(given, addresses, result, of_twin=True)[0]
+            return self.record(given, addresses, outputs, of_twin=True)[0]
         self.loans.note_writes()
-        call, values = self.record(given, addresses, result, of_twin=True)
+        call, values = self.record(given, addresses, outputs, of_twin=True)
         return replace(call, **mode.notes(values))
 
     def with_start(self, call: Call) -> Call:
@@ -112,15 +129,18 @@ class Twin:
             call, before=Snapshot(memory.leaves | views, memory.storages + start.storages)
         )
 
+    def outputs_of(self, result: object) -> dict[str, object]:
+        outputs = dict(leaves(self.graph.named_results(result)))
+        return outputs | {path + TANGENT: each for path, each in tangents_of(outputs).items()}
+
     def record(
         self,
         given: Mapping[str, object],
         addresses: Mapping[str, int],
-        result: object,
+        outputs: Mapping[str, object],
         of_twin: bool,
     ) -> tuple[Call, dict[str, object]]:
         """Returns what either side has left. `addresses` are the arguments' before the call."""
-        outputs = dict(leaves(self.graph.named_results(result)))
         values = {**given, **self.loans.written(of_twin), **outputs}
         in_place = {path for path, at in addresses.items() if at and address(given[path]) == at}
         after = Snapshot.of(values.items(), self.loans.addresses)
@@ -134,7 +154,7 @@ class Twin:
         named, tracked = self.arguments.twins()
         given = dict(leaves(named))
         cotangents = {path: each.clone() for path, each in seen.cotangents.items()}
-        with self._under(mode, {**named, **{f" {p}": each for p, each in cotangents.items()}}):
+        with self.under(mode, {**named, **{f" {p}": each for p, each in cotangents.items()}}):
             with self.call_state.entered(), users_code():
                 result = self.graph.for_twin(*named.values())
             values = {**given, **dict(leaves(self.graph.named_results(result)))}

@@ -10,7 +10,7 @@ import torch
 
 from harness._torch.distributed import functional
 from harness._torch.generators import PrivateGenerators
-from harness._torch.ops.dispatching import Dispatched, tensors_in
+from harness._torch.ops.dispatching import Dispatched, OpFacts, tensors_in
 from harness._torch.ops.interception import Args, Kwargs
 from harness._torch.ops.library import coordinates, has_registered_effect, is_custom
 from harness.checkpoints.replaying import Around
@@ -18,7 +18,7 @@ from harness.graphs.canonical import display_op_name
 from harness.watching.kernel_calls import KernelCalls, is_idle
 from harness.watching.kernels import LARGEST_CALL, Kernels
 from harness.watching.lending import Loans
-from harness.watching.refusals import CannotCheckError, HiddenStateError
+from harness.watching.refusals import CannotCheckError, ForeignWriteError, HiddenStateError
 
 
 class TwinCalls:
@@ -38,12 +38,20 @@ class TwinCalls:
         self.see_kernel: Callable[[Dispatched], None] = lambda call: None
         self._own: weakref.WeakSet[torch.UntypedStorage] | None = None
         self._depth = 0
+        self.raised: OpFacts | None = None  # Of the outermost op that has.
 
     def write_only_to(self, own: Iterable[torch.Tensor]) -> None:
         """Stops a function that is allowed in the graph from writing to the program's tensors."""
         self._own = weakref.WeakSet(each.untyped_storage() for each in own)
 
     def __call__(self, call: Dispatched) -> Any:
+        try:
+            return self._make(call)
+        except Exception:
+            self.raised = call.facts
+            raise
+
+    def _make(self, call: Dispatched) -> Any:
         self._tick()
         if functional.is_wait(call) and not functional.is_only_rank():  # Nothing has been issued.
             return call.args[0]
@@ -58,11 +66,9 @@ class TwinCalls:
             call = replace(call, run=functools.partial(self._draw, call))
         if self._own is None:
             return self._inner(self._loans.guard(call))
-        if (
-            any(each.untyped_storage() not in self._own for each in call.written)
-            and not self._depth
-        ):
-            raise CannotCheckError("unsafe", "it writes to a tensor that is none of its arguments")
+        for each in () if self._depth else call.written:
+            if each.untyped_storage() not in self._own:
+                raise ForeignWriteError(each.untyped_storage().data_ptr())
         result = self._inner(self._loans.guard(call))
         if not call.facts.is_view or call.facts.name == "lift_fresh":
             self._own.update(each.untyped_storage() for each in tensors_in(result))

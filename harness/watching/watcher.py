@@ -151,6 +151,8 @@ class Watcher:
             assert frame and frame.f_back
             caller = frame.f_back  # Dynamo's.
             del frame  # Or it would keep itself, and so the arguments, alive.
+            if answer := this_thread.answer:
+                return answer(args)
             if self.is_idle or (is_a_piece and this_thread.depth):
                 return compiled(*args)
             this_thread.depth += 1
@@ -180,7 +182,7 @@ class Watcher:
             if graph.record.calls and graph.record.key not in self.state.used:
                 # A fork has inherited it, and counts for itself.
                 counts: dict[str, Any] = {"calls": 0, "checked": 0, "backward_passes": 0}
-                counts |= {"coverage": Coverage(), "open_checks": 0}
+                counts |= {"coverage": Coverage(), "open_checks": 0, "traced_calls": 0}
                 graph.record = replace(graph.record, key=uuid.uuid4().hex, failures=[], **counts)
             self.state.used[graph.record.key] = graph.record
             graph.save()

@@ -14,7 +14,6 @@ import types
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from inspect import CO_VARARGS, CO_VARKEYWORDS
 from typing import Any
 
 import torch
@@ -23,6 +22,8 @@ from torch._dynamo.hooks import Hooks
 from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import _disable_current_modes
 
+from harness._torch.compiler.frame_calls import call_with, parameters_of
+from harness._torch.compiler.traced_code import draws_from_python
 from harness._torch.compiler.traced_graph import Backend, Frame, TracedGraph
 from harness._torch.patches import Patch
 from harness.model.raising import UserCodeError, users_code
@@ -72,6 +73,15 @@ class Retracer:
 
     def trace(self, variables: _Variables, running: types.CodeType) -> Retraced:
         """`running` is the bytecode that has made the call."""
+        found = self.trace_as_it_is(variables)
+        if _after_graph(found.bytecode) != _after_graph(running):
+            why = "traced for this call, the function returns or changes other Python values"
+            raise CannotTraceError(why)
+        self._traces.append(found)
+        return found
+
+    def trace_as_it_is(self, variables: _Variables) -> Retraced:
+        """Returns a trace whose graph need not have the results of the running one."""
         if self._attempts == MOST_TRACES:
             raise CannotTraceError(f"the function has been traced {MOST_TRACES} times")
         self._attempts, start = self._attempts + 1, random.getstate()
@@ -80,13 +90,9 @@ class Retracer:
                 found = self._trace(self._own(variables), is_whole=True)
             except CannotTraceError:
                 found = self._trace(self._own(variables), is_whole=False)
-        if any("gen_rand_values" in each for each in found.bytecode.co_names):
+        if draws_from_python(found.bytecode):
             random.setstate(start)  # Dynamo has drawn examples.
             raise CannotTraceError("the function draws from Python's generator")
-        if _after_graph(found.bytecode) != _after_graph(running):
-            why = "traced for this call, the function returns or changes other Python values"
-            raise CannotTraceError(why)
-        self._traces.append(found)
         return found
 
     def _trace(self, variables: dict[str, object], is_whole: bool) -> Retraced:
@@ -121,25 +127,19 @@ class Retracer:
 
     def arguments(self, traced: Retraced, variables: _Variables) -> Sequence[object]:
         """Returns what the new graph gets in this call. Up to there, the bytecode only reads."""
-        code, own = self._code, self._own(variables)
-        names = iter(code.co_varnames)
-        args = [own[next(names)] for _ in range(code.co_argcount)]
-        kwargs = {name: own[name] for name in itertools.islice(names, code.co_kwonlyargcount)}
-        more: Any = own[next(names)] if code.co_flags & CO_VARARGS else ()
-        by_name: Any = own[next(names)] if code.co_flags & CO_VARKEYWORDS else {}
-        function = types.FunctionType(traced.bytecode, self._scope, closure=self._closure(own))
+        own = self._own(variables)
         try:
-            function(*args, *more, **kwargs, **by_name)
+            call_with(
+                types.FunctionType(traced.bytecode, self._scope, closure=self._closure(own)), own
+            )
         except _Reached as reached:
             return reached.args
         raise AssertionError("Dynamo's bytecode has not called its graph")
 
     def _own(self, variables: _Variables) -> dict[str, object]:
         """Returns the arguments and free variables. Bytecode may have deleted an unused one."""
-        code = self._code
-        rest = sum(bool(code.co_flags & each) for each in (CO_VARARGS, CO_VARKEYWORDS))
-        names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + rest]
-        return {name: variables.get(name) for name in (*names, *code.co_freevars)}
+        names = *parameters_of(self._code), *self._code.co_freevars
+        return {name: variables.get(name) for name in names}
 
     def _closure(self, variables: _Variables) -> tuple[types.CellType, ...]:
         return tuple(types.CellType(variables[name]) for name in self._code.co_freevars)

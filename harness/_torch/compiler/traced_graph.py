@@ -17,8 +17,9 @@ from torch.utils.checkpoint import checkpoint
 
 from harness._torch.compiler.guards import AllGuards
 from harness._torch.compiler.input_uses import Use, input_uses
-from harness._torch.compiler.node_notes import notes_on, places_in_model
+from harness._torch.compiler.node_notes import notes_on, place_of, places_in_model
 from harness._torch.compiler.settings import CONFIGS
+from harness._torch.compiler.traced_code import TracedCode
 from harness._torch.generators import private_generators
 from harness._torch.ops.library import Op, coordinates, is_custom, is_opaque, overloads_of
 from harness._torch.ops.places import PLACE
@@ -27,6 +28,7 @@ from harness.graphs.placeholders import source_path
 from harness.system.origins import origin_of_module
 
 Backend = str | Callable[..., Any]
+_CASTS = ("to", "type", "type_as", "half", "bfloat16", "float", "double")
 
 
 @dataclass
@@ -52,6 +54,8 @@ class TracedGraph:
     backend: Backend | None  # It is not known of code that was loaded.
     options: Mapping[str, object]  # Inductor's.
     ops: int
+    python: TracedCode | None  # None if Dynamo has not made it.
+    round_trip: Place | None  # The first cast to a narrow float that is cast back at once.
     is_from_cache: bool = False
 
     @classmethod
@@ -85,6 +89,8 @@ class TracedGraph:
             backend,
             options,
             len(list(_calls(given))),
+            output_graph and TracedCode.of(output_graph),
+            next(map(place_of, filter(_is_round_trip, _calls(given))), None),
         )
 
     def compiled_by(self, backend: Backend, options: Mapping[str, object]) -> TracedGraph:
@@ -105,6 +111,12 @@ class TracedGraph:
     def runs_users_code(self) -> bool:
         """Whether it calls a kernel, or a function that is allowed in the graph."""
         return any(map(_is_users, _calls(self.module)))
+
+    @functools.cached_property
+    def uses_numpy(self) -> bool:
+        return any(
+            type(each.target).__name__.lower().startswith("numpy") for each in _calls(self.module)
+        )
 
     @property
     def custom_ops(self) -> list[Op]:
@@ -128,6 +140,19 @@ def _attribute(module: GraphModule, path: str) -> object:
 def _calls(module: GraphModule) -> Iterator[Node]:
     graphs = (each.graph for each in module.modules() if isinstance(each, GraphModule))
     return (node for graph in graphs for node in graph.nodes if node.op.startswith("call"))
+
+
+def _is_round_trip(node: Node) -> bool:
+    def width(of: object) -> int:
+        value = of.meta.get("example_value") if isinstance(of, Node) else None
+        is_float = isinstance(value, torch.Tensor) and value.is_floating_point()
+        return value.element_size() if value is not None and is_float else 0
+
+    def is_cast(of: Node) -> bool:
+        return of.op == "call_method" and of.target in _CASTS
+
+    is_narrowing = is_cast(node) and width(node) == 2 < width(node.args[0])
+    return is_narrowing and any(is_cast(each) and width(each) > 2 for each in node.users)
 
 
 def _distinct(names: Iterator[str]) -> list[str]:

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch.fx import GraphModule
 
+from harness._torch.compiler.node_notes import ORIGINAL_PLACES
 from harness.graphs.notes import Place
 from harness.system.origins import Origin, origin_of_file
 
@@ -76,6 +77,11 @@ class Places:
                 for path, module in modules:
                     self._paths.setdefault(id(module), path)
                     self._modules.append(module)
+
+
+def as_written(place: Place) -> Place:
+    """Returns the user's own line, if the place is in the source of a watched graph."""
+    return ORIGINAL_PLACES.get(place.code, place)
 
 
 def _holds_all(held: list[list[tuple[str, torch.nn.Module]]]) -> bool:

@@ -19,7 +19,7 @@ from harness.capture.backward import cotangent_seed
 from harness.capture.captured import captured_variables, owner_of
 from harness.checks.side_effects import EFFECT, GENERATOR
 from harness.checks.stretch_findings import STRETCH
-from harness.compare.comparison import FLAG, OUTSIDE_VIEW
+from harness.compare.comparison import FLAG, ORDER, OUTSIDE_VIEW
 from harness.compare.elements import BIAS
 from harness.compare.snapshot import GRADIENT, Call, Snapshot
 from harness.compare.values import has_arithmetic
@@ -27,9 +27,9 @@ from harness.diagnose.reproducer.python_syntax import UnportableError
 from harness.diagnose.reproducer.script_calls import ScriptCalls, starting_ranks, write_calls
 from harness.diagnose.reproducer.source import Source
 from harness.engine.cell import Cell
-from harness.engine.play import Observation
+from harness.engine.play import Observation, PlayError
 from harness.engine.scenario import Scenario
-from harness.model.findings import Finding
+from harness.model.findings import NOT_REFUSED, Finding
 from harness.runners.eager import EAGER_RUNNER
 
 # The script prints the first once eager has run, twice, with one result.
@@ -39,7 +39,7 @@ _OWN_NAMES = (
     *("run", "wrap", "function", "module", "args", "kwargs", "output", "earlier", "found"),
     *("expected", "actual", "same", "compiled", "memory", "start", "STARTS", "one", "other"),
     *("roots", "cotangents", "cotangent", "sequence", "exported", "gradients"),
-    *("RANK", "ranks", "store"),
+    *("RANK", "ranks", "store", "CONTENTS", "held", "outcome"),
 )
 # Less folders, logs and the number of compile workers, which change no result.
 _OF_TORCH = re.compile(
@@ -62,6 +62,24 @@ def cotangent(root, seed):
     dtype = torch.cfloat if root.is_complex() else torch.float32
     noise = torch.rand(root.shape, generator=generator, dtype=dtype, device='cpu')
     return torch.empty_like(root).copy_(noise + 0.5)"""
+_REFILL = (
+    "for held, start in CONTENTS:",
+    "    held.clear()",
+    "    (held.extend if isinstance(held, list) else held.update)(start)",
+)
+_REFUSAL = """\
+def outcome(wrap):
+    try:
+        return run(wrap)
+    except Exception as error:
+        return repr(error)
+
+expected = outcome({as_it_is})
+assert expected != 'no error'
+print({eager!r}, expected, flush=True)
+actual = outcome({compile_it})
+print({compiled!r}, actual)
+assert actual != 'no error'"""
 _OF_ANY_TENSOR = "def cotangent(root, seed):\n    return root.detach().sin() + 2"  # A DTensor too.
 
 
@@ -78,9 +96,14 @@ class Script:
     def _scenario(self) -> Scenario:
         return self.cell.scenario.up_to(self.finding.call)
 
+    @property
+    def _is_refused(self) -> bool:
+        return self.finding.code == NOT_REFUSED
+
     def text(self) -> str:
         observation = self._watch_eager()
-        eager, source = observation.calls[-1], Source(_OWN_NAMES, self._seen)
+        eager = Call(Snapshot(), Snapshot(), set()) if self._is_refused else observation.calls[-1]
+        source = Source(_OWN_NAMES, self._seen)
         with isolated():
             self._calls = write_calls(
                 self.cell,
@@ -100,6 +123,10 @@ class Script:
             starts = f"[(memory, memory.clone()) for memory in [{', '.join(source.tensors)}]]"
             source.body.append(f"STARTS = {starts}")
             run = ["for memory, start in STARTS:", "    memory.data.copy_(start)", *run]
+        if source.containers:
+            held = ", ".join(source.containers)
+            source.body.append(f"CONTENTS = [(held, held.copy()) for held in [{held}]]")
+            run = [*_REFILL, *run]
         decorator = "@torch.inference_mode()\n" if self._scenario.inference else ""
         parts = [
             f"# Under torch.compile this does not do what it does in eager ({self.finding.kind}).\n"
@@ -128,10 +155,15 @@ class Script:
             finally:
                 busy = False
 
-        with isolated():
-            return self.cell.play_eager(
-                self._scenario, observer=lambda _: intercepting(is_custom, around)
-            )
+        try:
+            with isolated():
+                return self.cell.play_eager(
+                    self._scenario, observer=lambda _: intercepting(is_custom, around)
+                )
+        except PlayError as stop:
+            if not self._is_refused:
+                raise
+            return stop.done
 
     @property
     def _is_sequences_backward(self) -> bool:
@@ -160,7 +192,7 @@ class Script:
     def _observation(self, source: Source, eager: Call) -> str:
         """An expression for just what differs."""
         kind, path = self.finding.kind, self.finding.subject
-        if kind == "crash":
+        if kind == "crash" or self._is_refused:
             return "'no error'"
         if self.finding.code == GENERATOR:
             return _NEXT_DRAWS[path]
@@ -183,6 +215,10 @@ class Script:
             return f"f'shared, {{{distance}}} bytes apart' if {address(value)} == {address(other)} else 'not shared'"  # noqa: E501
         if self.finding.code == FLAG:
             return f"{value}.{self.finding.observed}"
+        if self.finding.code == ORDER:
+            return f"list({value})"
+        if view and any("numpy" in each for each in source.imports):
+            value = f"torch.as_tensor({value})"
         if view is None:
             return f"repr({value})"
         if kind == "metadata":
@@ -223,6 +259,9 @@ class Script:
         raise UnportableError(f"`{path}` cannot be written as an expression")
 
     def _verdict(self, eager: Call, as_it_is: str, compile_it: str) -> str:
+        if self._is_refused:
+            marks = {"eager": EAGER_IS_FINE, "compiled": COMPILED_HAS_RUN}
+            return _REFUSAL.format(as_it_is=as_it_is, compile_it=compile_it, **marks)
         bounds = "rtol={:.2g}, atol={:.2g}".format(*self.finding.bounds)
         same, view = "assert one == other", self._left_by(eager).view(self.finding.subject)
         if self.finding.code == BIAS:

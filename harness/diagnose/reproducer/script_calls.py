@@ -61,7 +61,10 @@ def write_calls(
     try:
         cell.play_eager(replace(scenario, cuda_graphs=False), observer=observer, records=False)
     except PlayError as stop:
-        raise stop.error if isinstance(stop.error, UnportableError) else stop from None
+        if isinstance(stop.error, UnportableError):
+            raise stop.error from None
+        if not cell.is_refused:
+            raise
     return calls
 
 

@@ -11,10 +11,12 @@ import os
 import re
 import sys
 import types
+from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy
 import torch
 
 from harness._torch.ops.definitions import Definition
@@ -30,6 +32,7 @@ from harness.engine.generated_code import call_source
 from harness.system.origins import Origin, is_installed, origin_of_file, origin_of_module
 
 _MOST_DEFINITIONS = 200
+_CONTAINERS = (list, set, dict, OrderedDict)
 
 
 class Source:
@@ -39,6 +42,7 @@ class Source:
         self.imports: list[str] = []
         self.body: list[str] = []
         self.tensors: list[str] = []  # The names of those that outlive a run.
+        self.containers: list[str] = []  # And of the lists, sets and dicts that do.
         self.local_modules: set[str] = set()  # Imported from the user's own files.
         self.seen = seen
         self._values: dict[str, object] = dict.fromkeys(reserved, self)
@@ -69,7 +73,9 @@ class Source:
             return f"[{items}]" if isinstance(value, list) else f"set([{items}])"
         if isinstance(value, dict) and is_installed(package_of(type(value))):
             pairs = (f"{self.expression(k)}: {self.expression(v)}" for k, v in value.items())
-            return f"{{{', '.join(pairs)}}}"
+            text = f"{{{', '.join(pairs)}}}"
+            is_ordered = type(value) is OrderedDict
+            return f"{self.name(OrderedDict, 'OrderedDict')}({text})" if is_ordered else text
         return self.name(value, getattr(value, "__name__", type(value).__name__.lower()))
 
     def call(self, function: str, args: Iterable[object], kwargs: Mapping[str, object]) -> str:
@@ -110,8 +116,13 @@ class Source:
             self._tensor(name, value)
         elif isinstance(value, enum.Enum):
             self.body.append(f"{name} = {self.expression(type(value))}[{value.name!r}]")
-        elif literal(value) is not None or type(value) in (list, tuple, set, dict):
+        elif isinstance(value, numpy.ndarray | numpy.generic) and value.dtype.kind in "biuf":
+            array = f"{self.name(numpy, 'numpy')}.array({self.expression(value.tolist())}"
+            scalar = "[()]" * isinstance(value, numpy.generic)
+            self.body.append(f"{name} = {array}, {value.dtype.name!r}){scalar}")
+        elif literal(value) is not None or type(value) in (tuple, *_CONTAINERS):
             self.body.append(f"{name} = {self.expression(value)}")
+            self.containers += [name] * (type(value) in _CONTAINERS)
         elif not self._from_import(name, value):
             self._own_code(name, value)
 
