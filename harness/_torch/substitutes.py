@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.overrides import TorchFunctionMode
 
 from harness._torch.ops.interception import without_modes
+from harness.model.raising import harness_code
 
 _GRAD = torch._C.TensorBase.grad
 _BACKWARD = Tensor.backward, torch.autograd.backward
@@ -16,7 +18,12 @@ _BACKWARD = Tensor.backward, torch.autograd.backward
 
 def alias_of(tensor: Tensor) -> Tensor:
     """Returns a tensor on the same memory, whose hooks and attributes are its own."""
-    with without_modes(), torch.inference_mode(tensor.is_inference()):
+    with (
+        harness_code(),
+        without_modes(),
+        temporarily_clear_interpreter_stack(),
+        torch.inference_mode(tensor.is_inference()),
+    ):
         alias = tensor.detach()
         return alias.requires_grad_() if tensor.requires_grad else alias
 
@@ -36,6 +43,7 @@ class Substitutes(TorchFunctionMode):
         self._substitutes: dict[int, Tensor] = {}
         self._originals: dict[int, Tensor] = {}
         self.gradients: dict[int, Tensor | None] = {}  # What is assigned to `grad`, by owner.
+        self.is_in_torch = False  # It stays so if one of torch's functions raises.
         for each in pairs:
             self._add(*each)
 
@@ -52,19 +60,23 @@ class Substitutes(TorchFunctionMode):
         for each in modes:
             torch._C._push_on_torch_function_stack(each)
         try:
-            with self:
+            with torch._C._EnableTorchFunction(), self:  # Dynamo has it off around some graphs.
                 yield
         finally:
             for _ in modes:
                 torch._C._pop_torch_function_stack()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not all(issubclass(each, Tensor) for each in types):
+            return NotImplemented  # A container goes first, and its tensors come back here.
         with self._around():
             if getattr(func, "__self__", None) is _GRAD and id(args[0]) in self._known:
                 return self._gradient(func.__name__, *args)
             if any(func is each for each in _BACKWARD):
                 self._refuse_backward()
+            self.is_in_torch = True
             result = func(*_mapped(self.of, args), **_mapped(self.of, kwargs or {}))
+            self.is_in_torch = False
             # An op in place returns its operand, which the code may store or compare.
             return _mapped(lambda each: self._originals.get(id(each), each), result)
 

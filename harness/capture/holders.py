@@ -15,6 +15,7 @@ from harness.system.origins import Origin, origin_of_module
 
 Entries = dict[Any, object]
 _CONTAINERS = (OrderedDict, dict, list, deque, set)
+_OF_TORCH = torch.Tensor, torch.nn.Module, torch.optim.Optimizer, torch.distributions.Distribution
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +56,7 @@ def has_attributes(kind: type) -> bool:
     if issubclass(kind, types.FunctionType | types.SimpleNamespace):
         return True
     if origin_of_module(kind.__module__) is Origin.TORCH:
-        return issubclass(kind, torch.Tensor | torch.nn.Module | torch.optim.Optimizer)
+        return issubclass(kind, _OF_TORCH)
     return kind.__module__ in ("argparse", "collections", "types") or is_under_test(kind)
 
 

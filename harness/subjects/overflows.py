@@ -57,7 +57,8 @@ def _mended(poisons: bool, call: Dispatched) -> Any:
             is_off &= is_at_limit | (own.isfinite() != wide.isfinite())
             values = _nearest_number(wide, own.dtype).where(is_off, own)
         elif is_at_limit:  # No dtype is wider than float64.
-            values = own.nan_to_num()
+            has_underflowed = (own == 0) & all(each.all() for each in operands)
+            values = own.nan_to_num().masked_fill(has_underflowed, torch.finfo(own.dtype).tiny)
         if (is_mended := differing(own, values, 0, 0)).any():
             own.copy_(own.masked_fill(is_mended, math.nan) if poisons else values)
     return result

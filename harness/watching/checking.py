@@ -201,7 +201,9 @@ class CheckedCall:
     ) -> list[Finding]:
         """Raises the error again unless it is the program's, and not only the twin's."""
         is_torchs = call.twin.has_op_raised and not isinstance(error.error, NotImplementedError)
-        found = TracingCheck(call, self._choice, True).findings(result, addresses)
+        tracing = TracingCheck(call, self._choice, True)
+        tracing.has_graph_raised = True
+        found = tracing.findings(result, addresses)
         if found is None:
             found = [not_refused(error.error)] if is_torchs else []
         if not (refusals := [each for each in found if each.code == NOT_REFUSED]):

@@ -33,7 +33,7 @@ class FrameCall:
     bytecodes_scope: dict[str, Any]
     variables: dict[str, object]  # Its arguments and free variables.
     args: Sequence[object]  # What the bytecode has passed to its graph.
-    trace_again: Callable[[], TracedGraph]
+    trace_again: Callable[[], TracedGraph | None]  # None if it is no longer one graph.
     is_as_guarded: Callable[[], bool]  # Whether the guards that let the call in still hold.
 
 
@@ -112,9 +112,9 @@ class Chooser:
         names, known = (*parameters_of(code), *code.co_freevars), frame.f_locals
         variables = {name: known[name] for name in names if name in known}
 
-        def trace_again() -> TracedGraph:
+        def trace_again() -> TracedGraph | None:
             with state.entered():
-                return self._retracer_now().trace_as_it_is(variables).graph
+                return self._retracer_now().trace_whole(variables)
 
         def refusal() -> str:
             with state.entered():

@@ -51,6 +51,7 @@ class FunctionTwin:
         self._twin, self._frame, self._path = twin, choice.frame, path
         self._named = dict(zip(choice.traced.uses, choice.args, strict=True))
         self._threads = OtherThreads()
+        self._latest: Substitutes | None = None
         self._has_threads = threads_running(path.codes)
         self._refuse_if_unsafe(path.traced)
         frame = self._frame
@@ -94,6 +95,11 @@ class FunctionTwin:
         if why := next((text for text, holds in reasons.items() if holds), ""):
             raise cannot(why)
 
+    @property
+    def may_have_made_it_raise(self) -> bool:
+        """Whether torch has refused a call of the last run, and not for what an op was given."""
+        return bool(self._latest and self._latest.is_in_torch) and not self._twin.has_op_raised
+
     def path_of(self, memory: int) -> str:
         """Returns the path of a tensor at that address; nothing if the function can't reach one."""
         keys = (key for key, each in self._tensors.items() if address(each) == memory)
@@ -106,11 +112,11 @@ class FunctionTwin:
         addresses = {path: address(each) for path, each in given.items()}
         guard = PathGuard(self._path, self.state, self._has_threads)
         pairs = ((x, named[name]) for name, x in self._named.items())
-        substitutes = self._substitutes(list(pairs), guard.paused)
+        substitutes = self._latest = self._substitutes(list(pairs), guard.paused)
         with (
             self._restoring() as changes,
             self._as_called(substitutes, twin.under(mode, named, writes_only_own=True)),
-            guard.following(),
+            guard.following(self._frame.code),
         ):
             result = call_with(self._function, self._frame.variables)
         left = Left(result, changes, substitutes)

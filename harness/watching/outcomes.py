@@ -10,12 +10,12 @@ import torch
 
 from harness._torch.substitutes import Substitutes
 from harness._torch.tensors import is_plain
-from harness.capture.holders import Entries, Holder
+from harness.capture.holders import Entries, Holder, holders_of
 from harness.capture.python_state import PythonState, shown, words_for
-from harness.compare.leaves import PRIMITIVES, children, is_a, key_suffix
+from harness.compare.leaves import PRIMITIVES, is_a, key_suffix
 from harness.watching.graph_values import leaves
 
-_ORDER = "the order of the keys of {}"
+_ORDER = "list({})"
 
 
 class _Words:
@@ -88,19 +88,27 @@ class Outcomes:
             yield path, numpy.array(value)
         elif known and not is_a(value, (tuple, frozenset, types.MethodType, types.FunctionType)):
             yield path, _Words(f"the object that `{shown(known[1])}` was")
-        elif (held := children(value)) is None or id(value) in seen:
-            # Dynamo returns a list's iterator for a generator.
-            yield path, _Words("an iterator" if is_a(value, Iterator) else words_for(value))
+        elif is_a(value, Iterator):  # Dynamo returns a list's for a generator.
+            yield path, _Words("an iterator")
         else:
-            yield path, _Words(f"a {type(value).__name__}")
-            if is_a(value, Mapping):
-                yield _ORDER.format(path), _order(value)
-            seen.add(id(value))
-            for suffix, each in held.items():
-                if not suffix.startswith(".__"):
-                    yield from self._parts(each, path + suffix, left, seen)
-            seen.remove(id(value))
+            yield path, _Words(words_for(value))
+            if id(value) not in seen and not is_a(value, (types.FunctionType, type)):
+                for part, each in _held(value, path):
+                    yield from self._parts(each, part, left, seen | {id(value)})
+
+
+def _held(value: Any, path: str) -> Iterator[tuple[str, object]]:
+    if is_a(value, tuple):
+        yield from ((f"{path}[{at}]", each) for at, each in enumerate(tuple.__iter__(value)))
+    for holder in holders_of(value):
+        entries = holder.read()
+        if holder.is_ordered:
+            yield _ORDER.format(path), _order(entries)
+        parts = ((holder.suffix(key), each) for key, each in entries.items())
+        yield from (
+            (shown(path + suffix), x) for suffix, x in parts if not suffix.startswith(".__")
+        )
 
 
 def _order(mapping: Mapping[Any, object]) -> _Words:
-    return _Words(", ".join(key_suffix(key)[1:-1] for key in mapping) or "empty")
+    return _Words(f"[{', '.join(key_suffix(key)[1:-1] for key in mapping)}]")

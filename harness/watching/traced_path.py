@@ -40,10 +40,15 @@ class PathGuard:
         self._path, self._state, self._has_threads = path, state, has_threads
         self._thread, self._builtins = threading.get_ident(), set[str]()
         self._free: object = None  # Until this frame returns, nothing is looked at.
+        self._code: types.CodeType | None = None
+        self._own: types.FrameType | None = None  # The function's, while it runs.
+        self._has_seen_all = False
         self._asking: tuple[types.FrameType, bool] | None = None
 
     @contextmanager
-    def following(self) -> Iterator[None]:
+    def following(self, code: types.CodeType) -> Iterator[None]:
+        """Follows the first call of this code."""
+        self._code = code
         gc.callbacks.append(self._collecting)
         sys.setprofile(self._see)
         try:
@@ -52,6 +57,9 @@ class PathGuard:
             sys.setprofile(None)
             gc.callbacks.remove(self._collecting)
             self._answered()
+            self._own = self._free = None
+        if not self._has_seen_all:
+            raise CannotCheckError("tracing", "its calls could not be followed")
         if self._path.builtins is None:
             self._path.builtins = self._builtins
 
@@ -74,7 +82,12 @@ class PathGuard:
                 self._free = None
 
     def _see(self, frame: types.FrameType, event: str, value: Any) -> None:
-        if event == "return":
+        if self._own is None:
+            if event == "call" and frame.f_code is self._code:
+                self._own, self._code = frame, None
+        elif event == "return":
+            if frame is self._own:
+                self._own, self._has_seen_all = None, self._free is None
             if frame is self._free:
                 self._free = None
             if self._asking and frame is self._asking[0]:

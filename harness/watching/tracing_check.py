@@ -30,6 +30,7 @@ class TracingCheck:
     def __init__(self, call: RecordedGraphCall, choice: Choice, judges_draws: bool) -> None:
         self._call, self._choice, self._graph = call, choice, call.graph
         self._judges_draws, self._changes = judges_draws, list[str]()
+        self.has_graph_raised = False  # In eager.
 
     def findings(
         self, results: Sequence[object], addresses: Mapping[str, int]
@@ -75,13 +76,12 @@ class TracingCheck:
             path.never_traced.add(called)
             raise untraced
         try:
-            traced = choice.frame.trace_again().python
+            traced = choice.frame.trace_again()
         except CannotTraceError as error:
             raise cannot(f"it calls {called} now, and {error}") from None
-        assert traced
-        if not traced.is_whole:
+        if not (traced and traced.python):
             return [_skipped(called)]
-        new = graph.paths[choice.site.trace] = TracedPath(traced)
+        new = graph.paths[choice.site.trace] = TracedPath(traced.python)
         try:
             return self._judge(new, results, addresses)
         except UntracedCallError as error:
@@ -114,7 +114,12 @@ class TracingCheck:
                 raise
             return [_lost_write(name)]
         except UserCodeError as error:
-            if isinstance(error.error, NotImplementedError) or call.twin.has_kernel_raised:
+            is_doubtful = function.may_have_made_it_raise and not self.has_graph_raised
+            if (
+                is_doubtful
+                or isinstance(error.error, NotImplementedError)
+                or call.twin.has_kernel_raised
+            ):
                 raise cannot(f"eager raises {error}") from None
             return [not_refused(error.error)]
         compiled, is_wider = function.compiled(results, addresses)

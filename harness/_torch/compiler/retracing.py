@@ -73,15 +73,20 @@ class Retracer:
 
     def trace(self, variables: _Variables, running: types.CodeType) -> Retraced:
         """`running` is the bytecode that has made the call."""
-        found = self.trace_as_it_is(variables)
+        found = self._attempt(variables, may_break=True)
+        assert found
         if _after_graph(found.bytecode) != _after_graph(running):
             why = "traced for this call, the function returns or changes other Python values"
             raise CannotTraceError(why)
         self._traces.append(found)
         return found
 
-    def trace_as_it_is(self, variables: _Variables) -> Retraced:
-        """Returns a trace whose graph need not have the results of the running one."""
+    def trace_whole(self, variables: _Variables) -> TracedGraph | None:
+        """Returns None if the function is no longer one graph."""
+        found = self._attempt(variables, may_break=False)
+        return found.graph if found else None
+
+    def _attempt(self, variables: _Variables, may_break: bool) -> Retraced | None:
         if self._attempts == MOST_TRACES:
             raise CannotTraceError(f"the function has been traced {MOST_TRACES} times")
         self._attempts, start = self._attempts + 1, random.getstate()
@@ -89,6 +94,8 @@ class Retracer:
             try:
                 found = self._trace(self._own(variables), is_whole=True)
             except CannotTraceError:
+                if not may_break:
+                    return None
                 found = self._trace(self._own(variables), is_whole=False)
         if draws_from_python(found.bytecode):
             random.setstate(start)  # Dynamo has drawn examples.
