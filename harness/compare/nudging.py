@@ -15,7 +15,7 @@ from harness._torch.ops.dispatching import Dispatched, EveryOp, decomposition_of
 from harness._torch.ops.indexing import within_domain
 from harness._torch.ops.interception import Args, Kwargs
 from harness._torch.ops.library import coordinates
-from harness._torch.ops.rounding import Rounding, is_pointwise, rounding_of
+from harness._torch.ops.rounding import Rounding, is_pointwise, rounding_of, takes_running_mean
 from harness._torch.precision import product_step
 from harness.compare.constants import LARGE_WEIGHT, RERUNS, USUAL_TERMS, few_steps, growth, step_of
 from harness.compare.nudges import by_slab, is_whole, nudge, wide
@@ -87,7 +87,7 @@ class Nudging:
             return call.run(call.args, call.kwargs)
         if rounding in (Rounding.MOVES, Rounding.SELECTS):
             return call.run(call.args, call.kwargs)
-        rough = [each for each in floats if not is_whole(each, each.dtype)]
+        rough = [x for x in floats if takes_running_mean(call) or not is_whole(x, x.dtype)]
         can_repeat = not (call.facts.is_kernel or call.facts.is_random)
         if self._widens and can_repeat and floats:
             return self._widened(call, rough)

@@ -62,6 +62,7 @@ class WatchedGraph:
         self.refusals: set[str] = set()  # The kinds of dropped guards that have been reported.
         self.judged_traces: set[Hashable] = set()
         self.paths: dict[Hashable, TracedPath] = {}  # By trace.
+        self.never_traced: set[str] = set()  # What its function calls, and no trace shows.
         self.first_state: dict[str, str] | None = None  # Its function's, in words.
         self._has_tried_casts = False
         self._first: FrozenArgs | None = None

@@ -27,7 +27,6 @@ class TracedPath:
         self.traced = traced
         self.codes = {each for code in traced.codes for each in with_inner_codes(code)}
         self.builtins: set[str] | None = None  # Those of the first run. No trace lists them.
-        self.never_traced: set[str] = set()  # What it calls, and a new trace would not show either.
 
     def follows(self, code: types.CodeType) -> bool:
         return code in self.codes

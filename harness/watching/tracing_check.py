@@ -72,8 +72,8 @@ class TracingCheck:
         except UntracedCallError as error:
             called = str(error)
         untraced = cannot(f"it calls {called}, which Dynamo does not trace")
-        if not choice.site.index or called in path.never_traced:
-            path.never_traced.add(called)
+        if not choice.site.index or called in graph.never_traced:
+            graph.never_traced.add(called)
             raise untraced
         try:
             traced = choice.frame.trace_again()
@@ -85,7 +85,7 @@ class TracingCheck:
         try:
             return self._judge(new, results, addresses)
         except UntracedCallError as error:
-            new.never_traced.add(str(error))
+            graph.never_traced.add(str(error))
             raise untraced from None
 
     def _judge(

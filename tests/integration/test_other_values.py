@@ -67,6 +67,23 @@ def test_nobody_is_blamed_where_eager_overflows(dtype):
     assert "extremes in `x`" in " ".join(report.notes["stock-default"])
 
 
+def test_a_running_mean_of_whole_numbers_is_no_fault():
+    def running(x):
+        mean = x.new_zeros(())
+        for count, each in enumerate(x, 1):
+            mean = mean + (each - mean) / count
+        return mean
+
+    values = torch.tensor([3.0, -1, 4, 1, -5, 9, -2, -6, 5, -3, -5])
+    report = check(
+        lambda x: torch.var_mean(x)[1],
+        lambda: values.clone(),
+        backend=instead(running),
+        modes="static-v2-default",
+    )
+    assert running(values) != 0 and report.ok, report
+
+
 def test_a_guess_that_eager_refuses_is_a_note_and_no_gap():
     weight = torch.randn(16)
     report = stock(lambda x: x @ weight, one, "aot_eager", unchecked="fail")

@@ -95,7 +95,7 @@ def test_the_parts_of_a_subclass_are_compared(watch):
 
 @pytest.mark.parametrize(
     ("options", "checked"),
-    [({}, 6), ({"calls": None}, 10), ({"calls": 1, "layouts": 0}, 1), ({"layouts": 1}, 4)],
+    [({}, 6), ({"calls": None}, 10), ({"calls": 1, "layouts": 0}, 1), ({"layouts": 1}, 5)],
 )
 def test_the_first_calls_and_each_new_layout_are_checked(watch, options, checked):
     x, y = torch.randn(8), torch.randn(8)
@@ -304,7 +304,7 @@ def test_the_programs_modes_see_nothing_of_the_twin(watch):
 
 
 def optional(x, extra):
-    return x * 2 if extra is None else x + extra
+    return x * 2 if extra is None else x * 2 + extra
 
 
 def drop_all(guards):

@@ -1,6 +1,7 @@
 """The table of how each of torch's ops rounds. tests/unit/_torch holds it against `op_db`."""
 
 import functools
+import re
 from enum import Enum, auto
 from typing import Any
 
@@ -118,3 +119,9 @@ def _by_tags(op: Any) -> Rounding:
 @functools.cache
 def is_pointwise(op: Any) -> bool:
     return isinstance(op, Op) and torch.Tag.pointwise in op.tags
+
+
+def takes_running_mean(call: Dispatched) -> bool:
+    """Returns whether a kernel for it divides at each term, and so rounds whole numbers too."""
+    is_sum = rounding_of(call) is Rounding.SUMS
+    return is_sum and bool(re.match(r"var|std|.*(layer|group|batch)_norm", plain_name(call)))
