@@ -2,6 +2,7 @@ import sys
 import textwrap
 
 import pytest
+import torch
 
 # These are run as copies, so that no update can rewrite them.
 collect_ignore = ["released"]
@@ -30,6 +31,12 @@ def loses_dynamic_writes(graph, examples):
 ONE = "aot_eager-static-v2-default"
 TWO = "aot_eager-static-default"
 '''
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    """A test draws the same data, whichever tests ran before it."""
+    torch.default_generator.manual_seed(0)
 
 
 class Project:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from harness.api.case import REGISTRY
 from harness.diagnose.catalogue import Entry, Occurrence
@@ -19,6 +20,14 @@ from harness.diagnose.features import FEATURES
 
 ROOT = Path(__file__).parent.parent
 FOLDER = ROOT / "cases" / "known_bugs"
+NO_MARKS: dict[str, Any] = {
+    "stages": [],
+    "features": [],
+    "code": "",
+    "traced": "",
+    "ops": [],
+    "dtypes": [],
+}
 
 INTRODUCTION = """\
 <!-- Generated from cases/known_bugs by `./nox -s catalogue`. Edit the cases. -->
@@ -46,8 +55,7 @@ def modules() -> list[ModuleType]:
 
 
 def entry_of(module: ModuleType) -> Entry:
-    marks = {"stages": [], "features": [], "code": "", "traced": "", "ops": [], "dtypes": []}
-    marks |= module.MARKS
+    marks = NO_MARKS | module.MARKS
     if unknown := set(marks["features"]) - set(FEATURES):
         raise ValueError(f"{module.__name__} names features that do not exist: {sorted(unknown)}")
     return Entry(

@@ -137,5 +137,5 @@ def tangents_of(values: Mapping[str, object]) -> dict[str, torch.Tensor]:
 
 def with_tangent(primal: Any, tangent: torch.Tensor) -> torch.Tensor:
     with torch.inference_mode(False), torch.enable_grad():
-        dual: torch.Tensor = forward_ad.make_dual(primal, tangent.clone())  # type: ignore[no-untyped-call]
+        dual: torch.Tensor = forward_ad.make_dual(primal, tangent.clone())
     return dual

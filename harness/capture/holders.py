@@ -30,7 +30,7 @@ class Holder:
 
 
 def holders_of(value: Any) -> Iterator[Holder]:
-    kind = type(value)
+    kind: Any = type(value)
     if issubclass(kind, type):
         yield from [_of_class(value)] if is_under_test(value) else []
         return
@@ -45,13 +45,13 @@ def holders_of(value: Any) -> Iterator[Holder]:
             yield _of_descriptors(value, slots, ".{}".format)
 
 
-def can_be_restored(kind: type) -> bool:
+def can_be_restored(kind: Any) -> bool:
     """Returns whether holders cover all that Python code can change in such an object."""
     return has_attributes(kind) or issubclass(kind, (*_CONTAINERS, type, types.CellType))
 
 
 @functools.lru_cache(maxsize=1024)
-def has_attributes(kind: type) -> bool:
+def has_attributes(kind: Any) -> bool:
     """Those of Python's own classes, such as loggers and queues, are none of a function's state."""
     if issubclass(kind, types.FunctionType | types.SimpleNamespace):
         return True
