@@ -6,6 +6,7 @@ import harness
 from harness import op
 
 ONE = "static-v2-default"
+GUESSES = ["zeros", "ties", "extremes", "nonfinite", "scalars", "vector_sizes"]  # Of `stock`.
 SHARED = torch.zeros(4)
 
 

@@ -21,13 +21,10 @@ from harness.diagnose.features import FEATURES
 ROOT = Path(__file__).parent.parent
 FOLDER = ROOT / "cases" / "known_bugs"
 NO_MARKS: dict[str, Any] = {
-    "stages": [],
-    "features": [],
-    "code": "",
-    "traced": "",
-    "ops": [],
-    "dtypes": [],
+    **{name: [] for name in ("stages", "features", "ops", "dtypes")},
+    **dict.fromkeys(("code", "traced", "values", "about"), ""),
 }
+PARTS = ("inputs", "bug", "workaround")
 
 INTRODUCTION = """\
 <!-- Generated from cases/known_bugs by `./nox -s catalogue`. Edit the cases. -->
@@ -89,7 +86,7 @@ def _section(module: ModuleType, entry: Entry) -> Iterator[str]:
         report += f" This one may have the same cause: <{nearest}>"
     yield f"\n## {entry.name}\n"
     yield textwrap.fill(" ".join(_paragraphs(module)), 100) + f"\n{report}\n"
-    code = "\n\n\n".join([*_own_ops(module), _code(module.inputs), _code(module.bug)])
+    code = "\n\n\n".join([*_helpers(module), _code(module.inputs), _code(module.bug)])
     yield f"```python\n{code}\n```\n"
     yield "| torch | Modes | Fails as |\n|---|---|---|"
     for each in entry.occurrences:
@@ -101,13 +98,12 @@ def _section(module: ModuleType, entry: Entry) -> Iterator[str]:
         yield f"\n```python\n{_code(module.workaround)}\n```"
 
 
-def _own_ops(module: ModuleType) -> Iterator[str]:
+def _helpers(module: ModuleType) -> Iterator[str]:
     source = inspect.getsource(module)
     for node in ast.parse(source).body:
-        if isinstance(node, ast.FunctionDef) and ast.unparse(node).startswith("@op("):
-            yield "\n".join(
-                source.splitlines()[node.decorator_list[0].lineno - 1 : node.end_lineno]
-            )
+        if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name not in PARTS:
+            start = min(each.lineno for each in (node, *node.decorator_list))
+            yield "\n".join(source.splitlines()[start - 1 : node.end_lineno])
 
 
 def _paragraphs(documented: object) -> list[str]:

@@ -2,6 +2,9 @@
 
 import dataclasses
 
+import pytest
+import torch
+
 from harness import known_bug
 
 _WRONG = ["crash", "output", "mutation", "metadata", "aliasing", "gradient"]
@@ -13,3 +16,8 @@ def on_the_cpu(*bugs):
     reason = f"not measured on a GPU; on the CPU: {bugs[0].reason}"
     elsewhere = known_bug(reason, kinds=kinds, device="cuda", strict=False)
     return [*(dataclasses.replace(bug, device="cpu") for bug in bugs), elsewhere]
+
+
+def skipped_from(version, reason):
+    """For a bug that torch has mended by refusing the program."""
+    return pytest.mark.skipif(torch.__version__ >= version, reason=reason)

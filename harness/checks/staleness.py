@@ -13,11 +13,12 @@ from harness.model.findings import Finding, paragraph
 from harness.system.origins import Origin, origin_of_file
 
 
-def reused_graph(changes: Sequence[str]) -> str:
+def after_reuse(finding: Finding, changes: Sequence[str]) -> Finding:
     start = "This call reused the graph of an earlier one"
-    if not changes:
-        return f"{start}. Only its tensors were seen to have changed since."
-    return paragraph(f"{start}, which may be stale. Since then:", changes)
+    text = f"{start}. Only its tensors were seen to have changed since."
+    if changes:
+        text = paragraph(f"{start}, which may be stale. Since then:", changes)
+    return replace(finding, details=[*finding.details, text], changed=changes)
 
 
 def with_reuse(cell: Cell, found: list[Finding], compiled: Sequence[Compilation]) -> list[Finding]:
@@ -40,5 +41,4 @@ def with_reuse(cell: Cell, found: list[Finding], compiled: Sequence[Compilation]
     pair = states.get(max(earlier)), states.get(wrong.call)
     if not (pair[0] and pair[1] and (changes := what_has_changed(pair[0], pair[1]))):
         return found
-    told = replace(wrong, details=[*wrong.details, reused_graph(changes)])
-    return [told if each is wrong else each for each in found]
+    return [after_reuse(each, changes) if each is wrong else each for each in found]

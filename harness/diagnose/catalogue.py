@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,11 +44,16 @@ class Entry:
     code: str  # Of one of its findings.
     traced: str  # Part of Dynamo's graph.
     ops: list[str]  # Eager calls one of them,
-    dtypes: list[str]  # with an operand of one of these.
+    dtypes: list[str]  # with an operand of one of these,
+    values: str  # and with one that holds `zeros`, `extremes` or `nonfinite`.
+    about: str  # A regular expression for a finding's subject, or for what has changed.
 
     def has_op_in(self, trace: Trace) -> bool:
-        used = [trace.dtypes[each] for each in self.ops if each in trace.dtypes]
-        return any(each & set(self.dtypes) or not self.dtypes for each in used)
+        used = (trace.operands[each] for each in self.ops if each in trace.operands)
+        return any(
+            (each & set(self.dtypes) or not self.dtypes) and self.values in ("", *each)
+            for each in used
+        )
 
     def __str__(self) -> str:
         lines = [self.url] if self.url else []
@@ -82,6 +88,9 @@ def look_up(
         )
         and entry.code in ("", *(each.code for each in findings))
         and entry.traced in log
+        and any(
+            re.search(entry.about, x) for each in findings for x in (each.subject, *each.changed)
+        )
         and (not entry.ops or entry.has_op_in(trace()))
         and all(FEATURES[name](trace()) for name in entry.features)
     ]

@@ -22,6 +22,7 @@ from harness.engine.arguments import Arguments
 from harness.engine.cell import Cell
 from harness.engine.play import PlayError
 from harness.engine.target import Target
+from harness.variants.dtypes import FLOAT_DTYPES
 
 _Tensors = list[torch.Tensor]
 _Pair = tuple[torch.Tensor, torch.Tensor]
@@ -54,7 +55,7 @@ class Trace:
     constants: _Tensors = field(default_factory=list)  # No argument, parameter or buffer.
     floats: list[list[float]] = field(default_factory=list)  # The arguments of each call so far.
     configs: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
-    dtypes: dict[str, set[str]] = field(default_factory=dict)  # Of the operands, by op.
+    operands: dict[str, set[str]] = field(default_factory=dict)  # In words, by op.
     _is_in_kernel: bool = False
 
     @classmethod
@@ -70,7 +71,7 @@ class Trace:
             trace.constants = [each for each in trace.inputs if not shares(each, *named)]
             trace.floats.append([each for each in values if isinstance(each, float)])
             trace.first_inputs = trace.first_inputs if arguments.index else trace.inputs
-            trace.steps, trace.outputs, trace.dtypes = [], [], {}
+            trace.steps, trace.outputs, trace.operands = [], [], {}
             return EveryOp(trace.see)
 
         def keeping_outputs(function: Target) -> Target:
@@ -90,8 +91,8 @@ class Trace:
     def see(self, call: Dispatched) -> Any:
         is_outermost, self._is_in_kernel = not self._is_in_kernel, True
         if is_outermost:
-            dtypes = self.dtypes.setdefault(call.facts.name.removesuffix("_"), set())
-            dtypes.update(str(each.dtype).removeprefix("torch.") for each in call.tensors)
+            words = self.operands.setdefault(call.facts.name.removesuffix("_"), set())
+            words.update(word for each in _tensors(call.tensors) for word in _words_for(each))
         try:
             result = call.run(call.args, call.kwargs)
         finally:
@@ -227,3 +228,16 @@ def _is_copy(read: _Tensors, results: _Tensors) -> bool:
     if len(read) != 1 or len(results) != 1 or shares(read[0], results[0]):
         return False
     return read[0].dtype == results[0].dtype and read[0].flatten().equal(results[0].flatten())
+
+
+def _words_for(tensor: torch.Tensor) -> Iterator[str]:
+    """Yields its dtype, and the word of each variant whose values it has."""
+    yield str(tensor.dtype).removeprefix("torch.")
+    if tensor.dtype in FLOAT_DTYPES and not tensor.is_meta:
+        is_finite = tensor.isfinite()
+        marks = {
+            "zeros": tensor == 0,
+            "extremes": is_finite & (tensor * tensor).isinf(),
+            "nonfinite": ~is_finite,
+        }
+        yield from (word for word, each in marks.items() if each.any())

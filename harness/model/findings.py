@@ -75,6 +75,7 @@ class Finding:
     ranks: Sequence[int] = ()  # Those that show it. The details are the first one's.
     module: str = ""  # The path of the one in which values first go wrong.
     depths: tuple[Depth, ...] = ()
+    changed: Sequence[str] = ()  # The Python values that differ from when its graph was traced.
 
     def __str__(self) -> str:
         remedy = [f"remedy: {self.remedy}"] if self.remedy else []

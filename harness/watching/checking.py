@@ -130,7 +130,7 @@ class CheckedCall:
                     if self._is_judged and not has_wrong_values(found):
                         tracing = TracingCheck(call, self._choice, stretches.judges_draws)
                         self._graph.report_tracing(
-                            tracing.findings(result, addresses) or [], self._site
+                            tracing.findings(result, addresses) or [], self._site, call.twin
                         )
                     if agrees and hooks and not self._graph.is_wrong:
                         backward.wait(hooks, values)

@@ -12,9 +12,11 @@ import torch
 
 from harness.capture.frozen_args import FrozenArgs
 from harness.diagnose.blame import UNKNOWN
+from harness.diagnose.catalogue import look_up
+from harness.diagnose.tracing import Trace
 from harness.model.findings import Blame, Failure, Finding, failures_by_kind, module_of, paragraph
 from harness.model.limits import MIB
-from harness.model.modes import WATCH, Mode
+from harness.model.modes import WATCH, Mode, matrix
 from harness.model.report import Coverage
 from harness.model.unchecked import Unchecked
 from harness.model.watch_options import COPIES_PER_CHECK
@@ -162,15 +164,17 @@ class WatchedGraph:
         self.withdraw(first)
         self.record.failures += [*others, last.followed_by(text)]
 
-    def report_tracing(self, found: Sequence[Finding], site: CallSite) -> None:
+    def report_tracing(self, found: Sequence[Finding], site: CallSite, twin: Twin) -> None:
         """Reports what differs from the Python function, though not from Dynamo's graph."""
         if not (found := self._unaccepted(found)):
             return
-        stage, lines = "dynamo", [_TRACING]
+        stage = "dynamo"
+        known = [] if site.guard else look_up(matrix(), stage, found, twin.graph.text, Trace)
+        lines = [_TRACING, *map(str, known)]
         if site.guard:
             stage, lines = GUARDS, [_DROPPED.format(site.guard), _HELD, f"remedy: {_KEEP_GUARD}"]
         plain = failures_by_kind([replace(each, call=site.index) for each in found], Mode(WATCH))
-        blame = Blame(stage, module=module_of(found))
+        blame = Blame(stage, looks_like=tuple(x.name for x in known), module=module_of(found))
         *others, last = (replace(self._introduced(each, site), blame=blame) for each in plain)
         self.record.failures += [*others, last.followed_by(*lines)]
         self.is_wrong |= has_wrong_values(found)

@@ -9,7 +9,7 @@ from harness._torch.compiler.retracing import CannotTraceError
 from harness.capture.python_state import what_has_changed
 from harness.checks.layer_by_layer import judge_replay
 from harness.checks.policies import WATCHED_GRAPH
-from harness.checks.staleness import reused_graph
+from harness.checks.staleness import after_reuse
 from harness.compare.tolerance import Bounds, Tolerance
 from harness.engine.crashes import not_refused
 from harness.model.findings import Finding
@@ -55,9 +55,7 @@ class TracingCheck:
         else:
             self._graph.record.traced_calls += 1
             if found and self._choice.site.index and not self._choice.site.guard:
-                found[0] = replace(
-                    found[0], details=[*found[0].details, reused_graph(self._changes)]
-                )
+                found[0] = after_reuse(found[0], self._changes)
             return found
         return None
 

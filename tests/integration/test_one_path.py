@@ -10,7 +10,7 @@ import uuid
 import pytest
 import torch
 from auditing import audited, faults, gaps, in_eager
-from planting import bump, check, vector
+from planting import GUESSES, bump, check, vector
 
 import harness
 import harness.variants
@@ -267,7 +267,7 @@ def test_a_variant_from_outside_is_used_by_stock_and_by_audit(monkeypatch):
         return x.clone()
 
     def in_stock(**options):
-        options["unsupported"] = ["strided", "offset", *options.get("unsupported", [])]
+        options["unsupported"] = ["strided", "offset", *GUESSES, *options.get("unsupported", [])]
         wrong = lambda graph, _: lambda x: [each.abs() for each in graph(x)]  # noqa: E731
         return check(lambda x: x * 2, vector, backend=wrong, modes="stock-default", **options)
 

@@ -5,7 +5,17 @@ import os
 
 import pytest
 import torch
-from planting import ONE, bump, bumped, check, copy_into, failing_modes, only_failure, vector
+from planting import (
+    GUESSES,
+    ONE,
+    bump,
+    bumped,
+    check,
+    copy_into,
+    failing_modes,
+    only_failure,
+    vector,
+)
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch._inductor.virtualized import V
 
@@ -69,7 +79,7 @@ def write_then_read(target, other):
     ids=["layout", "overlap", "floats"],
 )
 def test_stock_makes_later_calls_that_differ(backend, function, inputs, title, word):
-    others = {"floats", "overlap", "offset", "noncontiguous"} - {word}
+    others = {"floats", "overlap", "offset", "noncontiguous", *GUESSES} - {word}
     run = functools.partial(check, function, inputs, modes=[ONE, STOCK])
     report = run(backend=backend, unsupported=others)
     assert failing_modes(report) == {STOCK}, report
@@ -101,7 +111,11 @@ def test_a_torch_bug_that_only_a_variant_shows_is_told_apart():
         return torch.layer_norm(x * gain, [4], eps=gain * 2)
 
     run = functools.partial(
-        check, normalize, lambda: (*vector(), 0.5), modes=STOCK, unsupported=["strided", "offset"]
+        check,
+        normalize,
+        lambda: (*vector(), 0.5),
+        modes=STOCK,
+        unsupported=["strided", "offset", *GUESSES],
     )
     report = run()
     assert report.ok, report

@@ -107,6 +107,12 @@ class TracedGraph:
             return dict(zip(self.results, result, strict=True))
         return {"output": result}
 
+    @property
+    def text(self) -> str:
+        """Its code and the user's lines, as its log has them."""
+        places = filter(None, (each.meta.get(PLACE) for each in _calls(self.module)))
+        return "\n".join([self.module.code, *(each.code for each in places)])
+
     @functools.cached_property
     def runs_users_code(self) -> bool:
         """Whether it calls a kernel, or a function that is allowed in the graph."""
