@@ -9,7 +9,7 @@ from measured import on_the_cpu, skipped_from
 from harness import case, known_bug
 
 URL = "https://github.com/pytorch/pytorch/issues/192985"
-BUGS = [known_bug(URL, kinds="output", torch="<2.16")]
+BUGS = [known_bug(URL, kinds="output", modes="default", torch="<2.16")]
 MARKS = {"stages": ["dynamo"], "traced": "_jvp_increment_nesting"}
 
 

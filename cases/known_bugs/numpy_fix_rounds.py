@@ -9,7 +9,7 @@ from measured import on_the_cpu
 from harness import case, known_bug
 
 URL = "https://github.com/pytorch/pytorch/issues/198052"
-BUGS = [known_bug(URL, kinds="output")]
+BUGS = [known_bug(URL, kinds="output", modes="default")]
 MARKS = {"stages": ["dynamo"], "traced": "fix("}
 
 
