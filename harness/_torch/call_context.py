@@ -34,8 +34,8 @@ class GradAndAutocastState:
         return next((dtype for _, is_on, dtype in self.autocast if is_on), None)
 
     @contextmanager
-    def entered(self) -> Iterator[None]:
-        """Also undoes a graph's own switches. Its casts stay out of autocast's cache."""
+    def entered(self, caches: bool = False) -> Iterator[None]:
+        """Also undoes a graph's own switches. Without `caches`, autocast keeps no cast."""
         with ExitStack() as stack:
             stack.enter_context(dispatch_state_restored())
             stack.callback(
@@ -43,7 +43,7 @@ class GradAndAutocastState:
             )
             stack.enter_context(torch.inference_mode(self.inference))
             stack.enter_context(torch.set_grad_enabled(self.grad))
-            self._set_autocast(False)
+            self._set_autocast(caches)
             yield
 
     def _set_autocast(self, caches: bool) -> None:

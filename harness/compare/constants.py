@@ -30,9 +30,9 @@ LATE_RERUNS = 8
 ELEMENTS_FOR_BIAS = 16  # The mean of fewer errors is no steadier than one of them.
 # How many times the reruns' bias a tensor may have. A norm varies far less between them.
 BIAS_MARGINS = {"scale": 2, "offset": 2, "distance": 1.25}
-# Kernels sum in blocks, so up to this many terms their error is that of one op. Past it, the
-# error grows with the root of the length, whatever the order.
-USUAL_TERMS = 4096
+# Up to this many terms, the error of a sum is that of one op. Past it, the error grows with the
+# root of the length: a kernel that sums columns adds one row after the other.
+USUAL_TERMS = 512
 # From this many elements on, a weight takes longer to nudge than its product takes to run.
 LARGE_WEIGHT = 1 << 18
 # Eager's own runs may differ by this many times `few_steps`, since atomic adds have no order.

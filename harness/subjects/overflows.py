@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from harness._torch.ops.dispatching import Dispatched, EveryOp, tensors_in
+from harness._torch.ops.rounding import Rounding, rounding_of, takes_running_mean
 from harness._torch.tensors import fill_with_zeros
 from harness.compare.snapshot import Call
 from harness.compare.values import differing
@@ -47,6 +48,7 @@ def _mended(poisons: bool, call: Dispatched) -> Any:
         return call.run(call.args, call.kwargs)
     is_at_limit = any(map(_is_far, operands))
     right = _in_float64(call) if any(each.dtype in _NARROW for each in operands) else []
+    bounds = _of_sizes(call) if poisons and is_at_limit else []
     result = call.run(call.args, call.kwargs)
     for index, own in enumerate(tensors_in(result)):
         if not _is_float(own):
@@ -59,7 +61,10 @@ def _mended(poisons: bool, call: Dispatched) -> Any:
         elif is_at_limit:  # No dtype is wider than float64.
             has_underflowed = (own == 0) & all(each.all() for each in operands)
             values = own.nan_to_num().masked_fill(has_underflowed, torch.finfo(own.dtype).tiny)
-        if (is_mended := differing(own, values, 0, 0)).any():
+        is_mended = differing(own, values, 0, 0)
+        if index < len(bounds) and bounds[index].shape == own.shape:
+            is_mended |= bounds[index].isinf() & own.isfinite()
+        if is_mended.any():
             own.copy_(own.masked_fill(is_mended, math.nan) if poisons else values)
     return result
 
@@ -72,6 +77,14 @@ def _is_far(tensor: Tensor) -> bool:
     """Returns whether the square of one of its numbers is out of range."""
     squares = tensor * tensor
     return bool(((squares.isinf() | (squares == 0)) & tensor.isfinite() & (tensor != 0)).any())
+
+
+def _of_sizes(call: Dispatched) -> list[Tensor]:
+    """Returns a sum of its terms' sizes. Where that is infinite, the order of the terms decides."""
+    if rounding_of(call) not in (Rounding.SUMS, Rounding.MULTIPLIES) or takes_running_mean(call):
+        return []
+    sizes = call.changed(lambda x: x.abs() if _is_float(x) else x.clone())
+    return list(tensors_in(call.run(*sizes)))
 
 
 def _in_float64(call: Dispatched) -> list[Tensor]:

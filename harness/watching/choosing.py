@@ -10,6 +10,8 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
 from harness._torch.call_context import GradAndAutocastState, layout_key
 from harness._torch.compiler.frame_calls import parameters_of
 from harness._torch.compiler.guards import as_at_entry, is_on_tensors
@@ -111,13 +113,14 @@ class Chooser:
         code, guards, state = self._frame.code, self._frame.guards, GradAndAutocastState.here()
         names, known = (*parameters_of(code), *code.co_freevars), frame.f_locals
         variables = {name: known[name] for name in names if name in known}
+        caches = torch.is_autocast_cache_enabled()
 
         def trace_again() -> TracedGraph | None:
             with state.entered():
                 return self._retracer_now().trace_whole(variables)
 
         def refusal() -> str:
-            with state.entered():
+            with state.entered(caches):  # That is guarded too.
                 return guards.refusal(variables) if guards and not site.guard else ""
 
         scopes = self._scope(), frame.f_code, frame.f_globals

@@ -138,7 +138,7 @@ class PathGuard:
             return
         if code.co_name == _ASKS and not self._has_threads:
             self._asking = frame, set_compiling_flag(True)
-        elif code.co_name == _ASKS or origin_of_file(caller.f_code.co_filename).is_under_test:
+        elif origin_of_file(caller.f_code.co_filename).is_under_test:  # torch may go either way.
             threads = ", and other threads would see the answer" * (code.co_name == _ASKS)
             raise CannotCheckError("tracing", f"it asks `{code.co_name}`{threads}")
 

@@ -1,5 +1,7 @@
 """Differences are held against what rounding can do to that element of that program."""
 
+import functools
+
 import pytest
 import torch
 from planting import ONE, check, check_planted, loses_writes, only_failure
@@ -272,3 +274,12 @@ def test_a_zero_tensor_with_no_memory_does_not_stop_the_reruns():
 
     report = check(function, inputs, backend=fused, modes="static-v2-default")
     assert report.ok and not report.unchecked, report
+
+
+@pytest.mark.parametrize(("factor", "is_sound"), [(1, True), (1 + 1e-5, False)])
+def test_a_long_sum_may_add_one_row_after_the_other(factor, is_sound):
+    def by_rows(graph, _):
+        return lambda x: (functools.reduce(torch.add, x.unbind()) * factor,)
+
+    report = check(lambda x: x.sum(0), lambda: torch.randn(4096, 256), backend=by_rows, modes=ONE)
+    assert report.ok == is_sound, report

@@ -1,5 +1,7 @@
 """The variants of values and sizes in `stock`."""
 
+import functools
+
 import pytest
 import torch
 
@@ -65,6 +67,12 @@ def test_nobody_is_blamed_where_eager_overflows(dtype):
     report = stock(length, lambda: (one().abs() + 1).to(dtype), right, ["sizes"])
     assert report.ok and not report.torch_faults, report
     assert "extremes in `x`" in " ".join(report.notes["stock-default"])
+
+
+def test_nobody_is_blamed_where_the_order_of_a_sum_decides_whether_it_overflows():
+    backwards = instead(lambda x: functools.reduce(torch.add, x.flip(0).unbind()))
+    report = stock(lambda x: x.sum(0), lambda: torch.randn(16, 64), backwards, ["sizes"])
+    assert report.ok and not report.torch_faults, report
 
 
 def test_a_running_mean_of_whole_numbers_is_no_fault():

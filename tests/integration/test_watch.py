@@ -317,7 +317,7 @@ def test_a_call_that_dropped_guards_would_refuse_is_reported_however_late(watch,
         compiled = torch.compile(optional, backend="eager", options={"guard_filter_fn": drop_all})
         for each in [*[None] * 6, extra, extra]:
             assert compiled(torch.ones(2), each).tolist() == [2, 2]
-    assert kinds(run) == found and ("guard: extra is None" in text(run)) == bool(found)
+    assert kinds(run) == found and ("refused this call: extra is None" in text(run)) == bool(found)
 
 
 def test_so_is_one_under_the_stance_that_skips_them(watch):
@@ -326,7 +326,7 @@ def test_so_is_one_under_the_stance_that_skips_them(watch):
         compiled(torch.ones(2), None)
         with torch.compiler.set_stance(skip_guard_eval_unsafe=True):
             compiled(torch.ones(2), torch.ones(2))
-    assert "guard: extra is None" in text(run)
+    assert "refused this call: extra is None" in text(run)
 
 
 def test_so_is_one_that_goes_straight_to_the_bytecode(watch):
@@ -335,7 +335,7 @@ def test_so_is_one_that_goes_straight_to_the_bytecode(watch):
         (entry,) = torch._dynamo.eval_frame._debug_get_cache_entry_list(optional.__code__)
         direct = type(optional)(entry.code, globals())
         direct(torch.ones(2), None), direct(torch.ones(2), torch.ones(2))
-    assert "call 3 of its graph" in text(run) and "guard: extra is None" in text(run)
+    assert "call 3 of its graph" in text(run) and "refused this call: extra is None" in text(run)
 
 
 def test_breaks_and_recompiles_are_counted_and_stay_the_same(watch):

@@ -14,6 +14,7 @@ import threading
 import numpy
 import pytest
 import torch
+from planting import bump
 from torch import nn
 from torch._dynamo.side_effects import SideEffects
 from torch.autograd import forward_ad
@@ -303,6 +304,28 @@ def test_a_late_hook_that_cannot_be_traced_is_found_and_never_runs(watching, tmp
     file = tmp_path_factory.mktemp("hook") / "written"
     run = late_hook(watching, lambda *_: file.touch(), at=1, calls=2)
     assert "now calls `<lambda>`" in text(run) and not file.exists()
+
+
+def test_a_late_hook_is_found_while_other_threads_run(watching):
+    done = threading.Event()
+
+    def serve():
+        while not done.wait(0.0001):
+            pass
+
+    threading.Thread(target=serve).start()
+    try:
+        run = late_hook(watching, lambda module, args, out: out * 0, at=1, calls=2)
+    finally:
+        done.set()
+    assert "may be stale" in text(run)
+
+
+def test_a_lost_write_is_found_beside_a_custom_op(watching, monkeypatch):
+    monkeypatch.setattr(SideEffects, "codegen_update_mutated", lambda *args, **kwargs: None)
+    with watching() as run:
+        eager(lambda x, steps: steps.append(bump(x)))(torch.ones(2), [])
+    assert [each.blame.stage for each in failures(run)] == ["dynamo"], text(run)
 
 
 def test_a_late_hook_that_changes_nothing_passes(watching):
