@@ -23,11 +23,11 @@ _GROSS = 0.1  # As a share of the right value. Rounding does less, unless terms 
 
 
 def with_overflows(subject: Subject) -> Sequence[Call]:
-    """Marks the elements that change if each op's overflows are mended, or else are made NaN."""
+    """Marks the elements that change if each op's overflows are mended, or else are spoilt."""
     calls = subject.calls
-    for poisons in (False, True):  # A later op, such as a clamp, may hide the one or the other.
+    for factor in (1, math.nan, -1):  # A later op, such as a clamp or an argmax, may hide some.
         with suppress(UserCodeError):
-            others = subject.run(EveryOp(functools.partial(_mended, poisons), fill_with_zeros))
+            others = subject.run(EveryOp(functools.partial(_mended, factor), fill_with_zeros))
             calls = [_marked(*each) for each in zip(calls, others, strict=False)]
     return calls
 
@@ -42,13 +42,13 @@ def _marked(call: Call, rerun: Call) -> Call:
     return replace(call, overflowed=masks, backward=backward or call.backward)
 
 
-def _mended(poisons: bool, call: Dispatched) -> Any:
+def _mended(factor: float, call: Dispatched) -> Any:
     facts, operands = call.facts, list(filter(_is_float, call.tensors))
     if facts.is_view or facts.is_kernel or facts.is_random or facts.allocates or not operands:
         return call.run(call.args, call.kwargs)
     is_at_limit = any(map(_is_far, operands))
     right = _in_float64(call) if any(each.dtype in _NARROW for each in operands) else []
-    bounds = _of_sizes(call) if poisons and is_at_limit else []
+    bounds = _of_sizes(call) if factor != 1 and is_at_limit else []
     result = call.run(call.args, call.kwargs)
     for index, own in enumerate(tensors_in(result)):
         if not _is_float(own):
@@ -65,7 +65,7 @@ def _mended(poisons: bool, call: Dispatched) -> Any:
         if index < len(bounds) and bounds[index].shape == own.shape:
             is_mended |= bounds[index].isinf() & own.isfinite()
         if is_mended.any():
-            own.copy_(own.masked_fill(is_mended, math.nan) if poisons else values)
+            own.copy_((values * factor).where(is_mended, own))
     return result
 
 

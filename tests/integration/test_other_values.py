@@ -75,6 +75,15 @@ def test_nobody_is_blamed_where_the_order_of_a_sum_decides_whether_it_overflows(
     assert report.ok and not report.torch_faults, report
 
 
+def test_nobody_is_blamed_for_an_index_among_eagers_overflows():
+    def inputs():
+        return torch.randn(64, 1000).half(), torch.randn(1000).half()
+
+    wide = instead(lambda x, b: (x.float() * 0.7 + b).argmax(-1))
+    report = stock(lambda x, b: (x * 0.7 + b).argmax(-1), inputs, wide, ["sizes"])
+    assert report.ok and not report.torch_faults, report
+
+
 def test_a_running_mean_of_whole_numbers_is_no_fault():
     def running(x):
         mean = x.new_zeros(())
