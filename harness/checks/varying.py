@@ -26,6 +26,7 @@ from harness.execute.choosing import safest_executor, start_compiler
 from harness.execute.trials import Trial, run_trial
 from harness.model.errors import first_line
 from harness.model.outcome import Outcome
+from harness.runners.confirm import NO_GRAPH
 from harness.variants import variants_for
 from harness.variants.variant import FOR_STOCK, CallArgs, Variant, combined
 
@@ -135,7 +136,8 @@ def run_variant(cell: Cell) -> CellResult:
         if wild := next((each for each in breaches if each.code in rules.OUT_OF_BOUNDS), None):
             return CellResult(skipped=f"it could corrupt memory: {wild.headline}")
         result = run_cell(cell)
-        if fault := next((each for each in result.findings if each.at_fault == "case"), None):
+        untested = (x for x in result.findings if x.at_fault == "case" or x.code == NO_GRAPH)
+        if fault := next(untested, None):
             return CellResult(skipped=fault.observed or fault.headline)
         if not result.miscompiles:
             return result

@@ -8,7 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from harness._torch.compiler.traced_code import TracedCode, set_compiling_flag, starts_a_compile
+from harness._torch.compiler.traced_code import (
+    TracedCode,
+    set_compiling_flag,
+    sets_backward_hooks,
+    starts_a_compile,
+)
 from harness.capture.python_state import PythonState, name_of_code, with_inner_codes
 from harness.system.origins import Origin, origin_of_file
 from harness.watching.refusals import CannotCheckError
@@ -130,6 +135,8 @@ class PathGuard:
         code, caller = frame.f_code, frame.f_back
         if starts_a_compile(code):
             raise CannotCheckError("tracing", "in eager it would compile something")
+        if sets_backward_hooks(code):  # No result shows them.
+            raise UntracedCallError("a module's backward hook")
         if code.co_name not in (_ASKS, _ASKS_DYNAMO) or self._asking:
             return
         while caller and origin_of_file(caller.f_code.co_filename) is Origin.PYTHON:

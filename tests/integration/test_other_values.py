@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from harness import check
+from harness.checks.varying import choose_variants
 
 LAYOUTS = ["floats", "noncontiguous", "offset", "overlap"]
 
@@ -82,6 +83,16 @@ def test_nobody_is_blamed_for_an_index_among_eagers_overflows():
     wide = instead(lambda x, b: (x.float() * 0.7 + b).argmax(-1))
     report = stock(lambda x, b: (x * 0.7 + b).argmax(-1), inputs, wide, ["sizes"])
     assert report.ok and not report.torch_faults, report
+
+
+def test_a_variant_that_compiles_nothing_is_said_not_to_have_run(monkeypatch):
+    def choose(cell):
+        monkeypatch.setattr(torch._dynamo.config, "disable", True)
+        return choose_variants(cell)
+
+    monkeypatch.setattr("harness.diagnose.variant_faults.choose_variants", choose)
+    report = stock(lambda x: x * 2, one, "aot_eager")
+    assert report.ok and "zeros in `x`: torch.compile captured no graph" in str(report.notes)
 
 
 def test_a_running_mean_of_whole_numbers_is_no_fault():

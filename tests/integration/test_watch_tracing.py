@@ -328,6 +328,19 @@ def test_a_lost_write_is_found_beside_a_custom_op(watching, monkeypatch):
     assert [each.blame.stage for each in failures(run)] == ["dynamo"], text(run)
 
 
+@pytest.mark.parametrize("at", [0, 1])
+def test_a_backward_hook_is_a_finding_only_if_it_comes_late(watching, at):
+    net, heard = nn.Sequential(nn.Linear(3, 2)), []
+    compiled = eager(lambda x: net(x * 2))
+    with watching() as run:
+        for index in range(2):
+            if index == at:
+                net[0].register_full_backward_hook(lambda *_: heard.append(1))
+            compiled(torch.ones(3, requires_grad=True)).sum().backward()
+    assert (len(heard), len(failures(run))) == ((0, 1) if at else (2, 0)), text(run)
+    assert ("now calls a module's backward hook" in text(run)) == bool(at), text(run)
+
+
 def test_a_late_hook_that_changes_nothing_passes(watching):
     run = late_hook(watching, lambda module, args, out: None, at=1, calls=3)
     assert (held(run), failures(run)) == (3, []), text(run)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
 from torch.utils._device import DeviceContext
+from torch.utils.hooks import BackwardHook
 
 _LOGGING = ("reorderable_logging_functions", "ignore_logger_methods")
 
@@ -61,3 +62,9 @@ def set_compiling_flag(value: bool) -> bool:
     """Sets what `torch.compiler.is_compiling()` answers, and returns what it was."""
     earlier, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, value
     return earlier
+
+
+def sets_backward_hooks(code: types.CodeType) -> bool:
+    """Returns whether a module's call runs it only if the module has such hooks."""
+    is_of_old_kind = code.co_name == "_maybe_warn_non_full_backward_hook"
+    return is_of_old_kind or code is BackwardHook.__init__.__code__
