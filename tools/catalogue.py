@@ -38,7 +38,7 @@ workaround. A failure with the marks of an entry says that it
 Each bug has run on the CPU with torch 2.8, 2.11, 2.13 and 2.16, and each workaround with 2.13.
 Where a range starts or ends between two of those, the true boundary may lie at an earlier release.
 Where no report was found, a model searched a stored copy of torch's issues and pull requests in
-December 2026, with three queries or more, and judged from excerpts. One may exist all the same.
+December 2026, and judged from excerpts. One may exist all the same.
 A program is adapted from its report, so compare them before you add to the report. `add_100(x)` and
 `add_100_and_triple(x, y)` are custom ops that write their arguments in place.
 """
