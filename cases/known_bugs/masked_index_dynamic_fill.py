@@ -10,7 +10,7 @@ from harness import case, known_bug
 
 URL = ""  # None was found.
 BUGS = [known_bug(__doc__.splitlines()[0], kinds="crash", modes="inductor-dynamic")]
-MARKS = {"stages": ["codegen"], "ops": ["_unsafe_masked_index"], "about": "NotImplementedError"}
+MARKS = {"stages": ["codegen"], "ops": ["_unsafe_masked_index"], "code": "raised"}
 
 
 def inputs():
