@@ -48,12 +48,18 @@ class Entry:
     values: str  # and with one that holds `zeros`, `extremes` or `nonfinite`.
     about: str  # A regular expression for a finding's subject, or for what has changed.
 
-    def has_op_in(self, trace: Trace) -> bool:
-        used = (trace.operands[each] for each in self.ops if each in trace.operands)
-        return any(
+    @property
+    def has_pattern(self) -> bool:
+        """Whether a program shows it before it has failed."""
+        return bool(self.features or self.ops or self.traced)
+
+    def is_in(self, trace: Callable[[], Trace]) -> bool:
+        used = (trace().operands[each] for each in self.ops if each in trace().operands)
+        has_op = not self.ops or any(
             (each & set(self.dtypes) or not self.dtypes) and self.values in ("", *each)
             for each in used
         )
+        return has_op and all(FEATURES[name](trace()) for name in self.features)
 
     def __str__(self) -> str:
         lines = [self.url] if self.url else []
@@ -91,8 +97,7 @@ def look_up(
         and any(
             re.search(entry.about, x) for each in findings for x in (each.subject, *each.changed)
         )
-        and (not entry.ops or entry.has_op_in(trace()))
-        and all(FEATURES[name](trace()) for name in entry.features)
+        and entry.is_in(trace)
     ]
 
 

@@ -6,7 +6,6 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from harness.diagnose.catalogue import Entry, entries
-from harness.diagnose.features import FEATURES
 from harness.diagnose.tracing import Trace
 from harness.fuzzing.evaluating import evaluate
 from harness.fuzzing.fuzz_target import FuzzTarget, fuzz
@@ -80,11 +79,13 @@ def _modes_for(program: Program, modes: list[Mode]) -> list[Mode]:
 @functools.lru_cache(maxsize=64)
 def _patterns_in(program: Program) -> list[Entry]:
     cell = ProgramTrial(fuzz(), program, matrix()[0]).cell
-    traces = [Trace.of(cell, call) for call in range(1 + bool(program.later))]
+    calls = range(1 + bool(program.later))
+    traces = [functools.cache(functools.partial(Trace.of, cell, call)) for call in calls]
     return [
         entry
         for entry in entries()
         if entry.stages
+        and entry.has_pattern
         and entry.traced in program.source
-        and any(all(FEATURES[name](each) for name in entry.features) for each in traces)
+        and any(map(entry.is_in, traces))
     ]
