@@ -13,6 +13,7 @@ from functorch.compile import make_boxed_func, nop
 from torch._dynamo.backends.common import aot_autograd
 
 from harness import DeclarationError, fuzz
+from harness.diagnose.catalogue import entries
 from harness.diagnose.reproducer.confirming import Reproducer
 from harness.fuzzing import worker
 from harness.fuzzing.board import Board
@@ -64,6 +65,10 @@ def test_known_bugs_are_steered_round_narrowly():
     assert not steering.detour(trial("offset", v2)).mode.v2
     assert not steering.bugs_in(trial("plain", v2))
     assert not Steering([]).bugs_in(trial("offset", v2))
+    on_all = OpCall("(Tensor(a!) a) -> ()", (Expr("x0", ()),))
+    whole = Program((Input("x0", (4,), "plain"),), (on_all,), ())
+    plain = ProgramTrial(fuzz(), whole, Mode.parse("inductor-static-v2-default"))
+    assert not Steering([each.name for each in entries()]).bugs_in(plain)
 
 
 TARGET = """
