@@ -60,6 +60,7 @@ class Explorer(Replayer):
         self._latest: dict[object, Meeting] = {}  # By eager's value.
         self._parents: list[Tensor] | None = None  # Of a step whose result is recorded.
         self._has_drawn = self._is_all_drawn = False
+        self.has_launched_on_draws = False
 
     def notes(self, values: Mapping[str, object]) -> dict[str, Any]:
         tensors = {p: x for p, x in values.items() if isinstance(x, Tensor) and is_plain(x)}
@@ -83,6 +84,7 @@ class Explorer(Replayer):
     def see_launch(self, tensors: Sequence[Tensor]) -> None:
         makers = {self._maker(each) for each in tensors}
         if any(map(self.holds_draws, tensors)):  # It may have written those numbers to any of them.
+            self.has_launched_on_draws = True
             self._launched_on_draws.update(each.untyped_storage() for each in tensors)
             for step in (each for each in makers if each is not None):
                 self.trace.steps[step] = replace(self.trace.steps[step], is_drawn=True)

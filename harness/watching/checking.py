@@ -128,10 +128,7 @@ class CheckedCall:
                     actual = replace(actual, recycled=self._recycled(call, actual, values))
                     agrees = self._judge(call, stretches, actual, generators, found)
                     if self._is_judged and not has_wrong_values(found):
-                        tracing = TracingCheck(call, self._choice, stretches.judges_draws)
-                        self._graph.report_tracing(
-                            tracing.findings(result, addresses) or [], self._site, call.twin
-                        )
+                        self._check_tracing(call, stretches, result, addresses)
                     if agrees and hooks and not self._graph.is_wrong:
                         backward.wait(hooks, values)
                         stack.pop_all()
@@ -191,6 +188,20 @@ class CheckedCall:
             if call.shows_all:
                 found += call.kernels.lost_effects(is_whole)
         return stretches
+
+    def _check_tracing(
+        self,
+        call: RecordedGraphCall,
+        stretches: Stretches,
+        result: Any,
+        addresses: Mapping[str, int],
+    ) -> None:
+        if stretches.explorer.has_launched_on_draws and not stretches.judges_draws:
+            # No op shows a launch from Python, so those numbers could not be followed.
+            self._graph.leave_out_tracing("other random numbers go into a Triton kernel")
+            return
+        tracing = TracingCheck(call, self._choice, stretches.judges_draws)
+        self._graph.report_tracing(tracing.findings(result, addresses) or [], self._site, call.twin)
 
     def _refused_by_eager(
         self,

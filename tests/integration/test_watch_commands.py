@@ -180,7 +180,7 @@ def test_graphs_with_collectives_are_checked_and_no_rank_issues_one_more(project
     assert done.stdout == plain.stdout.decode() and done.stdout.count("issued") == 2, done.stderr
     assert "8 graphs: 8 checked, 0 not. 8 calls: 8 checked (2 with gradients)" in done.stderr
     failed = [each["case"] for each in report(project)["cells"] if each["failures"]]
-    assert sorted((x.split()[0], x.partition("rank ")[2][0]) for x in failed) == [
+    assert sorted((x.split()[0], x.rpartition("rank ")[2][0]) for x in failed) == [
         ("lost", "0"),
         ("lost", "1"),
         ("on_one_rank", "1"),
