@@ -127,7 +127,7 @@ class CheckedCall:
                     actual, values = call.twin.record(given, addresses, outputs, of_twin=False)
                     actual = replace(actual, recycled=self._recycled(call, actual, values))
                     agrees = self._judge(call, stretches, actual, generators, found)
-                    if self._is_judged and not has_wrong_values(found):
+                    if self._is_judged and not found:  # Or Dynamo would be blamed for that too.
                         self._check_tracing(call, stretches, result, addresses)
                     if agrees and hooks and not self._graph.is_wrong:
                         backward.wait(hooks, values)

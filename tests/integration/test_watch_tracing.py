@@ -281,7 +281,7 @@ def test_a_graph_that_goes_stale_late_is_found_and_called_that(watching):
     run = late_hook(watching, lambda module, args, out: out * 0, at=20, calls=40)
     assert "call 32 of its graph" in text(run)
     assert "may be stale" in text(run) and "`net.0._forward_hooks[" in text(run)
-    assert failures(run)[0].blame.looks_like == ("late_forward_hook_ignored",)
+    assert list(failures(run)[0].blame.looks_like) == ["late_forward_hook_ignored"]
 
 
 def test_calls_are_checked_at_growing_intervals_unless_their_number_is_given(watching):
