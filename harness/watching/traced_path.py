@@ -4,7 +4,7 @@ import gc
 import sys
 import threading
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -47,7 +47,7 @@ class PathGuard:
         self._code: types.CodeType | None = None
         self._own: types.FrameType | None = None  # The function's, while it runs.
         self._has_seen_all = False
-        self._asking: tuple[types.FrameType, bool] | None = None
+        self._asking: tuple[types.FrameType, Callable[[], None]] | None = None
 
     @contextmanager
     def following(self, code: types.CodeType) -> Iterator[None]:
@@ -144,14 +144,14 @@ class PathGuard:
         if not (caller and caller.f_code in self._path.codes):
             return
         if code.co_name == _ASKS and not self._has_threads:
-            self._asking = frame, set_compiling_flag(True)
+            self._asking = frame, set_compiling_flag()
         elif origin_of_file(caller.f_code.co_filename).is_under_test:  # torch may go either way.
             threads = ", and other threads would see the answer" * (code.co_name == _ASKS)
             raise CannotCheckError("tracing", f"it asks `{code.co_name}`{threads}")
 
     def _answered(self) -> None:
         if self._asking:
-            set_compiling_flag(self._asking[1])
+            self._asking[1]()
             self._asking = None
 
 

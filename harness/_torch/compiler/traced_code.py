@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,10 +59,16 @@ def starts_a_compile(code: types.CodeType) -> bool:
     return code is torch.compile.__code__ or code.co_name == "compile_wrapper"
 
 
-def set_compiling_flag(value: bool) -> bool:
-    """Sets what `torch.compiler.is_compiling()` answers, and returns what it was."""
-    earlier, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, value
-    return earlier
+def set_compiling_flag() -> Callable[[], None]:
+    """Has `torch.compiler.is_compiling()` answer yes, and returns what undoes that."""
+    compiler: Any = torch.compiler
+    undo = ExitStack()
+    if hasattr(compiler, "_is_compiling_flag"):
+        undo.callback(setattr, compiler, "_is_compiling_flag", compiler._is_compiling_flag)
+        compiler._is_compiling_flag = True
+    else:  # In 2.16 each thread has its own.
+        undo.enter_context(compiler._compile_session_context())
+    return undo.close
 
 
 def sets_backward_hooks(code: types.CodeType) -> bool:
