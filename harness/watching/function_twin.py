@@ -19,6 +19,7 @@ from harness._torch.compiler.traced_code import TracedCode, draws_from_python
 from harness._torch.generators import SavedGenerators
 from harness._torch.ops.dispatching import EveryOp, is_in_backward
 from harness._torch.substitutes import Substitutes, alias_of
+from harness.capture.following import profiling
 from harness.capture.holders import can_be_restored
 from harness.capture.python_state import MOST_OBJECTS, PythonState, TooMuchStateError, shown
 from harness.checkpoints.replaying import Replayer
@@ -112,7 +113,8 @@ class FunctionTwin:
         addresses = {path: address(each) for path, each in given.items()}
         guard = PathGuard(self._path, self.state, self._has_threads)
         pairs = ((x, named[name]) for name, x in self._named.items())
-        substitutes = self._latest = self._substitutes(list(pairs), guard.paused)
+        paused = functools.partial(profiling, None)  # What torch does for an op is not followed.
+        substitutes = self._latest = self._substitutes(list(pairs), paused)
         with (
             self._restoring() as changes,
             self._as_called(substitutes, twin.under(mode, named, writes_only_own=True)),

@@ -67,16 +67,6 @@ class PathGuard:
         if self._path.builtins is None:
             self._path.builtins = self._builtins
 
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """Saves the time of looking at what torch and the harness do for an op."""
-        earlier = sys.getprofile()
-        sys.setprofile(None)
-        try:
-            yield
-        finally:
-            sys.setprofile(earlier)
-
     def _collecting(self, phase: str, _: object) -> None:
         """A collection runs the finalizers of any of the program's objects."""
         if threading.get_ident() == self._thread:
