@@ -1,6 +1,7 @@
 """The variants of values and sizes in `stock`."""
 
 import functools
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -87,11 +88,12 @@ def test_nobody_is_blamed_for_an_index_among_eagers_overflows():
 
 def test_a_variant_that_compiles_nothing_is_said_not_to_have_run(monkeypatch):
     def choose(cell):
-        monkeypatch.setattr(torch._dynamo.config, "disable", True)
+        patches.enter_context(torch._dynamo.config.patch(disable=True))
         return choose_variants(cell)
 
     monkeypatch.setattr("harness.diagnose.variant_faults.choose_variants", choose)
-    report = stock(lambda x: x * 2, one, "aot_eager")
+    with ExitStack() as patches:
+        report = stock(lambda x: x * 2, one, "aot_eager")
     assert report.ok and "zeros in `x`: torch.compile captured no graph" in str(report.notes)
 
 
