@@ -11,7 +11,7 @@ from harness import case, known_bug
 
 URL = "https://github.com/pytorch/pytorch/issues/195320"
 BUGS = [known_bug(URL, kinds="output", modes="inductor", torch=">=2.13,<2.16")]
-MARKS = {"stages": ["pass_pattern_0"], "ops": ["permute"], "traced": "_scaled_dot_product"}
+MARKS = {"stages": ["_sfdp_pattern_*"], "ops": ["permute"], "traced": "_scaled_dot_product"}
 
 
 def inputs():

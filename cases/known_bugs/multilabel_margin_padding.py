@@ -10,7 +10,7 @@ from harness import case, known_bug
 
 URL = "https://github.com/pytorch/pytorch/issues/185464"
 BUGS = [known_bug(URL, kinds=["output", "gradient"], torch="<2.16")]
-MARKS = {"stages": ["functionalization"], "traced": "multilabel_margin_loss"}
+MARKS = {"stages": ["decomposition"], "traced": "multilabel_margin_loss"}
 
 
 def inputs():

@@ -11,7 +11,7 @@ from harness import case, known_bug
 URL = "https://github.com/pytorch/pytorch/issues/198201"
 BUGS = [known_bug(URL, kinds="output")]
 MARKS = {
-    "stages": ["functionalization"],
+    "stages": ["decomposition"],
     "ops": ["upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d"],
 }
 

@@ -17,6 +17,7 @@ _REQUIRED, _OPTIONAL = True, False
 _DYNAMO, _COMPILE_FX = "torch._dynamo", "torch._inductor.compile_fx:"
 _OBSERVER = "torch.fx.passes.graph_transform_observer:GraphTransformObserver."
 _INTERPRETER, _DUMP = "triton.runtime.interpreter:", "skips a dump of settings"
+_PATTERNS, _NAMES_IT = "torch._inductor.pattern_matcher:", "names the pattern that fires"
 
 _STANDALONE = "torch._inductor.standalone_compile:"
 _AOTI = "torch.export.pt2_archive._package:AOTICompiledModel."
@@ -53,6 +54,9 @@ class Patch(Enum):
         _OPTIONAL,
         "finds the patterns of a pass, to say why they miss",
     )
+    HANDLER = f"{_PATTERNS}GraphPatternEntry.apply", _OPTIONAL, _NAMES_IT
+    LOWERING = f"{_PATTERNS}LoweringPatternEntry.apply", _OPTIONAL, _NAMES_IT
+    REPLACEMENT = f"{_PATTERNS}ReplacementPatternEntry.apply", _OPTIONAL, _NAMES_IT
     GRAPH_CODE = "torch.fx:Graph._codegen", _REQUIRED, "prints a joint graph as any other"
     SETTING = "torch.utils._config_module:_ConfigEntry.env_value_force", _REQUIRED, "stops caching"
     READ = f"{_SETTINGS}__getattr__", _OPTIONAL, "sees whether a compile depends on v1 or v2"

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import textwrap
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -25,6 +26,7 @@ from harness.api.check import temporary_folder
 from harness.api.options import Options, parse_options, require_device
 from harness.auditing.compiling import ProgramRun
 from harness.auditing.eager_audit import EagerAudit
+from harness.auditing.fault_scripts import FaultScript
 from harness.auditing.programs import PLAIN, WITH_BACKWARD, AuditProgram, programs_for
 from harness.auditing.unsupported import Unsupported
 from harness.capture.frozen_args import CannotFreezeError
@@ -32,6 +34,8 @@ from harness.capture.frozen_call import FrozenCall
 from harness.capture.function_op import FunctionOp
 from harness.checks.contracts import rules
 from harness.compare.tolerance import Tolerance
+from harness.diagnose.kernel_blame import OP
+from harness.diagnose.minimal import Minimal, can_shrink
 from harness.engine.cell import Spec
 from harness.engine.scenario import INPUT_SEEDS, Inputs, making_tensors
 from harness.execute.choosing import safest_executor, start_compiler
@@ -41,7 +45,7 @@ from harness.model.errors import (
     first_line,
     points_at_user,
 )
-from harness.model.findings import Failure, Finding, add_failures, label_prefix
+from harness.model.findings import Blame, Failure, Finding, add_failures, label_prefix
 from harness.model.modes import EAGER, Mode, select
 from harness.model.outcome import Outcome, Status, attempt
 from harness.model.report import AuditReport
@@ -164,6 +168,7 @@ class Auditor:
     report: AuditReport = field(default_factory=AuditReport)
     _in_eager: list[EagerAudit] = field(default_factory=list)
     on_finding: Callable[[], None] = lambda: None  # Called whenever `finish` may have more.
+    _scripts: dict[Hashable, Minimal] = field(default_factory=dict)  # By finding.
     _folder: Callable[[], Path] = field(default_factory=temporary_folder)
 
     def audit(self, call: FrozenCall, spec: Spec, label: str, is_whole: bool = True) -> None:
@@ -174,10 +179,27 @@ class Auditor:
             self.on_finding()
             if eager and is_whole:
                 self._audit(eager, spec, label)
+            if eager and spec.blame:
+                self._write_scripts(eager, spec)
             return Outcome()
 
         add_failures(self.report.failures, [Failure.of([x]) for x in attempt(task).findings], label)
         self.on_finding()
+
+    def _write_scripts(self, eager: EagerAudit, spec: Spec) -> None:
+        like = next(iter(spec.cells(eager.call.op, eager.call.name).values()))
+        for each in eager.faults(self.declaration) if can_shrink(like) else ():
+            if each.is_verdict and each.identity not in self._scripts:
+                call = eager.shown_by.get(each.identity, eager.call)
+                script = FaultScript(each, call, eager.call, spec.reference, like)
+                self._scripts[each.identity] = script.write(self._folder)
+
+    def _failure(self, finding: Finding) -> Failure:
+        failure = Failure.of([finding])
+        if not (script := self._scripts.get(finding.identity)):
+            return failure
+        blame = Blame(OP, finding.op, minimal=script.path or None)
+        return replace(failure, blame=blame).followed_by(textwrap.indent(script.remark, "  "))
 
     def _examine(self, call: FrozenCall, spec: Spec, label: str) -> EagerAudit | None:
         """Checks the call as it was given, in eager. Returns None if that does not run."""
@@ -248,8 +270,8 @@ class Auditor:
             if set(modes) & set(spec.inductor_modes):
                 safest_executor().warm_up(start_compiler, True)
             own = replace(spec, inputs=program.inputs, modes=modes, params={}, params_id="")
-            reproducers = self._folder if self.strict else None
-            self._take(ProgramRun(program, call, own, eager.is_repeatable, reproducers), label)
+            run = ProgramRun(program, call, own, eager.is_repeatable, self._folder, self.strict)
+            self._take(run, label)
 
     def _take(self, run: ProgramRun, label: str) -> None:
         report, title = self.report, label_prefix(label) + run.program.title
@@ -283,7 +305,7 @@ class Auditor:
     def finish(self, unchecked: str | None) -> AuditReport:
         """Returns the report of all that has been found so far."""
         found = (each for eager in self._in_eager for each in eager.faults(self.declaration))
-        failures = [*(Failure.of([each]) for each in rules.distinct(found)), *self.report.failures]
+        failures = [*map(self._failure, rules.distinct(found)), *self.report.failures]
         if self.strict:
             failures += self.report.torch_faults
         if unchecked == "fail":

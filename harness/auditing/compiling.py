@@ -1,6 +1,7 @@
 """The compiled half of an audit: one program in its modes, and whose fault a failure is."""
 
 import functools
+import textwrap
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,8 +16,9 @@ from harness.checks.contracts.of_case import check_memory
 from harness.checks.restarting import run_with_restart
 from harness.checks.verdict import CellResult
 from harness.diagnose.blame import UNKNOWN
-from harness.diagnose.explaining import explain
+from harness.diagnose.explaining import explain, script_stem, worst_first
 from harness.diagnose.kernel_blame import OP
+from harness.diagnose.minimal import Minimal, can_shrink, small_form, write_minimal
 from harness.engine.cell import Cell, Shared, Spec
 from harness.engine.crashes import cell_death
 from harness.execute.choosing import safest_executor
@@ -27,6 +29,7 @@ from harness.model.modes import Mode
 from harness.model.outcome import Outcome
 from harness.model.unchecked import Unchecked
 from harness.runners.confirm import NO_GRAPH
+from harness.runners.runner import Suspect
 from harness.runners.torch_compile import AOT_EAGER
 
 _SOUND_OP_PASSES = "Look at how its fake kernel treats symbolic sizes, and at state that it keeps."
@@ -50,7 +53,8 @@ class ProgramRun:
     call: FrozenCall  # As the user gave it.
     spec: Spec
     compares_values: bool
-    reproducer_folder: Callable[[], Path] | None
+    reproducer_folder: Callable[[], Path]
+    is_strict: bool  # Otherwise only what fails the audit gets a script.
 
     def run(self) -> Iterator[Verdicts]:
         """Yields what each mode shows, as soon as that is known."""
@@ -115,12 +119,13 @@ class ProgramRun:
             return self._failing(result, "", Blame(OP))
         if not self._is_function and (own := self._unless_torchs(cell, result)):
             return own
+        is_own = self._is_function and self._is_as_given
         if self.spec.blame:
-            explain(cell, result, self.reproducer_folder)
+            explain(cell, result, self.reproducer_folder if is_own or self.is_strict else None)
         ours = [each for each in result.failures if each.is_internal]
         failures = [self._in_context(each) for each in result.failures if not each.is_internal]
         # A function is compiled as it is written, so nobody else can mend or avoid this.
-        if self._is_function and self._is_as_given:
+        if is_own:
             return Verdicts(failures + ours)
         return Verdicts(ours, failures)
 
@@ -145,7 +150,18 @@ class ProgramRun:
                 f"It may be {name}'s fault or torch's: {witness} gave no verdict ({second.reason})."
             )
             return self._failing(result, text, Blame(UNKNOWN))
-        return self._failing(result, text, Blame(OP)) if second.value == is_ops_if_wrong else None
+        if second.value != is_ops_if_wrong:
+            return None
+        script = Minimal()
+        if self.spec.blame and can_shrink(cell):
+            script = cell.once(Minimal, lambda: self._minimal(cell, result))
+        text = "\n".join(filter(None, [text, textwrap.indent(script.remark, "  ")]))
+        return self._failing(result, text, Blame(OP, minimal=script.path or None))
+
+    def _minimal(self, cell: Cell, result: CellResult) -> Minimal:
+        suspect = Suspect(OP, f"your op {self.call.name}", [], is_torchs=False)
+        small = small_form(cell, result, worst_first(result.miscompiles)[0], known=suspect)
+        return write_minimal(small, script_stem(cell, self.reproducer_folder()), [])
 
     def _with_stand_in(self, cell: Cell) -> Cell:
         function = self.program.function(stand_in_for(self.call))

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -50,6 +50,7 @@ class EagerAudit:
     unrepeatable: str = ""  # Why no values can be compared, in words that follow its name.
     unsent: str = ""  # Why nothing but the given call can be run.
     traced_ops: int = 1
+    shown_by: dict[Hashable, FrozenCall] = field(default_factory=dict)  # A variant, by finding.
     _is_interpreted: bool = False
     _derivatives: tuple[str, ...] = ()
     _in_variants: list[tuple[Finding, str, str]] = field(default_factory=list)  # Title and word.
@@ -136,8 +137,11 @@ class EagerAudit:
         while batch := list(itertools.islice(pending, at_once)):
             trials = [VariantTrial(self.call, each, *checks).trial for each in batch]
             for varied, outcome in zip(batch, run_trials(trials), strict=True):
+                said = len(self._in_variants)
                 if self._passes(varied.variant, outcome):
                     self.taken.append(varied.variant)
+                for each, _, _ in self._in_variants[said:]:
+                    self.shown_by.setdefault(each.identity, varied.call)
 
     def _undeclared(self, args: CallArgs) -> Iterator[Variant]:
         for variant in variants_for(FOR_AUDIT, args):

@@ -12,6 +12,7 @@ from harness.capture.frozen_call import FrozenCall
 from harness.checks.contracts.rules import REFERENCE
 from harness.checks.judge import judge
 from harness.checks.policies import SAME_VALUES, Policy
+from harness.compare.elements import BIAS
 from harness.compare.memory import equal
 from harness.compare.snapshot import AS_PASSED, GRADIENT, Call
 from harness.compare.tolerance import Tolerance
@@ -102,6 +103,7 @@ def _check_reference(
             _REMEDY,
             "op",
             each.subject,
+            bounds=(0, 0) if each.code == BIAS else each.bounds,
         )
         for each in outcome.findings
     ]

@@ -22,7 +22,7 @@ from harness.runners.stock import CACHE
 
 _WARM = "The process that filled the cache is right, and so is this one with an empty cache."
 _ELSEWHERE = "Only a second process gets this wrong, and it does so with an empty cache too."
-_WIDTH = 160
+_WIDTH, _COLD_RUNS = 160, 3
 _Run = Callable[[Cell, Sequence[Finding]], CellResult]
 
 
@@ -60,9 +60,9 @@ def _restart(cell: Cell, cold: CellResult) -> None:
         cold.unchecked.append(Unchecked("not_run", warm.skipped))
     elif warm.failures or warm.known:
         cold.failures, cold.known = warm.failures, warm.known
-        is_right_cold = not _run_elsewhere(
-            replace(cell, runner=replace(cell.runner, cache_folder=""))
-        ).failures
+        empty = replace(cell, runner=replace(cell.runner, cache_folder=""))
+        # One run may be right by chance.
+        is_right_cold = not any(_run_elsewhere(empty).failures for _ in range(_COLD_RUNS))
         cold.suspect = Suspect(CACHE, "a second process, from the first one's cache", [_WARM])
         if not is_right_cold:
             cold.suspect = Suspect("unknown", "", [_ELSEWHERE], is_torchs=False)

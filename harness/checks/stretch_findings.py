@@ -43,6 +43,7 @@ def located(
         lines.append(f"It also reaches {_listed([f'`{each.subject}`' for each in folded])}.")
     details = [*first.details, *lines[:1], *(f"  {x}" for x in (*lines[1:], *_op_lines(steps)))]
     new = replace(first, details=details, module=_module(steps), depths=_depths(trace, wrong))
+    new = replace(new, stretch=_lines_of(steps))
     return [new if each is first else each for each in found if each not in folded]
 
 
@@ -73,7 +74,12 @@ def stretch_finding(
         call=index,
         module=_module(steps),
         depths=_depths(trace, wrong),
+        stretch=_lines_of(steps),
     )
+
+
+def _lines_of(steps: Sequence[Step]) -> tuple[tuple[str, str, int], ...]:
+    return tuple(dict.fromkeys((x.place.module, x.place.file, x.place.line) for x in steps))
 
 
 def _is_backward(wrong: WrongStretch | None) -> bool:

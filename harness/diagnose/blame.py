@@ -1,12 +1,14 @@
 """Finds the stage of the compiler at which a failing cell goes wrong."""
 
 import functools
+import re
 from collections.abc import Collection
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from enum import Enum
 
 from harness._torch.compiler import passes
+from harness._torch.compiler.decompositions import noting_decompositions
 from harness._torch.compiler.pass_hooks import Pass
 from harness._torch.compiler.passes import Replay, bisect_lowerings, replaying, skipping
 from harness.capture.backward import Under
@@ -16,6 +18,7 @@ from harness.checks.verdict import CellResult
 from harness.compare.elements import ROUNDING
 from harness.diagnose.excerpts import Excerpts
 from harness.diagnose.kernel_blame import blame_kernel
+from harness.diagnose.symptoms import symptom_of
 from harness.engine.cell import Cell
 from harness.execute.choosing import safest_executor
 from harness.execute.executor import Executor
@@ -23,19 +26,24 @@ from harness.execute.trials import Trial, run_trial
 from harness.model.findings import DIED, Finding
 from harness.model.outcome import Outcome
 from harness.runners.runner import Runner, Suspect
-from harness.runners.torch_compile import AOT_EAGER, DYNAMO_ALONE
+from harness.runners.stock import CACHE
+from harness.runners.torch_compile import AOT_EAGER, DYNAMO_ALONE, TorchCompile
 
 # Each runner adds the stage of its own `Suspect`.
-PASS, CODEGEN, UNKNOWN = "pass", "codegen", "unknown"
+PASS, CODEGEN, DECOMPOSITION, UNKNOWN = "pass", "codegen", "decomposition", "unknown"
 
 _PLAIN_NAMES = {passes.NO_OP_REMOVAL: "no-op removal", passes.REINPLACING: "reinplacing"}
-_FLAKY, _UNCLEAR = (
+_ONLY_PATTERNS = re.compile(r"pass_pattern_\d+|early_patterns|patterns")  # Such names say nothing.
+_MORE_ROUNDS = 2
+_FLAKY, _UNCLEAR, _BY_CHANCE = (
     Suspect(UNKNOWN, "", [reason], (), False)
     for reason in (
         "A second run did not go wrong in the same way.",
         "With less of the compiler the case fails in another way, so no stage can be cleared.",
+        "The result differs from run to run, and the reruns do not agree on a stage.",
     )
 )
+_TAKEN_APART = "The traced graph is right, and wrong once that is used in it, with nothing else."
 _GENERATED = "Run op by op, Inductor's final graph is right. The code made from it is not."
 _CODEGEN = Suspect(CODEGEN, "code generation", [_GENERATED], ["post_grad"])
 
@@ -49,14 +57,63 @@ class RerunVerdict(Enum):
     UNTESTED = "it could not be judged"
 
 
+# From the verdict on a run without the suspect, to that on whether the suspect is at fault.
+_MENDED = {
+    RerunVerdict.RIGHT: RerunVerdict.WRONG,
+    RerunVerdict.WRONG: RerunVerdict.OTHER,
+    RerunVerdict.OTHER: RerunVerdict.OTHER,
+    RerunVerdict.UNTESTED: RerunVerdict.UNTESTED,
+}
+
+
 @dataclass
 class Locator:
     """Reruns the cell with less and less of the compiler, until it is right."""
 
     cell: Cell
     failed: CellResult
+    # What `locate` has found: the simplest runner that is wrong, and the pass at fault.
+    wrong_runner: Runner | None = None
+    wrong_pass: Pass | None = None
+    _varies: bool = False  # Whether the same compile has given other wrong values.
+
+    def shares_cause(self, small: "Locator", suspect: Suspect) -> RerunVerdict:
+        """Makes one run. WRONG means that this cell goes wrong where the small one was found to."""
+        step, wrong = small.wrong_pass, small.wrong_runner or self.cell.runner
+        if not suspect.is_located:
+            return RerunVerdict.OTHER
+        if self.failed.skipped:
+            return RerunVerdict.UNTESTED
+        cell = self.cell.under(wrong)
+        if step and not step.name.startswith("decompose_"):  # Code generation needs those.
+            return _MENDED[self._verdict_of(cell, functools.partial(skipping, step))]
+        if step or suspect.stage == CODEGEN:
+            verdict = self._verdict_of(cell, functools.partial(replaying, None))
+            return verdict if step else _MENDED[verdict]
+        if suspect.stage == PASS:
+            bare = replace(self.cell, spec=self.cell.spec.without_passes())
+            return _MENDED[self._verdict_of(bare.under(wrong))]
+        if wrong == self.cell.runner and wrong.simpler:
+            return _MENDED[self._verdict_of(cell.under(wrong.simpler))]
+        return self._verdict_of(cell)
+
+    def _verdict_of(self, cell: Cell, under: Under = nullcontext) -> RerunVerdict:
+        result = self._run_in_subprocess(cell, under)
+        # A watch and a case call the same value by different names.
+        symptoms = set(map(symptom_of, _beyond_rounding(self.failed.miscompiles)))
+        is_wrong = symptoms & set(map(symptom_of, _beyond_rounding(result.miscompiles)))
+        return RerunVerdict.WRONG if is_wrong else self._outcome(result)
 
     def locate(self) -> Suspect:
+        suspect = self._locate_once()
+        # A run without the suspect may have been right by chance.
+        if suspect.is_located and (self._varies or suspect.stage == CACHE):
+            others = (self._locate_once() for _ in range(_MORE_ROUNDS))
+            if any(each.stage != suspect.stage for each in others):
+                return _BY_CHANCE
+        return suspect
+
+    def _locate_once(self) -> Suspect:
         if kernel := blame_kernel(
             self.cell, self.failed, lambda under: self._again(under) is RerunVerdict.RIGHT
         ):
@@ -93,7 +150,13 @@ class Locator:
             simpler = cell.under(runner.simpler)
             result = self._run_in_subprocess(simpler)
             if (outcome := self._outcome(result)) is RerunVerdict.WRONG:
-                return Locator(simpler, result).locate()
+                below = Locator(simpler, result)
+                suspect = below.locate()
+                self.wrong_runner, self.wrong_pass = (
+                    below.wrong_runner or simpler.runner,
+                    below.wrong_pass,
+                )
+                return suspect
             if outcome is not RerunVerdict.RIGHT:
                 return _UNCLEAR
         if self._again() is not RerunVerdict.WRONG:
@@ -161,7 +224,11 @@ class Locator:
         return self._outcome(run_cell(self.cell.under(runner)))
 
     def _again(self, under: Under = nullcontext) -> RerunVerdict:
-        return self._outcome(self._run_in_subprocess(self.cell.under(self.cell.runner), under))
+        result = self._run_in_subprocess(self.cell.under(self.cell.runner), under)
+        if under is nullcontext and "crash" not in self._kinds:
+            now, before = ([x.details for x in y.miscompiles] for y in (result, self.failed))
+            self._varies |= now != before
+        return self._outcome(result)
 
     def _run_in_subprocess(self, cell: Cell, under: Under = nullcontext) -> CellResult:
         """Generated code may be wrong, so it runs in another process if that is cheap."""
@@ -220,9 +287,30 @@ class Locator:
         has_run_twice = wrong != self.cell.runner or wrong.may_use_inductor
         if not has_run_twice and self._rerun(wrong) is not RerunVerdict.WRONG:
             return _FLAKY
+        self.wrong_runner = wrong
+        if wrong.name == AOT_EAGER.name and (taken_apart := self._aots_decomposition(wrong)):
+            return self._with_graphs(taken_apart)
         reason = f"{simpler.name if simpler else 'eager'} gets this right."
         itself = Suspect(wrong.name, f"the runner {wrong.name}", [reason], is_torchs=False)
         return self._with_graphs(wrong.suspect or itself)
+
+    def _aots_decomposition(self, aot_eager: Runner) -> Suspect | None:
+        """AOTAutograd takes some ops apart with Python code of its own, whatever the backend."""
+        dynamo = aot_eager.simpler
+        if not isinstance(dynamo, TorchCompile):
+            return None
+        with noting_decompositions() as (backend, used):
+            verdict = self._rerun(replace(dynamo, backend=backend))
+        if verdict is not RerunVerdict.WRONG or not used:
+            return None
+        culprit = ""
+        for op in used:
+            with noting_decompositions(without=op) as (backend, _):
+                if self._rerun(replace(dynamo, backend=backend)) is RerunVerdict.RIGHT:
+                    culprit = op.name().partition(".")[0].replace("::", ".")
+                    break
+        place = f"AOTAutograd's decomposition of {culprit or 'an op'}"
+        return Suspect(DECOMPOSITION, place, [_TAKEN_APART], ["aot"], culprit=culprit)
 
     def _is_no_evidence(self, runner: Runner) -> bool:
         """Run as it is, Dynamo's graph draws anew in a checkpoint's recomputation, by design."""
@@ -247,7 +335,22 @@ class Locator:
                     lines.append(f"It is also right without {_title(other)}.")
                     before = before if other.users else without
         lines += self._excerpts.of_change(before.graphs, after.graphs)
-        return Suspect(PASS, _title(step), lines, (), not step.users, step.users or step.name)
+        self.wrong_pass, title, culprit = step, _title(step), step.users or step.name
+        if pattern := self._wrong_pattern(ladder, after.patterns.get(step, [])):
+            if _ONLY_PATTERNS.fullmatch(step.name):
+                title, culprit = f"the {step.phase} pattern `{pattern}`", pattern
+            else:
+                lines.insert(1, f"Of its patterns, `{pattern}` does that.")
+        return Suspect(PASS, title, lines, (), not step.users, culprit, step.name)
+
+    def _wrong_pattern(self, ladder: list[Pass], fired: list[str]) -> str:
+        if len(fired) == 1:
+            return fired[0]
+        for pattern in fired:
+            with replaying(ladder, without_pattern=pattern):
+                if self._rerun(self.cell.runner) is RerunVerdict.RIGHT:
+                    return pattern
+        return " and ".join(fired)
 
 
 def _beyond_rounding(findings: list[Finding]) -> list[Finding]:

@@ -1,9 +1,10 @@
 """torch's known bugs. catalogue.json is generated from cases/known_bugs by tools/catalogue.py."""
 
+import fnmatch
 import functools
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -39,7 +40,7 @@ class Entry:
     workaround: str
     occurrences: list[Occurrence]
     # The marks. A failure must bear all that are given.
-    stages: list[str]  # A pass stands under its own name.
+    stages: list[str]  # A pass or a pattern stands under its own name, or under a glob.
     features: list[str]
     code: str  # Of one of its findings.
     traced: str  # Part of Dynamo's graph.
@@ -77,17 +78,20 @@ def entries() -> list[Entry]:
 
 def look_up(
     modes: Sequence[Mode],
-    stage: str,
+    stages: Collection[str],
     findings: Sequence[Finding],
     log: str,
     trace: Callable[[], Trace],
 ) -> list[Entry]:
-    """The entries that a failure looks like. A needless copy or a breach has an empty `stage`."""
+    """The entries that a failure looks like.
+
+    `stages` are the names of its stage, pass and pattern. A needless copy or a breach has "".
+    """
     kinds = {_family(each.kind) for each in findings}
     return [
         entry
         for entry in entries()
-        if stage in (entry.stages or [""])
+        if any(fnmatch.filter(stages, each) for each in entry.stages or [""])
         and any(
             each.holds_in(modes) and kinds & set(map(_family, each.kinds))
             for each in entry.occurrences

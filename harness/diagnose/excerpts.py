@@ -63,7 +63,10 @@ class Excerpts:
         if old and not new:  # The pass raised.
             return ["The graph without it:", *_indented(_telling(old))]
         changes = list(difflib.unified_diff(old, new, n=1, lineterm=""))[3:]
-        lines = ["  ..." if line.startswith("@@") else f"{line[0]} {line[1:]}" for line in changes]
+        shown = ("  ..." if line.startswith("@@") else f"{line[0]} {line[1:]}" for line in changes)
+        # Each side by itself, or a long one would push the other out.
+        runs = (list(run) for _, run in itertools.groupby(shown, lambda line: line[0]))
+        lines = [line for run in runs for line in _cut(run, _SHOWN // 2)]
         return ["Right (-) and wrong (+):", *_indented(_cut(lines, 2 * _SHOWN))] if lines else []
 
     def op_of(self, node_name: str) -> str:
@@ -86,11 +89,11 @@ def _telling(lines: list[str]) -> list[str]:
     if len(lines) <= _SHOWN:
         return lines
     kept: list[str] = []
-    telling = {
-        each.line
-        for each in read_statements("\n".join(lines))
-        if each.callee in (DEF, RETURN) or each.is_custom or _TELLING.search(each.builtin)
-    }
+    statements = read_statements("\n".join(lines))
+    telling = {x.line for x in statements if x.is_custom or _TELLING.search(x.builtin)}
+    # If nothing stands out, the last ops are those that make the results.
+    telling = telling or {each.line for each in statements[-_SHOWN:]}
+    telling |= {each.line for each in statements if each.callee in (DEF, RETURN)}
     for number, line in enumerate(lines):
         if number in telling:
             kept.append(line)

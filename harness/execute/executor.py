@@ -1,6 +1,7 @@
 """`Executor`: where a task runs. It owns deaths, time-outs and warm-up."""
 
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
 from harness.execute.endings import Died
@@ -21,6 +22,10 @@ class Executor:
     def run(self, task: Callable[[], _T], timeout: int = TIMEOUT) -> _T | Died:
         """Returns the task's result, which must pickle."""
         return task()
+
+    def beside(self, task: Callable[[], _T]) -> AbstractContextManager[Callable[[], _T | Died]]:
+        """Runs the task meanwhile, if it can. It gives a function that waits for the result."""
+        return nullcontext(lambda: self.run(task))
 
     def warm_up(self, task: Callable[..., object], *args: Hashable) -> None:
         """Does once, here, what each new process would otherwise spend seconds on."""

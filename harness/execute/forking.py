@@ -8,8 +8,8 @@ import signal
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Hashable
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from multiprocessing.connection import Connection
 from pickle import dumps, loads
 from typing import NoReturn, TypeVar
@@ -33,7 +33,11 @@ class ForkExecutor(Executor):
         self._pid = os.getpid()
 
     def run(self, task: Callable[[], _T], timeout: int = TIMEOUT) -> _T | Died:
-        return _run_in_fork(task, timeout)
+        with _in_fork(task, timeout) as result:
+            return result()
+
+    def beside(self, task: Callable[[], _T]) -> AbstractContextManager[Callable[[], _T | Died]]:
+        return _in_fork(task, 2 * TIMEOUT)
 
     def warm_up(self, task: Callable[..., object], *args: Hashable) -> None:
         if os.getpid() == self._pid and (task, args) not in self._warm:
@@ -41,7 +45,8 @@ class ForkExecutor(Executor):
             task(*args)
 
 
-def _run_in_fork(task: Callable[[], _T], timeout: int) -> _T | Died:
+@contextmanager
+def _in_fork(task: Callable[[], _T], timeout: int) -> Iterator[Callable[[], _T | Died]]:
     receiver, sender = multiprocessing.Pipe(duplex=False)
     for stream in (sys.stdout, sys.stderr):
         stream.flush()
@@ -52,7 +57,9 @@ def _run_in_fork(task: Callable[[], _T], timeout: int) -> _T | Died:
         receiver.close()  # Or it would wait for ever to send, once the parent is gone.
         _serve(task, sender)
     sender.close()
-    try:
+
+    def wait() -> _T | Died:
+        nonlocal child
         if not receiver.poll(timeout):
             return Died(f"did not finish in {timeout} seconds")
         with suppress(EOFError, OSError):
@@ -64,6 +71,9 @@ def _run_in_fork(task: Callable[[], _T], timeout: int) -> _T | Died:
         code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         child = 0
         return Died.with_status(code)
+
+    try:
+        yield wait
     finally:
         receiver.close()
         if child:

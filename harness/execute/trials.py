@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -71,3 +72,17 @@ def unless_internal(outcome: Outcome[_T]) -> Outcome[_T]:
     if outcome.status is Status.INTERNAL_ERROR:
         raise InternalError(outcome.findings[0])
     return outcome
+
+
+@contextmanager
+def trial_beside(trial: Trial[_T]) -> Iterator[Callable[[], Outcome[_T]]]:
+    """Runs the trial meanwhile, where that can be done. It gives a function that waits for it."""
+    with safest_executor().beside(functools.partial(attempt, trial.task)) as wait:
+
+        def outcome() -> Outcome[_T]:
+            answer = wait()
+            if isinstance(answer, Died):
+                return outcome_of(answer, trial.if_it_dies)
+            return unless_internal(answer)
+
+        yield outcome

@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 from harness._torch.compiler.settings import torch_version
 from harness.diagnose.blame import UNKNOWN
 from harness.diagnose.explaining import explain
+from harness.diagnose.symptoms import symptom_of
 from harness.engine.crashes import cell_death
 from harness.execute.trials import Trial, run_trial
 from harness.fuzzing.evaluating import OVERLAPPING, traits
 from harness.fuzzing.generated_kernels import helper_source, op_source
-from harness.fuzzing.program_trial import ProgramTrial, run_programs, symptom_of, symptoms_in
+from harness.fuzzing.program_trial import ProgramTrial, run_programs, symptoms_in
 from harness.fuzzing.syntax import LATER_CALLS
 from harness.model.findings import Blame, Failure, Finding, failures_by_kind
 from harness.model.modes import Mode

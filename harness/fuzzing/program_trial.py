@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -14,6 +13,7 @@ from harness._torch.compiler.passes import replaying
 from harness.checks.restarting import run_with_restart
 from harness.checks.side_effects import EFFECT
 from harness.checks.verdict import CellResult
+from harness.diagnose.symptoms import symptom_of
 from harness.engine.cell import Cell
 from harness.engine.crashes import cell_death
 from harness.execute.choosing import safest_executor
@@ -21,7 +21,6 @@ from harness.execute.trials import Trial, run_trials
 from harness.fuzzing.fuzz_target import FuzzTarget, fuzz
 from harness.fuzzing.syntax import Expr, Input, OpCall, Program
 from harness.fuzzing.vocabulary import COMPUTED
-from harness.model.findings import Finding
 from harness.model.modes import Mode
 from harness.model.outcome import Outcome, Status
 from harness.results.fuzz_record import Symptom
@@ -30,7 +29,6 @@ from harness.runners.torch_compile import INDUCTOR
 
 _TIMEOUT = 120  # Seconds.
 _TOO_LATE = "the series has been ended"
-_FAMILIES = {"output": "wrong values", "mutation": "wrong values"}
 # Wherever anything can be tested, this can.
 _PLAIN = Program(
     (Input("x0", (4,)),),
@@ -85,13 +83,6 @@ class ProgramTrial:
 
     def symptoms(self) -> list[Symptom]:
         return symptoms_in(next(run_programs([self])))
-
-
-def symptom_of(finding: Finding) -> Symptom:
-    if finding.kind != "crash":
-        return Symptom(_FAMILIES.get(finding.kind, f"wrong {finding.kind}"))
-    words = re.sub(r"\S*[\d=]\S*|[(\[].*", " ", finding.observed).split()
-    return Symptom("crash", " ".join(words)[:80])
 
 
 def symptoms_in(outcome: Outcome[Any]) -> list[Symptom]:

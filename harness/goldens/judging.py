@@ -2,7 +2,7 @@
 
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from harness.goldens.migration import as_recorded, has_old_texts
@@ -10,7 +10,7 @@ from harness.goldens.store import GoldenError, Slot
 from harness.goldens.table import IN_FORMAT_1, Golden, Version, format_version
 from harness.graphs.canonical import in_format_1
 from harness.graphs.compilation import Printout
-from harness.graphs.diff.changes import GraphChange
+from harness.graphs.diff.changes import FUSION, GraphChange
 from harness.graphs.diff.edits import changes_between
 from harness.graphs.diff.places import place_lines
 from harness.graphs.diff.rows import side_by_side, unified
@@ -18,6 +18,7 @@ from harness.graphs.diff.statements import read_statements
 from harness.graphs.notes import Place
 from harness.model.findings import KINDS_WITH_RIGHT_VALUES, Failure, Finding
 from harness.model.modes import Mode
+from harness.model.report import count
 from harness.model.stages import PASS_STAGES
 
 # The codes of findings.
@@ -79,7 +80,7 @@ def judge_golden(
         cell = replace(cell, places=printout.places())
     if is_update:
         is_failing = any(each.kind != "unchecked" for each in failures)
-        lost = list(_lost_edits(cell, expected, is_stated))[:1]
+        lost = list(_lost_edits(cell, golden, printout, is_stated))[:1]
         return GoldenVerdict(lost, update=refused if lost or is_failing else cell)
     if not expected:
         state = "is missing" if golden.is_empty else "has no graph for this mode"
@@ -105,26 +106,45 @@ def _changed(cell: CellGraphs, golden: Golden, change: GraphChange) -> Finding:
 
 
 def _lost_edits(
-    cell: CellGraphs, expected: Mapping[str, str], is_stated: Callable[[str], bool]
+    cell: CellGraphs, golden: Golden, printout: Printout, is_stated: Callable[[str], bool]
 ) -> Iterator[Finding]:
     """Finds a pass or a backend that does less than it did. That is no change to accept unread."""
+    expected = golden.graphs(cell.mode, cell.version, cell.device)
     for editor, stages in (("pass", PASS_STAGES), ("backend", ("dynamo", "rewritten"))):
         (before, after), (now_before, now_after) = (
             [texts.get(stage, "") for stage in stages] for texts in (expected, cell.graphs)
         )
         if not after or after == before:
             continue
-        lost = (_ops(after) - _ops(before)) - (_ops(now_after) - _ops(now_before))
+        had, has = _ops(after) - _ops(before), _ops(now_after) - _ops(now_before)
+        lost = had - has
         touched = {*(_ops(after) - _ops(before)), *(_ops(before) - _ops(after))}
         bare_names = [name.split(".")["." in name] for name in touched] or [""]
         if (lost or now_after in ("", now_before)) and not any(map(is_stated, bare_names)):
-            now = f"puts in less of {', '.join(sorted(lost))}" if lost else "changes nothing"
+            now = f"puts in {_times(lost, has, had)}" if lost else "changes nothing"
             headline = f"In {cell.slot} your {editor} changes the graph, and now it {now}"
+            details = list(_where_lost(cell.changes_from(golden), stages[1], lost))
+            runs = (run for each in printout.compilations for run in each.passes)
+            reasons = dict.fromkeys(each for run in runs for each in run.misses)
+            details += [f"A pattern does not match, since {each}." for each in reasons]
+            details += [f"It also puts in {_times(has - had, has, had)}."] if has - had else []
             advice = (
                 "--update-goldens does not accept that by itself. If it is intended, say so "
                 "with an expectation such as calls(fused_op, 0), or delete the golden."
             )
-            yield Finding("golden", LOST_EDIT, headline, [advice], observed=" ".join(sorted(lost)))
+            observed = " ".join(sorted(lost))
+            yield Finding("golden", LOST_EDIT, headline, [*details, advice], observed=observed)
+
+
+def _times(ops: Iterable[str], has: Counter[str], had: Counter[str]) -> str:
+    return ", ".join(f"{op} {count(has[op], 'time')}, not {had[op]}" for op in sorted(ops))
+
+
+def _where_lost(changes: Iterable[GraphChange], stage: str, ops: Container[str]) -> Iterator[str]:
+    for edit in (x for change in changes if change.stage == stage for x in change.edits):
+        if edit.cost == FUSION and edit.op in ops:
+            yield edit.text
+            yield from (f"  {line}" for line in place_lines(edit.places, 3))
 
 
 def _ops(text: str) -> Counter[str]:

@@ -75,6 +75,7 @@ class Finding:
     ranks: Sequence[int] = ()  # Those that show it. The details are the first one's.
     module: str = ""  # The path of the one in which values first go wrong.
     depths: tuple[Depth, ...] = ()
+    stretch: Sequence[tuple[str, str, int]] = ()  # The module, file and line of each of its ops.
     changed: Sequence[str] = ()  # The Python values that differ from when its graph was traced.
 
     def __str__(self) -> str:
@@ -109,6 +110,7 @@ class Blame:
     looks_like: tuple[str, ...] = ()  # Names in the catalogue of torch's bugs.
     reproducer: str = ""  # The path of a script that was seen to fail.
     module: str | None = None  # The path of the one in which values first go wrong.
+    minimal: str | None = None  # The path of a shrunk script that stands alone.
 
 
 @dataclass(frozen=True)

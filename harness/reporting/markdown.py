@@ -51,12 +51,12 @@ def _heading(data: _Data) -> Iterator[str]:
 def _group(number: int, group: _Data, cells: Mapping[Any, _Data], data: _Data) -> Iterator[str]:
     example, cases = group["example"], sorted({each["case"] for each in group["members"]})
     cell = cells[example["case"], example["mode"]]
-    yield f"### {number}. {group['severity']}: {_span(group['title'])}\n"
+    yield f"### {number}. {group['severity']}: {_title(group['title'])}\n"
     what = count(len(group["members"]), "cell" if example["diff"] is None else "graph")
     more = f" and {len(cases) - _CASES} more" if len(cases) > _CASES else ""
     yield f"{what} in {', '.join(map(_span, cases[:_CASES]))}{more}.\n"
     if group["also"]:
-        yield f"Also: {_span('; '.join(group['also']))}\n"
+        yield f"Also: {_title('; '.join(group['also']))}\n"
     yield f"For example, {_span(example['case'])} in {_span(example['mode'])}:\n"
     if example["diff"] is None:
         said = [f"[{each['kind']}] {each['message']}" for each in cell["failures"]]
@@ -95,6 +95,11 @@ def _gaps(data: _Data) -> Iterator[str]:
             if rest := sentences[_SENTENCES:]:
                 yield f"  - and {len(rest)} more"
         yield ""
+
+
+def _title(text: str) -> str:
+    """All of it is code, so the marks around its own code would show."""
+    return _span(text.replace("`", ""))
 
 
 def _span(text: str) -> str:

@@ -53,6 +53,12 @@ class Suspect:
     graphs: Sequence[str] = ()  # The stages to show.
     is_torchs: bool = True
     culprit: str = ""
+    step: str = ""  # The pass, where the culprit is one of its patterns.
+
+    @property
+    def is_located(self) -> bool:
+        """Whether reruns with less of the compiler have singled it out."""
+        return self.stage not in ("unknown", "op")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -169,7 +169,7 @@ class WatchedGraph:
         if not (found := self._unaccepted(found)):
             return
         stage = "dynamo"
-        known = [] if site.guard else look_up(matrix(), stage, found, twin.graph.text, Trace)
+        known = [] if site.guard else look_up(matrix(), [stage], found, twin.graph.text, Trace)
         lines = [_TRACING, *map(str, known)]
         if site.guard:
             stage, lines = GUARDS, [_DROPPED.format(site.guard), _HELD, f"remedy: {_KEEP_GUARD}"]
@@ -231,16 +231,17 @@ class WatchedGraph:
         options = self.state.options
         if not self.state.watch_once:
             return Replayed(problem="this is one already")
-        if (need := COPIES_PER_CHECK * twin.loans.nbytes // MIB) > options.memory:
-            return Replayed(problem=f"it needs {need:,} MiB, and the budget is {options.memory:,}")
         if twin.graph.backend is None:
             return Replayed(problem="its code was loaded, and how that was compiled is not known")
         if twin.tangents:
             return Replayed(problem="its arguments have tangents, which a file does not keep")
-        if twin.graph.has_collectives:
-            return Replayed(problem="it has collectives, which need the other ranks")
+        problem = ""
+        if (need := COPIES_PER_CHECK * twin.loans.nbytes // MIB) > options.memory:
+            problem = f"it needs {need:,} MiB, and the budget is {options.memory:,}"
+        elif twin.graph.has_collectives:
+            problem = "it has collectives, which need the other ranks"
         replay = GraphReplay.of(twin.graph, twin.call_state, options.blame)
-        return replay.run(calls, found, options, self.state.tick, watch_once)
+        return replay.run(calls, found, options, self.state.tick, watch_once, problem)
 
     def count_checked(self, coverage: Coverage, uncopied: int, named: Mapping[str, object]) -> None:
         record = self.record

@@ -9,11 +9,10 @@ from __future__ import annotations
 import contextvars
 import functools
 import re
-import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -31,16 +30,28 @@ from harness._torch.triton.interpreter import interpreting_triton
 from harness.api.check import judge_cell
 from harness.api.options import parse_options
 from harness.capture.frozen_args import CannotFreezeError, FrozenArgs
+from harness.checks.cell_run import run_cell
 from harness.checks.verdict import CellResult
 from harness.diagnose.blame import UNKNOWN
 from harness.diagnose.casts import EMULATE
-from harness.diagnose.explaining import explain
+from harness.diagnose.explaining import (
+    Known,
+    explain,
+    reproducer_beside,
+    whole_reproducer,
+    worst_first,
+)
+from harness.diagnose.minimal import can_shrink, is_large, seconds_to_shrink, small_form
+from harness.diagnose.reproducer.confirming import Reproducer
+from harness.diagnose.shrinking.graph_programs import GraphText
+from harness.diagnose.shrinking.program import Call
 from harness.engine.cell import Cell
 from harness.engine.generated_code import run_source
+from harness.execute.choosing import safest_executor, start_compiler
 from harness.execute.confined import ConfinedExecutor
+from harness.execute.executor import TIMEOUT
 from harness.execute.trials import Trial, run_trial
 from harness.goldens.paths import file_stems
-from harness.graphs.notes import Place
 from harness.model.errors import DeclarationError, first_line
 from harness.model.findings import Blame, Failure, failures_by_kind
 from harness.model.modes import WATCH, Mode
@@ -81,7 +92,8 @@ _ONE_CALL = "    return load_arguments(ARGUMENTS[0])\n"
 _SEQUENCE = "    for file in ARGUMENTS:\n        yield load_arguments(file)\n"
 _FRESH = "A new compile of this graph is right for these arguments."
 _CACHE = (
-    "The program's came from a cache on disk. Run it with TORCHINDUCTOR_FORCE_DISABLE_CACHES=1."
+    "The program's came from a cache on disk. To see whether that matters, run it with "
+    "TORCHINDUCTOR_FORCE_DISABLE_CACHES=1."
 )
 _UNKNOWN = Suspect(
     UNKNOWN, "", [_FRESH, "The fault needs something else that the program has done."], (), False
@@ -100,9 +112,7 @@ class Replayed:
 @dataclass(frozen=True)
 class GraphReplay:
     name: str
-    source: str
-    scope: Mapping[str, object] = field(repr=False)
-    places: Mapping[str, Place] = field(repr=False)
+    text: GraphText
     options: Mapping[str, Any]  # Those of a case.
     settings: Mapping[tuple[str, str], object]
     is_from_cache: bool
@@ -113,7 +123,6 @@ class GraphReplay:
     @classmethod
     def of(cls, graph: TracedGraph, call_state: GradAndAutocastState, blame: bool) -> GraphReplay:
         name = re.sub(r"\W", "", graph.frame.code.co_name) + "_graph"
-        source, scope, places = graph_source(graph.module, name)
         settings = graph.frame.settings
         configs = {
             word: {key: x for (home, key), x in settings.items() if home == config.__name__}
@@ -137,9 +146,7 @@ class GraphReplay:
         others = {key: each for key, each in settings.items() if key[0] not in homes}
         return cls(
             name,
-            source,
-            scope,
-            places,
+            GraphText(*graph_source(graph.module, name)),
             options,
             others,
             graph.is_from_cache,
@@ -155,40 +162,54 @@ class GraphReplay:
         options: WatchOptions,
         while_waiting: Callable[[], None],
         watch_once: WatchOnce | None = None,
+        problem: str = "",
     ) -> Replayed:
         """Replays the last call. If that is right, tries what else explains what was `found`.
 
         With `watch_once` it first tries a watch, which costs less than a case and blames nothing.
+        If a `problem` keeps the whole graph from running there, only parts of it are tried.
         """
+        described = []
         try:
-            described = [_describe(each, self.call_state.grad) for each in calls]
+            described = [] if problem else [_describe(x, self.call_state.grad) for x in calls]
         except CannotFreezeError as error:
-            return Replayed(problem=str(error))
+            problem = str(error)
+        if problem and not self._may_shrink(found):
+            return Replayed(problem=problem)
         try:
-            with self._saved(described, Path(options.reproducers)) as files:
-                executor = ConfinedExecutor([str(files[0].parent)])
+            with self._saved(described, Path(options.reproducers)) as (folder, files):
+                executor = ConfinedExecutor([str(folder)])
                 executor.folder, executor.while_waiting = Path(options.folder), while_waiting
                 task = functools.partial(self._try, files, found, watch_once, options.memory)
+                if problem:
+                    outline = self.text.outline(calls[-1], self.call_state.grad)
+                    task = functools.partial(self._from_shapes, outline, folder, found, problem)
                 with closing(executor):
-                    outcome = run_trial(Trial(task), executor)
+                    outcome = run_trial(Trial(task), executor, TIMEOUT + 4 * seconds_to_shrink())
         except OSError as error:
             return Replayed(problem=f"it raised {first_line(error)}")
         reason = outcome.reason.removesuffix(".")
         return outcome.value or Replayed(problem=reason[:1].lower() + reason[1:])
 
+    def _may_shrink(self, found: Sequence[Failure]) -> bool:
+        is_wrong = CellResult(list(found)).miscompiles
+        return bool(is_wrong and self.options["blame"] and seconds_to_shrink())
+
     @contextmanager
-    def _saved(self, calls: Sequence[Any], root: Path) -> Iterator[list[Path]]:
-        """Writes the arguments to a new folder, which stays if a reproducer comes to lie there."""
+    def _saved(self, calls: Sequence[Any], root: Path) -> Iterator[tuple[Path, list[Path]]]:
+        """Writes the arguments to a new folder, where they stay if a reproducer comes to lie."""
         root.mkdir(parents=True, exist_ok=True)
         folder = Path(tempfile.mkdtemp(prefix=f"{file_stems([self.name])[0]}-", dir=root))
         try:
             files = [folder / f"arguments_{index}.pt" for index in range(len(calls))]
             for call, file in zip(calls, files, strict=True):
                 torch.save(call, file)
-            yield files
+            yield folder, files
         finally:
-            if not any(folder.glob("*.py")):
-                shutil.rmtree(folder)
+            for file in () if any(folder.glob("*.py")) else list(folder.glob("*.pt")):
+                file.unlink()
+            if not any(folder.iterdir()):
+                folder.rmdir()
 
     def _try(
         self, files: list[Path], found: Sequence[Failure], watch_once: WatchOnce | None, memory: int
@@ -201,8 +222,11 @@ class GraphReplay:
                 if (wrong := [x for each in records for x in each.findings]) or _are_whole(records):
                     return Outcome(value=Replayed(failures_by_kind(wrong, Mode(WATCH))))
         assign_settings(self.settings)
-        ORIGINAL_PLACES.update(self.places)
+        ORIGINAL_PLACES.update(self.text.places)
         try:
+            is_by_part = self._may_shrink(found) and is_large([self.text.source])
+            if is_by_part and (by_part := self._from_data(files, found)):
+                return Outcome(value=by_part)
             replayed = self._judge(files, files[0].parent, found, is_traced=True)
             if replayed.problem:
                 replayed = self._judge(files, files[0].parent, found, is_traced=False)
@@ -210,10 +234,42 @@ class GraphReplay:
             return Outcome.not_checked(f"it raised {first_line(error)}")
         return Outcome(value=replayed)
 
+    def _from_data(self, files: list[Path], found: Sequence[Failure]) -> Replayed | None:
+        """Explains the finding by a part of the graph, if one shows it."""
+        cell, folder = self._cell(files, is_traced=True), files[0].parent
+        if not can_shrink(cell):
+            return None
+        made = cell.spec.inputs[0].factory()
+        calls = [self.text.call(args, True) for args in (made if files[1:] else [made])]
+        program = self.text.program(calls, cell)
+        safest_executor().warm_up(start_compiler, cell.runner.may_use_inductor)
+        with reproducer_beside(functools.partial(_whole_reproducer, cell, folder)) as whole:
+            result = CellResult(list(found))
+            small = small_form(cell, result, worst_first(result.miscompiles)[0], [program])
+            return _by_part(cell, result, folder, Known(small, whole)) if small.failing else None
+
+    def _from_shapes(
+        self, outline: Call, folder: Path, found: Sequence[Failure], problem: str
+    ) -> Outcome[Replayed]:
+        assign_settings(self.settings)
+        try:
+            cell = self._cell([], is_traced=True)
+        except DeclarationError:
+            return Outcome(value=Replayed(problem=problem))
+        if any(getattr(each, "device", "") == "cuda" for each in outline.values()):
+            cell = replace(cell, spec=replace(cell.spec, device="cuda"))
+        program = self.text.program([outline], cell, has_data=False)
+        result = CellResult(list(found), skipped=problem)
+        small = small_form(cell, result, worst_first(result.miscompiles)[0], [program])
+        if not small.failing:
+            return Outcome(value=Replayed(problem=f"{problem}, and {small.problem}"))
+        whole = Reproducer("", f"The whole graph has no reproducer, since {problem}.")
+        return Outcome(value=_by_part(cell, result, folder, Known(small, lambda: whole)))
+
     def _call(self, file: Path) -> None:
         """Compiles the graph with eager's random numbers, and goes through it both ways."""
         scope = self._scope([file], is_traced=True)
-        ORIGINAL_PLACES.update(self.places)
+        ORIGINAL_PLACES.update(self.text.places)
         assign_settings(self.settings)
         is_dynamic = self.options["modes"].startswith("dynamic")
         own = {"inductor": {"fallback_random": True, V2_SETTING: self.is_v2}}
@@ -244,32 +300,50 @@ class GraphReplay:
                 return _explained(wrong)
         if not found:
             return Replayed(dropped_casts=[each for each in result.notes if EMULATE in each])
-        suspect = _UNKNOWN
+        unknown = CellResult(list(found), log=result.log, suspect=_UNKNOWN)
         if self.is_from_cache and RESTART.suspect:
+            # A new compile differs from the program's in more than that, so it proves nothing.
+            unknown.suspect = replace(_UNKNOWN, details=[*_UNKNOWN.details, _CACHE])
             suspect = replace(RESTART.suspect, details=[_FRESH, _CACHE])
-            cell = replace(cell, mode=Mode(RESTART.name, grad=cell.mode.grad), runner=RESTART)
-        result = CellResult(list(found), log=result.log, suspect=suspect)
-        explain(cell, result, None)
-        return replace(_explained(_unless_internal(result).failures), failures=())
+            cached = CellResult(list(found), log=result.log, suspect=suspect)
+            mode = Mode(RESTART.name, grad=cell.mode.grad)
+            explain(replace(cell, mode=mode, runner=RESTART), cached, None)
+            if any(each.blame and each.blame.looks_like for each in cached.failures):
+                return replace(_explained(_unless_internal(cached).failures), failures=())
+        explain(cell, unknown, None)
+        return replace(_explained(_unless_internal(unknown).failures), failures=())
 
     def _scope(self, files: Sequence[Path], is_traced: bool) -> dict[str, Any]:
         wrapper, allow = (
             "" if is_traced else x.format(name=self.name) for x in (_UNTRACED, _ALLOW)
         )
         calls = _SEQUENCE if files[1:] else _ONE_CALL
-        source = f"{self.source}\n{wrapper}{_LOADER}{allow}{calls}"
-        names = {**self.scope, "ARGUMENTS": list(map(str, files))}
+        source = f"{self.text.source}\n{wrapper}{_LOADER}{allow}{calls}"
+        names = {**self.text.scope, "ARGUMENTS": list(map(str, files))}
         return run_source(source, "watched", names)
 
     def _cell(self, files: Sequence[Path], is_traced: bool) -> Cell:
         scope = self._scope(files, is_traced)
         (spec,) = parse_options(scope["make_inputs"], self.options, extra=())
-        if any(each.is_cuda for each in torch.load(files[-1], weights_only=True)[0]):
+        if any(x.is_cuda for file in files[-1:] for x in torch.load(file, weights_only=True)[0]):
             spec = replace(spec, device="cuda")
         (cell,) = spec.cells(
             scope.get(f"untraced_{self.name}", scope[self.name]), self.name
         ).values()
         return cell
+
+
+def _by_part(cell: Cell, result: CellResult, folder: Path, known: Known) -> Replayed:
+    explain(cell, result, lambda: folder, given=known)
+    return _explained(_unless_internal(result).failures)
+
+
+def _whole_reproducer(cell: Cell, folder: Path) -> Reproducer:
+    result = run_cell(cell)
+    if wrong := worst_first(result.miscompiles):
+        return whole_reproducer(cell, wrong[0], folder)
+    why = result.skipped.removesuffix(".") or "by itself it shows no such fault"
+    return Reproducer("", f"The whole graph has no reproducer: {why}.")
 
 
 def _are_whole(records: Sequence[GraphRecord]) -> bool:

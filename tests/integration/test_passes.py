@@ -139,7 +139,10 @@ class Fused(fusion.AddThenRelu):
     ("expect", "said"),
     [
         ("fusion.fused()", "*matched 0 times*"),
-        ("calls(fusion.add, 1, at='before_pass')", "*now it puts in less of fusion.add_relu*"),
+        (
+            "calls(fusion.add, 1, at='before_pass')",
+            "*puts in fusion.add_relu 0 times, not 1*",
+        ),
     ],
 )
 def test_an_update_cannot_make_a_lost_fusion_green(project, expect, said):

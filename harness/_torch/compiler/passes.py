@@ -1,6 +1,7 @@
 """Runs Inductor with only some of its passes, and runs the resulting graph op by op."""
 
 import contextlib
+import inspect
 import io
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -24,19 +25,29 @@ class Replay:
     enabled: Collection[Pass] | None
     active: list[Pass] = field(default_factory=list)  # Those that changed a graph or raised.
     graphs: list[str] = field(default_factory=list)  # As they were run.
+    patterns: dict[Pass, list[str]] = field(default_factory=dict)  # Those that have fired.
+    without_pattern: str = ""
+    _running: Pass | None = None
+
+    def fire(self, apply: Callable[..., Any], entry: Any, *args: Any, **kwargs: Any) -> Any:
+        name = _name_of(entry)
+        if self._running and name not in self.patterns.setdefault(self._running, []):
+            self.patterns[self._running].append(name)
+        return None if name == self.without_pattern else apply(entry, *args, **kwargs)
 
     def apply(self, step: Pass, graph: torch.fx.Graph, run: Callable[[], Any]) -> Any:
         if self.enabled is not None and step not in self.enabled:
             if step.name == REINPLACING:
                 _keep_every_copy(graph)
             return None
-        before, after = str(graph), None
+        before, after, self._running = str(graph), None, step
         try:
             result = run()
             # Reinplacing only leaves marks, which a later pass acts on.
             after = None if step.name == REINPLACING else str(graph)
             return result
         finally:
+            self._running = None
             if after != before and step not in self.active:
                 self.active.append(step)
 
@@ -52,6 +63,14 @@ class Replay:
         return self.active[:at] + later
 
 
+def _name_of(entry: Any) -> str:
+    """The name of a pattern's handler, or of the function that it searches for."""
+    if handler := getattr(entry, "handler", None):
+        return str(getattr(handler, "__name__", type(handler).__name__))
+    search = inspect.getclosurevars(entry.extra_check).nonlocals.get("search_fn")
+    return str(getattr(getattr(search, "func", search), "__name__", "a replacement"))
+
+
 def _keep_every_copy(graph: torch.fx.Graph) -> None:
     """Marks every written tensor to be copied. With no marks, older versions copy nothing."""
     for node in graph.nodes:
@@ -62,14 +81,17 @@ def _keep_every_copy(graph: torch.fx.Graph) -> None:
 
 
 @contextmanager
-def replaying(enabled: Collection[Pass] | None) -> Iterator[Replay]:
+def replaying(enabled: Collection[Pass] | None, without_pattern: str = "") -> Iterator[Replay]:
     """Runs only the `enabled` passes, or with None all, and generates no code.
 
     torch's bisector still generates code after skipping a pass, so it cannot tell a pass from
     code generation, and it takes the crash that follows a skipped decomposition for the fault.
     """
-    replay = Replay(enabled)
+    replay = Replay(enabled, without_pattern=without_pattern)
     with (
+        Patch.HANDLER.wrap(replay.fire),
+        Patch.LOWERING.wrap(replay.fire),
+        Patch.REPLACEMENT.wrap(replay.fire),
         intercepting_passes(replay.apply),
         without_codegen(lambda module: replay.graphs.append(graph_text(module))),
     ):

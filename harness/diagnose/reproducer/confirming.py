@@ -31,6 +31,13 @@ class Reproducer:
     remark: str
 
 
+@dataclass(frozen=True)
+class ScriptRun:
+    doubt: str  # Why the script does not show the finding, if it does not.
+    printed: str = ""
+    is_eager_fine: bool = True
+
+
 def reproduce(cell: Cell, finding: Finding, path: Path) -> Reproducer:
     if cell.consensus.is_shared:
         return _reproduce_together(cell, finding, path)
@@ -45,10 +52,10 @@ def reproduce(cell: Cell, finding: Finding, path: Path) -> Reproducer:
         except (UnportableError, OSError) as error:
             problem = problem or f"No reproducer was written: {error}."
             continue
-        eager_is_fine, doubt = _run(path, finding)
-        if eager_is_fine or inputs_as_values:
-            return _judged(path, doubt)
-        problem = _judged(path, doubt).remark
+        run = run_script(path, finding)
+        if run.is_eager_fine or inputs_as_values:
+            return _judged(path, run.doubt)
+        problem = _judged(path, run.doubt).remark
     return Reproducer("", problem)
 
 
@@ -69,7 +76,7 @@ def _reproduce_together(cell: Cell, finding: Finding, path: Path) -> Reproducer:
             write_atomically(path, text.encode())
         except (UnportableError, OSError) as error:
             return Reproducer("", f"No reproducer was written: {error}.")
-        return _judged(path, _run(path, finding)[1])
+        return _judged(path, run_script(path, finding).doubt)
 
     return cell.consensus.where_it_shows(finding, confirm)
 
@@ -81,10 +88,10 @@ def _judged(path: Path, doubt: str) -> Reproducer:
     return Reproducer(str(path), f"reproducer (plain torch, seen to fail): {shown}")
 
 
-def _run(path: Path, finding: Finding) -> tuple[bool, str]:
-    """Whether the eager half ran, and why the script is no reproducer, if it is not."""
+def run_python(path: Path) -> subprocess.CompletedProcess[str] | None:
+    """Runs the script in a clean process. Returns None if that takes too long."""
     try:
-        done = subprocess.run(
+        return subprocess.run(
             [sys.executable, str(path.absolute())],
             cwd=path.parent,
             env={
@@ -97,15 +104,21 @@ def _run(path: Path, finding: Finding) -> tuple[bool, str]:
             timeout=_TIMEOUT,
         )
     except subprocess.TimeoutExpired:
-        return True, f"it did not finish in {_TIMEOUT} seconds"
+        return None
+
+
+def run_script(path: Path, finding: Finding) -> ScriptRun:
+    if not (done := run_python(path)):
+        return ScriptRun(f"it did not finish in {_TIMEOUT} seconds")
     last = done.stderr.strip().rpartition("\n")[2]
     if EAGER_IS_FINE not in done.stdout:
-        return False, f"its eager half fails ({last})"
+        return ScriptRun(f"its eager half fails ({last})", is_eager_fine=False)
     if done.returncode == 0:
-        return True, "it passes: the failure needs something else that this process has done"
+        return ScriptRun("it passes: the failure needs something else that this process has done")
     if finding.kind == "crash":
         is_alike = finding.subject in done.stderr
     else:
         is_alike = COMPILED_HAS_RUN in done.stdout and "AssertionError" in done.stderr
     # A wrong write may also kill the process.
-    return True, "" if is_alike or done.returncode < 0 else f"it fails in another way ({last})"
+    doubt = "" if is_alike or done.returncode < 0 else f"it fails in another way ({last})"
+    return ScriptRun(doubt, done.stdout + done.stderr)

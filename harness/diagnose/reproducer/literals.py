@@ -1,13 +1,15 @@
 """Plain values and tensors as Python expressions."""
 
+import ctypes
 import math
+from typing import Any
 
 import torch
 
 from harness.compare.snapshot import View, whole_elements
 from harness.compare.values import has_arithmetic
 
-_MOST_ELEMENTS = 4096
+MOST_ELEMENTS = 4096
 
 
 def literal(value: object) -> str | None:
@@ -21,20 +23,29 @@ def literal(value: object) -> str | None:
     return f"torch.device({str(value)!r})" if isinstance(value, torch.device) else None
 
 
-def storage_literal(memory: torch.Tensor, view: View) -> str:
+def numbers_literal(tensor: torch.Tensor) -> str:
+    """The values as nested lists."""
+
+    def text(values: Any) -> str:
+        is_list = isinstance(values, list)
+        return f"[{', '.join(map(text, values))}]" if is_list else _number(values, tensor.dtype)
+
+    return text(tensor.tolist())
+
+
+def storage_literal(memory: torch.Tensor, view: View, holds_data: bool) -> str:
     """The storage as a flat tensor of the view's dtype. A large one gets other values."""
     dtype = view.dtype
     readable = has_arithmetic(dtype) and not dtype.is_complex
     values = whole_elements(memory, dtype) if readable else memory
     device = "" if view.device.type == "cpu" else f", device={str(view.device)!r}"
     size = len(values)
-    if size <= _MOST_ELEMENTS:
-        listed = ", ".join(_number(number, dtype) for number in values.tolist())
-        text = f"torch.tensor([{listed}], dtype={values.dtype}{device})"
+    if size <= (MOST_ELEMENTS if holds_data else 0):
+        text = f"torch.tensor({numbers_literal(values)}, dtype={values.dtype}{device})"
     elif values.is_floating_point():
         text = f"torch.randn({size}{device}).to({dtype})"
     else:
-        low, high = int(values.min()), int(values.max())
+        low, high = (int(values.min()), int(values.max())) if holds_data else (0, 1)
         text = f"torch.randint({low}, {high + 1}, ({size},){device}).to({values.dtype})"
     return text if readable else f"{text}.view({dtype})"
 
@@ -48,7 +59,12 @@ def view_literal(flat: str, flat_dtype: torch.dtype, elements: int, view: View) 
     return f"{flat}.as_strided({view.shape}, {view.strides}, {view.offset})"
 
 
+def _in_float32(number: float) -> float:
+    return ctypes.c_float(number).value
+
+
 def _number(number: float, dtype: torch.dtype) -> str:
     if isinstance(number, float) and math.isfinite(number) and dtype.itemsize <= 4:
-        number = float(f"{number:.9g}")  # Enough to give the same float32.
+        near = (float(f"{number:.{digits}g}") for digits in range(1, 10))
+        number = next((x for x in near if _in_float32(x) == number), number)
     return literal(number) or ""

@@ -6,11 +6,11 @@ import inspect
 import linecache
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from harness.model.errors import NotApplicableError
-from harness.system.origins import Origin, origin_of_module
+from harness.system.origins import Origin, is_installed, origin_of_module
 
 
 class UnportableError(NotApplicableError):
@@ -81,6 +81,76 @@ def free_names(syntax: ast.AST) -> list[str]:
         if isinstance(node, ast.Global | ast.Nonlocal):
             local -= set(node.names)
     return list(dict.fromkeys(node.id for node in names if node.id not in local))
+
+
+def without_local_modules(tree: ast.AST, scope: dict[str, Any]) -> dict[str, Any]:
+    """Turns `helpers.f` into a name, for modules that are not installed. Returns the new scope."""
+    scope, free = dict(scope), set(free_names(tree))
+    taken = {each.id for each in ast.walk(tree) if isinstance(each, ast.Name)}
+
+    class Flattener(ast.NodeTransformer):
+        def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+            self.generic_visit(node)
+            owner = getattr(node.value, "id", "")
+            module = scope.get(owner) if owner in free else None
+            is_local = inspect.ismodule(module) and not is_installed(package_of(module))
+            if not (is_local and isinstance(node.ctx, ast.Load) and hasattr(module, node.attr)):
+                return node
+            name = f"{owner}_{node.attr}" if node.attr in taken else node.attr
+            scope[name] = getattr(module, node.attr)
+            free.add(name)
+            return ast.Name(name, ast.Load())
+
+    Flattener().visit(tree)
+    return scope
+
+
+def only_keeps_arguments(constructor: types.FunctionType) -> bool:
+    """Whether it stores each argument under its own name, and so can be given what is stored."""
+    code = constructor.__code__
+    return set(code.co_names) - {"super", "__init__"} == set(code.co_varnames[1:])
+
+
+def statements_that_fill(
+    module: types.ModuleType, name: str, registers: Callable[[object], bool]
+) -> list[ast.stmt]:
+    """The top-level statements that make the object, and those that register something with it."""
+    scope = vars(module)
+    text = "".join(linecache.getlines(scope.get("__file__") or "", scope))
+    found: list[ast.stmt] = []
+    for statement in ast.parse(text).body:
+        targets = getattr(statement, "targets", ())
+        if any(getattr(each, "id", "") == name for each in targets):
+            found = [statement]
+        elif found and not isinstance(statement, ast.ClassDef | ast.If):
+            is_defined = isinstance(statement, ast.FunctionDef)
+            run = getattr(statement, "decorator_list", []) if is_defined else [statement]
+            reached = list(_reached(run, scope, set()))
+            is_own = any(each is scope[name] for each in reached)
+            if is_own and any(map(registers, reached)) and not any(map(is_test_tool, reached)):
+                found.append(statement)
+    return found
+
+
+def _reached(trees: Iterable[ast.AST], scope: dict[str, Any], seen: set[str]) -> Iterator[object]:
+    """Yields the globals that the code uses, also through the module's own functions."""
+    for node in (each for tree in trees for each in ast.walk(tree)):
+        if isinstance(node, ast.Attribute):
+            yield from _dotted(node, scope)
+        elif isinstance(node, ast.Name) and node.id in scope.keys() - seen:
+            seen.add(node.id)
+            yield (value := scope[node.id])
+            if isinstance(value, types.FunctionType) and value.__globals__ is scope:
+                yield from _reached([function_syntax(value)], scope, seen)
+
+
+def _dotted(node: ast.AST, scope: dict[str, Any]) -> Iterator[object]:
+    """Yields what `module.name` stands for."""
+    if isinstance(node, ast.Name) and node.id in scope:
+        yield scope[node.id]
+    elif isinstance(node, ast.Attribute):
+        owners = filter(inspect.ismodule, _dotted(node.value, scope))
+        yield from (vars(each).get(node.attr) for each in owners)
 
 
 def _nodes(file: str, scope: dict[str, Any]) -> Iterator[ast.AST]:

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from harness._torch.ops.definitions import Definition, definition_of, loaded_libraries
 from harness._torch.ops.library import KERNELS, Op, schema_of, signature_of
-from harness.diagnose.reproducer.python_syntax import is_test_tool, package_of
+from harness.diagnose.reproducer.python_syntax import UnportableError, is_test_tool, package_of
 from harness.system.origins import is_installed
 
 
@@ -17,6 +17,7 @@ class Definitions(Protocol):
 
     seen: Mapping[Op, Definition]
     local_modules: set[str]
+    stands_alone: bool
 
     def name(self, value: object, wanted: str) -> str: ...
 
@@ -80,6 +81,8 @@ def _imports(op: Op, found: Definition, source: Definitions) -> Iterator[str]:
         for library in loaded_libraries():
             if owners := [name for name in Path(library).parts if _is_package(name)]:
                 packages.add(owners[0])
+            elif source.stands_alone:
+                raise UnportableError(f"it would need your library {Path(library).name} beside it")
             else:
                 yield f"torch.ops.load_library({library!r})"
     for package in sorted(filter(_is_package, packages)):

@@ -5,6 +5,7 @@ import inspect
 import os
 import re
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -89,6 +90,10 @@ class Script:
     finding: Finding
     # For a factory that cannot be written as source, or that leaves memory uninitialised.
     inputs_as_values: bool = False
+    stands_alone: bool = False  # It imports none of the user's files, and names no path.
+    holds_data: bool = True  # Whether a small tensor that the code keeps has its own values.
+    has_tensors: bool = False  # Whether the code keeps any. `text` finds out.
+    _draws: bool = False
     _seen: dict[Op, Definition] = field(default_factory=dict)
     _calls: ScriptCalls = field(default_factory=ScriptCalls)
 
@@ -103,7 +108,8 @@ class Script:
     def text(self) -> str:
         observation = self._watch_eager()
         eager = Call(Snapshot(), Snapshot(), set()) if self._is_refused else observation.calls[-1]
-        source = Source(_OWN_NAMES, self._seen)
+        source = Source(_OWN_NAMES, self._seen, self.stands_alone, self.holds_data)
+        self._draws = any(x != y for each in observation.calls for x, y in each.generators.values())
         with isolated():
             self._calls = write_calls(
                 self.cell,
@@ -119,6 +125,7 @@ class Script:
         settings = self.cell.settings(observation.inputs)
         *assignments, compile_it = self.cell.runner.source(settings, source.expression)
         *_, as_it_is = EAGER_RUNNER.source(settings, source.expression)
+        self.has_tensors = bool(source.tensors)
         if source.tensors:
             starts = f"[(memory, memory.clone()) for memory in [{', '.join(source.tensors)}]]"
             source.body.append(f"STARTS = {starts}")
@@ -127,38 +134,33 @@ class Script:
             held = ", ".join(source.containers)
             source.body.append(f"CONTENTS = [(held, held.copy()) for held in [{held}]]")
             run = [*_REFILL, *run]
+        imports = [each for each in assignments if each.startswith("import ")]
+        assignments = [each for each in assignments if each not in imports]
         decorator = "@torch.inference_mode()\n" if self._scenario.inference else ""
         parts = [
-            f"# Under torch.compile this does not do what it does in eager ({self.finding.kind}).\n"
-            f"# Seen on torch {torch.__version__}. It exits with an error while that is so.\n"
-            + "\n".join([*_environment(), *dict.fromkeys(source.imports)]),
+            "\n".join([self._heading(), *_environment(), *dict.fromkeys(source.imports + imports)]),
             *starting_ranks(self._scenario),
             *source.body,
-            "\n".join(assignments),
-            f"{decorator}def run(wrap):\n" + "\n".join(f"    {line}" for line in run),
+            "\n".join(self._needed(assignments)),
+            f"{decorator}def run(wrap):\n" + "\n".join(f"    {line}" for line in self._needed(run)),
             self._verdict(eager, as_it_is, compile_it),
         ]
         return "\n\n".join(parts) + "\n"
 
+    def _heading(self) -> str:
+        return (
+            f"# Under torch.compile this does not do what it does in eager ({self.finding.kind}).\n"
+            f"# Seen on torch {torch.__version__}. It exits with an error while that is so."
+        )
+
+    def _needed(self, lines: list[str]) -> list[str]:
+        return lines
+
     def _watch_eager(self) -> Observation:
-        busy = False
-
-        def around(op: Op, args: Args, kwargs: Kwargs, proceed: Callable[[], Any]) -> Any:
-            nonlocal busy
-            if op in self._seen or busy:
-                return proceed()
-            busy = True
-            try:
-                return watch_call(
-                    op, args, kwargs, proceed, self._seen.setdefault(op, Definition())
-                )
-            finally:
-                busy = False
-
         try:
             with isolated():
                 return self.cell.play_eager(
-                    self._scenario, observer=lambda _: intercepting(is_custom, around)
+                    self._scenario, observer=lambda _: seeing_definitions(self._seen)
                 )
         except PlayError as stop:
             if not self._is_refused:
@@ -262,17 +264,7 @@ class Script:
         if self._is_refused:
             marks = {"eager": EAGER_IS_FINE, "compiled": COMPILED_HAS_RUN}
             return _REFUSAL.format(as_it_is=as_it_is, compile_it=compile_it, **marks)
-        bounds = "rtol={:.2g}, atol={:.2g}".format(*self.finding.bounds)
-        same, view = "assert one == other", self._left_by(eager).view(self.finding.subject)
-        if self.finding.code == BIAS:
-            bias, limit = _BIASES[self.finding.observed], self.finding.bounds[0]
-            same = f"one, other = one.double(), other.double()\n    assert {bias} <= {limit:.2g}"
-        elif (
-            view
-            and self.finding.code != FLAG
-            and self.finding.kind in ("output", "mutation", "gradient")
-        ):
-            same = f"torch.testing.assert_close(one, other, {bounds}, equal_nan=True)"
+        same = "\n    ".join(self._assertion(eager))
         return "\n".join(
             [
                 f"def same(one, other):\n    {same}\n",
@@ -284,6 +276,35 @@ class Script:
                 "same(actual, expected)",
             ]
         )
+
+    def _assertion(self, eager: Call) -> list[str]:
+        """The statements that raise unless `one` is the same as `other`."""
+        finding = self.finding
+        if finding.code == BIAS:
+            bias, limit = _BIASES[finding.observed], finding.bounds[0]
+            return ["one, other = one.double(), other.double()", f"assert {bias} <= {limit:.2g}"]
+        has_numbers = finding.code != FLAG and finding.kind in ("output", "mutation", "gradient")
+        if not (has_numbers and self._left_by(eager).view(finding.subject)):
+            return ["assert one == other"]
+        bounds = "rtol={:.2g}, atol={:.2g}".format(*finding.bounds)
+        return [f"torch.testing.assert_close(one, other, {bounds}, equal_nan=True)"]
+
+
+def seeing_definitions(seen: dict[Op, Definition]) -> AbstractContextManager[object]:
+    """Notes the Python functions behind each custom op that is called."""
+    busy = False
+
+    def around(op: Op, args: Args, kwargs: Kwargs, proceed: Callable[[], Any]) -> Any:
+        nonlocal busy
+        if op in seen or busy:
+            return proceed()
+        busy = True
+        try:
+            return watch_call(op, args, kwargs, proceed, seen.setdefault(op, Definition()))
+        finally:
+            busy = False
+
+    return intercepting(is_custom, around)
 
 
 def _environment() -> list[str]:

@@ -19,9 +19,11 @@ from typing import Any
 import numpy
 import torch
 
+from harness._torch.compiler.matchers import is_matcher, is_registration
 from harness._torch.ops.definitions import Definition
 from harness._torch.ops.library import Op, find_overloads, is_custom, overloads_of
 from harness._torch.tensors import is_plain
+from harness.capture.frozen_call import Verbatim
 from harness.compare.leaves import children
 from harness.compare.snapshot import Snapshot
 from harness.diagnose.reproducer import python_syntax
@@ -38,7 +40,14 @@ _CONTAINERS = (list, set, dict, OrderedDict)
 class Source:
     """The top of a script. Each method adds what it needs, and returns an expression."""
 
-    def __init__(self, reserved: Iterable[str], seen: Mapping[Op, Definition]) -> None:
+    def __init__(
+        self,
+        reserved: Iterable[str],
+        seen: Mapping[Op, Definition],
+        stands_alone: bool = False,
+        holds_data: bool = True,
+    ) -> None:
+        self.stands_alone, self._holds_data = stands_alone, holds_data
         self.imports: list[str] = []
         self.body: list[str] = []
         self.tensors: list[str] = []  # The names of those that outlive a run.
@@ -64,6 +73,8 @@ class Source:
         return name
 
     def expression(self, value: object) -> str:
+        if isinstance(value, Verbatim):
+            return value
         if (text := literal(value)) is not None:
             return text
         if type(value) in (list, tuple, set) and isinstance(value, list | tuple | set):
@@ -139,7 +150,10 @@ class Source:
         file = Path(getattr(sys.modules.get(package), "__file__", None) or "")
         folder = str(file.parent.parent if file.stem == "__init__" else file.parent)
         on_path = folder in os.environ.get("PYTHONPATH", "").split(os.pathsep)
-        if origin_of_file(str(file)) is Origin.USER and file.name and not on_path:
+        if self.stands_alone and not is_installed(package):
+            raise UnportableError(f"it would need your module `{module.__name__}` beside it")
+        is_found = on_path or self.stands_alone
+        if origin_of_file(str(file)) is Origin.USER and file.name and not is_found:
             self.imports += ["import sys", f"sys.path.append({folder!r})"]
         if not is_installed(package):
             self.local_modules.add(module.__name__)
@@ -177,8 +191,43 @@ class Source:
         elif _is_users_function(inner):
             tree = _as_definition(inner, self, keep_decorators=inner is not value)
             self._add_syntax(name, tree, python_syntax.scope_of(inner))
-        else:
+        elif is_matcher(value):
+            self._matcher(name, value)
+        elif not self._constructed(name, value):
             self._instance(name, value)
+
+    def _constructed(self, name: str, value: object) -> bool:
+        """Calls the constructor, if the object holds just its arguments, and patterns."""
+        state, cls = getattr(value, "__dict__", {}), type(value)
+        if not isinstance(cls.__init__, types.FunctionType) or isinstance(value, torch.nn.Module):
+            return False
+        named = list(inspect.signature(cls.__init__).parameters)[1:]
+        has_patterns = any(map(is_matcher, state.values()))
+        if not (state.keys() == set(named) or (has_patterns and state.keys() >= set(named))):
+            return False
+        if not has_patterns and not python_syntax.only_keeps_arguments(cls.__init__):
+            return False
+        made = self.call(self.expression(cls), [], {each: state[each] for each in named})
+        self.body.append(f"{name} = {made}")
+        return True
+
+    def _matcher(self, name: str, matcher: object) -> None:
+        """Copies the statements with which the user's module has made and filled it."""
+        modules = (x for n, x in list(sys.modules.items()) if origin_of_module(n) is Origin.USER)
+        for module in modules:
+            scope = dict(vars(module))
+            for own in (key for key, each in scope.items() if each is matcher):
+                if found := python_syntax.statements_that_fill(module, own, is_registration):
+                    # In a function of their own, so that their variables take no name.
+                    tree = ast.parse(f"def _(): global {own}").body[0]
+                    assert isinstance(tree, ast.FunctionDef)
+                    tree.body += found
+                    fill = self._free_name(f"make_{name}")
+                    self._values[fill] = self
+                    self._add_syntax(fill, tree, scope)
+                    self.body.append(f"{fill}()")
+                    return
+        raise UnportableError("the statements that register its patterns were not found")
 
     def _add_syntax(
         self, name: str, tree: ast.FunctionDef | ast.ClassDef, scope: dict[str, Any]
@@ -188,6 +237,8 @@ class Source:
             for decorator in tree.decorator_list
             if not is_test_tool(scope.get(re.split(r"\W", ast.unparse(decorator))[0]))
         ]
+        if self.stands_alone:
+            scope = python_syntax.without_local_modules(tree, scope)
         for used in re.findall(r"\btorch\.ops\.(\w+\.\w+)", ast.unparse(tree)):
             for op in find_overloads(used):
                 self.op(op)
@@ -211,7 +262,7 @@ class Source:
             flat = self._free_name(f"{name}_memory")
             self._values[flat] = self
             self._storages[address] = flat, view.dtype
-            self.body.append(f"{flat} = {storage_literal(memory, view)}")
+            self.body.append(f"{flat} = {storage_literal(memory, view, self._holds_data)}")
             self.tensors.append(flat)
         text = view_literal(*self._storages[address], len(memory) // view.dtype.itemsize, view)
         if isinstance(tensor, torch.nn.Parameter):

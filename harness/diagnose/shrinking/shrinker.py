@@ -1,0 +1,233 @@
+"""Finds a small part of a failing graph that fails in the same way, and makes it smaller still.
+
+Each program that is accepted shows the same symptom, with the same part of the compiler, and does
+not show it with less. Only trials run made-up inputs, each in another process.
+"""
+
+import functools
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+
+from harness._torch.compiler.passes import replaying
+from harness.checks.cell_run import result_of
+from harness.checks.restarting import run_with_restart
+from harness.checks.side_effects import EFFECT
+from harness.checks.stretch_findings import STRETCH
+from harness.checks.verdict import CellResult
+from harness.compare.elements import ROUNDING, UNREPEATABLE
+from harness.diagnose.reproducer.literals import MOST_ELEMENTS
+from harness.diagnose.shrinking import simplifying, starts
+from harness.diagnose.shrinking.cutting import Candidate
+from harness.diagnose.shrinking.graph_programs import graph_programs
+from harness.diagnose.shrinking.program import Program
+from harness.diagnose.shrinking.python_programs import python_programs
+from harness.diagnose.shrinking.simplifying import Simplifier
+from harness.diagnose.shrinking.tidying import tidied
+from harness.diagnose.symptoms import symptom_of
+from harness.engine.cell import Cell
+from harness.engine.crashes import cell_death
+from harness.execute.choosing import safest_executor, start_compiler
+from harness.execute.executor import Executor
+from harness.execute.trials import Trial, run_trials
+from harness.model.findings import DIED, NOT_REFUSED, Finding
+from harness.model.outcome import Outcome
+from harness.runners.runner import Runner
+
+_SHARE_FOR_DATA = 0.25  # Of the time. No script is written while the user's data are untried.
+_GRACE = 120  # Seconds that a trial may take once it has begun.
+_LATE = "the time is up"
+_REMOVALS = (simplifying.fewer_results, simplifying.fewer_statements, simplifying.fewer_steps)
+_DATA = (simplifying.made_up_data, simplifying.less_data)
+
+
+@dataclass(frozen=True)
+class Rung:
+    """So much of the compiler."""
+
+    runner: Runner
+    replays: bool = False  # Inductor's final graph runs op by op, and no kernel is built.
+
+    def run(self, cell: Cell) -> CellResult:
+        with replaying(None) if self.replays else nullcontext():
+            return run_with_restart(cell.under(self.runner))
+
+
+def rungs_of(runner: Runner) -> list[Rung]:
+    """The whole runner first."""
+    below = rungs_of(runner.simpler) if runner.simpler else []
+    has_replay = runner.can_skip_passes and runner.may_use_inductor
+    return [Rung(runner), *([Rung(runner, True)] if has_replay else []), *below]
+
+
+@dataclass(frozen=True)
+class Failing:
+    program: Program
+    finding: Finding
+    result: CellResult
+
+    @property
+    def is_writable(self) -> bool:
+        """Whether a script can hold its data, and an assertion can show its failure."""
+        sizes = (len(x.data) for _, _, x in self.program.tensors if x.data is not None)
+        return self.finding.code != STRETCH and max(sizes, default=0) <= MOST_ELEMENTS
+
+
+@dataclass(frozen=True)
+class Shrunk:
+    small: Failing | None
+    is_cut_short: bool = False
+
+
+def is_same_failure(one: Finding, other: Finding) -> bool:
+    if other.code in (ROUNDING, UNREPEATABLE, EFFECT) or symptom_of(one) != symptom_of(other):
+        return False
+    is_exact = one.kind in ("metadata", "aliasing") or NOT_REFUSED in (one.code, other.code)
+    return one.code == other.code or not is_exact
+
+
+@dataclass
+class Shrinker:
+    cell: Cell
+    finding: Finding
+    seconds: float
+    _start: float = field(default_factory=time.time)
+    _share: float = 1 - _SHARE_FOR_DATA
+    _tried: set[tuple[str, int]] = field(default_factory=set)
+    _history: list[Failing] = field(default_factory=list)
+    _level: int = 0  # The rung on which candidates are tried.
+    _is_cut_short: bool = False
+
+    @functools.cached_property
+    def _rungs(self) -> list[Rung]:
+        return rungs_of(self.cell.runner)
+
+    def shrink(self, graphs: Sequence[Program] = ()) -> Shrunk:
+        """Without `graphs`, it traces the cell for them."""
+        safest_executor().warm_up(start_compiler, self.cell.runner.may_use_inductor)
+        if not self._find_start(graphs):
+            return Shrunk(None, is_cut_short=self._is_cut_short)
+        while self._level + 1 < len(self._rungs) and self._fails(self._best, self._level + 1):
+            self._level += 1
+        self._simplify(simplifying.fewer_calls, simplifying.fewer_settings, *_REMOVALS)
+        self._simplify(simplifying.fewer_repeats, simplifying.made_up_data)
+        self._simplify(simplifying.plainer_inputs, simplifying.smaller_sizes, *_REMOVALS)
+        was_cut_short, self._share, self._is_cut_short = self._is_cut_short, 1, False
+        self._simplify(*_DATA)
+        has_tried_data = not self._is_cut_short
+        self._simplify(simplifying.plainer_inputs, simplifying.smaller_sizes)
+        self._is_cut_short |= was_cut_short
+        return self._finished(has_tried_data)
+
+    def in_this_mode(self, program: Program) -> Failing | None:
+        """Runs a program that was shrunk in another mode."""
+        return self._fails(replace(program, like=replace(self.cell, spec=program.like.spec)), 0)
+
+    @property
+    def _best(self) -> Program:
+        return self._history[-1].program
+
+    def _find_start(self, given: Sequence[Program]) -> bool:
+        call, lowest = self.finding.call, len(self._rungs) - 1
+        call = 0 if self.finding.code == DIED else call
+        graphs = given or list(graph_programs(self.cell, call))
+
+        def python() -> Iterator[tuple[int, Iterable[Candidate]]]:
+            functions = [] if given else list(python_programs(self.cell, call))
+            yield lowest, [x for each in functions for x in starts.whole(each)]
+            yield 0, [x for each in graphs for x in starts.whole(each)]
+            yield 0, [x for each in functions[-1:] for x in starts.whole(each)]
+
+        parts = [x for each in graphs for x in starts.parts_of(each, self.finding)]
+        if found := self._first(parts, 0):
+            self._history.append(found)
+            return True
+        for level, candidates in python():
+            if found := self._first(list(candidates), level):
+                self._history.append(found)
+                self._level = level
+                return True
+        return False
+
+    def _simplify(self, *simplifiers: Simplifier) -> None:
+        for simplifier in simplifiers:
+            while not self._is_late() and (
+                found := self._first(list(simplifier(self._best)), self._level, is_guarded=True)
+            ):
+                self._history.append(found)
+
+    def _is_late(self) -> bool:
+        self._is_cut_short |= time.time() > self._start + self._share * self.seconds
+        return self._is_cut_short
+
+    def _finished(self, has_tried_data: bool) -> Shrunk:
+        """Returns the last program that may be shown, and that the whole runner gets wrong."""
+        self._share, self._tried = float("inf"), set()
+        is_cut_short, self._is_cut_short = self._is_cut_short, False
+        last = self._history[-1]
+        clean = [x for x in reversed(self._history) if not x.program.private_values]
+        shown = [x for x in ([last] if has_tried_data else []) + clean if x.is_writable]
+        for each in list({id(x): x for x in shown}.values())[:3]:
+            found = self._fails(tidied(each.program), 0) or self._fails(each.program, 0)
+            if found and found.is_writable:
+                return Shrunk(found, is_cut_short)
+        return Shrunk(None, is_cut_short=is_cut_short)
+
+    def _fails(self, program: Program, level: int) -> Failing | None:
+        return self._first([lambda: program], level)
+
+    def _first(
+        self, candidates: Sequence[Candidate], level: int, is_guarded: bool = False
+    ) -> Failing | None:
+        """Returns the first candidate that fails in the same way."""
+        if not candidates or self._is_late():
+            return None
+        if is_guarded:
+            self._tried.add((self._best.key, level))
+        # A restart has a second process of its own, which a fork could not keep.
+        executor = Executor() if self._rungs[level].runner.restarts else safest_executor()
+        tasks = (functools.partial(self._try, each, level, is_guarded) for each in candidates)
+        trials = [Trial(each, cell_death) for each in tasks]
+        for index, outcome in enumerate(run_trials(trials, executor, int(self.seconds) + _GRACE)):
+            if outcome.reason == _LATE:
+                self._is_cut_short = True
+                return None
+            key, result = outcome.value or ("", result_of(self.cell, outcome))
+            self._tried.add((key, level))
+            if found := self._same_in(result):
+                program = candidates[index]()
+                if found.code != DIED or self._is_compilers_death(program, level):
+                    return Failing(program, found, result)
+        return None
+
+    def _is_compilers_death(self, program: Program, level: int) -> bool:
+        """A kernel may also die of made-up inputs, in eager."""
+        self._tried.add((program.key, level))
+        return level + 1 < len(self._rungs) and not self._fails(program, level + 1)
+
+    def _same_in(self, result: CellResult) -> Finding | None:
+        found = [each for each in result.miscompiles if is_same_failure(self.finding, each)]
+        found.sort(key=lambda each: each.code == STRETCH)
+        is_plain = self._history and self._history[-1].finding.code != STRETCH
+        return next((x for x in found if not (is_plain and x.code == STRETCH)), None)
+
+    def _try(
+        self, candidate: Candidate, level: int, is_guarded: bool
+    ) -> Outcome[tuple[str, CellResult]]:
+        if self._is_late():
+            return Outcome.refused(_LATE)
+        program = candidate()
+        if ((key := program.key), level) in self._tried:
+            return Outcome(value=(key, CellResult()))
+        self._tried.add((key, level))
+        rung, *below = self._rungs[level:]
+        if not (is_guarded or rung.replays) and program.repeats > 1 and below[0].replays:
+            rung = below[0]  # The pass is what is looked for.
+        result = rung.run(program.cell)
+        wrong = result.miscompiles
+        open(__import__("os").environ["DBG"], "a").write(f"{time.time() - self._start:.0f} L{level} n={len(program.statements)} x{program.repeats} {[(x.kind, x.code, x.observed[:90]) for x in result.findings[:2]]} {result.skipped}\n") if "DBG" in __import__("os").environ else 0  # noqa  # fmt: skip
+        if is_guarded and below and self._same_in(result):
+            is_other = self._same_in(below[0].run(program.cell))
+            result = CellResult() if is_other else result
+        return Outcome(wrong, value=(key, result))
