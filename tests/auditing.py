@@ -32,7 +32,7 @@ def audited(target, inputs=matrix, modes=ONE, only=VARIANTS, eager_only=False, *
         mock.patch.object(EagerAudit, "_undeclared", chosen),
         mock.patch.object(Auditor, "_compile", lambda *args: eager_only or compiles(*args)),
     ):
-        return audit(target, inputs=inputs, modes=modes, blame=False, **options)
+        return audit(target, inputs=inputs, modes=modes, **{"blame": False, **options})
 
 
 def in_eager(target, inputs=matrix, only=(), **options):

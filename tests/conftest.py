@@ -39,6 +39,17 @@ def seed():
     torch.default_generator.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def no_shrinking(monkeypatch):
+    """It takes seconds for each failure, and has tests of its own."""
+    monkeypatch.setenv("TORCH_OP_HARNESS_SHRINK_SECONDS", "0")
+
+
+@pytest.fixture
+def shrinking(no_shrinking, monkeypatch):
+    monkeypatch.setenv("TORCH_OP_HARNESS_SHRINK_SECONDS", "600")
+
+
 class Project:
     """A throw-away project with no conftest.py and no ini file."""
 

@@ -16,6 +16,7 @@ from harness.checks.contracts import rules
 from harness.checks.expectations.compiles import GraphBreaks
 from harness.checks.expectations.counting import Times, parse_count
 from harness.compare.tolerance import Tolerance
+from harness.diagnose.minimal import seconds_to_shrink
 from harness.engine.cell import Expectation, Spec
 from harness.engine.target import constructor_params
 from harness.model.errors import DeclarationError, did_you_mean
@@ -109,6 +110,7 @@ def parse_options(
         raise DeclarationError(f"ranks= takes a number of processes, such as 2; got {ranks!r}.")
     if type(rank_timeout) not in (int, float) or not rank_timeout > 0:
         raise DeclarationError(f"rank_timeout= takes seconds; got {rank_timeout!r}.")
+    seconds_to_shrink()  # A bad value is refused now, and not beside some failure.
     modes = runners.select(options.get("modes"))
     marks = [each for bug in bugs for each in runners.marked_by(bug, modes)]
     expected = [(each, runners.expecting(each)) for each in expectations]

@@ -217,6 +217,8 @@ class _CellRun:
 
     def _differences(self, eager: Observation) -> tuple[Outcome, Coverage]:
         cell, seen = self.cell, self.seen
+        if cell.spec.tolerance.is_brief:
+            return find_differences(cell, eager, seen), Coverage()
         if not any(each.is_guess for each in cell.scenario.calls):
             return with_stretches(
                 find_differences(cell, eager, seen), cell, eager, seen, self.recording

@@ -27,6 +27,7 @@ _STEPS_OF_BIAS = {2: 1, 4: 11, 8: 64}
 RERUNS = (4, 8, 16, 32)
 # Each of these last ones is judged by those before it, which shows how often sound values fail.
 LATE_RERUNS = 8
+GROSS = 8  # While a program is shrunk, so many times the first reruns' noise needs no more reruns.
 ELEMENTS_FOR_BIAS = 16  # The mean of fewer errors is no steadier than one of them.
 # How many times the reruns' bias a tensor may have. A norm varies far less between them.
 BIAS_MARGINS = {"scale": 2, "offset": 2, "distance": 1.25}

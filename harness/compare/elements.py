@@ -1,5 +1,6 @@
 """Judges the elements of one value: against a given tolerance, or against the measured noise."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 
 from harness.compare.closeness import closeness
-from harness.compare.constants import LARGE_FOR_STRETCHES, LARGE_FOR_VALUES, few_steps
+from harness.compare.constants import GROSS, LARGE_FOR_STRETCHES, LARGE_FOR_VALUES, few_steps
 from harness.compare.memory import slabs
 from harness.compare.noise import Drift, Excess, Spread
 from harness.compare.reruns import Noise, Reruns
@@ -157,6 +158,9 @@ class Elements:
                     return self._unmeasured(tolerance, _DISTURBED)
                 self._note_large_noise(spread, doubtful)
                 return None
+            is_gross = excess.gap > GROSS * (excess.most_allowed or math.inf)
+            if tolerance.is_brief and (is_gross or (bias and abs(bias[1]) > GROSS / 2 * bias[2])):
+                break
         if bias and not excess.mask.any():
             return self._biased(*bias, noise.reruns)
         found = self._beyond(excess, noise.reruns)

@@ -32,6 +32,7 @@ class Tolerance:
     by_dtype: Mapping[torch.dtype, Bounds] = field(default_factory=dict)
     by_name: Mapping[int | str, Bounds] = field(default_factory=dict)
     is_fixed: bool = False  # Whether even a value with no bounds of its own gets the defaults.
+    is_brief: bool = False  # Whether only the results are judged, and a gross difference at once.
     # By path, the size that a gradient's error is measured against.
     gradient_scales: Mapping[str, float] = field(default_factory=dict)
 

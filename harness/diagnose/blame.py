@@ -14,6 +14,7 @@ from harness._torch.compiler.passes import Replay, bisect_lowerings, replaying, 
 from harness.capture.backward import Under
 from harness.checks.cell_run import cell_trial, result_of, run_cell
 from harness.checks.expectations.compiles import recompile_reason
+from harness.checks.stretch_findings import STRETCH
 from harness.checks.verdict import CellResult
 from harness.compare.elements import ROUNDING
 from harness.diagnose.excerpts import Excerpts
@@ -84,14 +85,16 @@ class Locator:
             return RerunVerdict.OTHER
         if self.failed.skipped:
             return RerunVerdict.UNTESTED
-        cell = self.cell.under(wrong)
+        first = self.failed.miscompiles[0]
+        brief = self.cell.in_brief(first, ends_only=first.code != STRETCH)
+        cell = brief.under(wrong)
         if step and not step.name.startswith("decompose_"):  # Code generation needs those.
             return _MENDED[self._verdict_of(cell, functools.partial(skipping, step))]
         if step or suspect.stage == CODEGEN:
             verdict = self._verdict_of(cell, functools.partial(replaying, None))
             return verdict if step else _MENDED[verdict]
         if suspect.stage == PASS:
-            bare = replace(self.cell, spec=self.cell.spec.without_passes())
+            bare = replace(brief, spec=brief.spec.without_passes())
             return _MENDED[self._verdict_of(bare.under(wrong))]
         if wrong == self.cell.runner and wrong.simpler:
             return _MENDED[self._verdict_of(cell.under(wrong.simpler))]
@@ -307,7 +310,7 @@ class Locator:
         for op in used:
             with noting_decompositions(without=op) as (backend, _):
                 if self._rerun(replace(dynamo, backend=backend)) is RerunVerdict.RIGHT:
-                    culprit = op.name().partition(".")[0].replace("::", ".")
+                    culprit = op
                     break
         place = f"AOTAutograd's decomposition of {culprit or 'an op'}"
         return Suspect(DECOMPOSITION, place, [_TAKEN_APART], ["aot"], culprit=culprit)

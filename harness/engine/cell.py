@@ -108,6 +108,7 @@ class Spec:
     ranks: int | None
     rank_timeout: float
     sharing: bool
+    repeats_first_call: bool = True
 
     @property
     def passes_rank(self) -> bool:
@@ -195,7 +196,8 @@ class Cell:
         can_record = spec.device == "cuda" and runner.may_use_inductor and not runner.is_exported
         graphs = spec.cuda_graphs and can_record
         # For CUDA graphs, one call warms up, one records, and two replay.
-        calls = [each for each in sizes for _ in range(4)] if graphs else [sizes[0], *sizes]
+        calls = [sizes[0], *sizes] if spec.repeats_first_call else sizes
+        calls = [each for each in sizes for _ in range(4)] if graphs else calls
         inference = self.mode.inference
         state = self.once((State, inference), lambda: State(spec.state))
         settings = spec.device, inference, graphs, state, spec.autocast, runner.no_backward
@@ -217,6 +219,12 @@ class Cell:
         """The same calls through another runner, with no expectation and no known bug."""
         spec = replace(self.spec, expectations=[], known_bugs=[])
         return replace(self, spec=spec, mode=self.mode._replace(runner=runner.name), runner=runner)
+
+    def in_brief(self, finding: Finding, ends_only: bool = True) -> Cell:
+        """The cell with no more calls and reruns than it takes to see that finding again."""
+        tolerance = replace(self.spec.tolerance, is_brief=ends_only)
+        spec = replace(self.spec, tolerance=tolerance, repeats_first_call=finding.call > 0)
+        return replace(self, spec=spec, shared=Shared())
 
     def once(self, key: Hashable, make: Callable[[], _T]) -> _T:
         """A result that the first cell of the case to ask for it makes for all."""

@@ -243,9 +243,11 @@ class GraphReplay:
         calls = [self.text.call(args, True) for args in (made if files[1:] else [made])]
         program = self.text.program(calls, cell)
         safest_executor().warm_up(start_compiler, cell.runner.may_use_inductor)
-        with reproducer_beside(functools.partial(_whole_reproducer, cell, folder)) as whole:
-            result = CellResult(list(found))
-            small = small_form(cell, result, worst_first(result.miscompiles)[0], [program])
+        result = CellResult(list(found))
+        first = worst_first(result.miscompiles)[0]
+        write = functools.partial(_whole_reproducer, cell.in_brief(first), folder)
+        with reproducer_beside(write) as whole:
+            small = small_form(cell, result, first, [program])
             return _by_part(cell, result, folder, Known(small, whole)) if small.failing else None
 
     def _from_shapes(

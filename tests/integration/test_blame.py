@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch._inductor.lowering
-from planting import bump, bumped, loses_writes, vector
+from planting import GUESSES, bump, bumped, loses_writes, vector
 from torch._higher_order_ops import auto_functionalize
 from torch._inductor import compile_fx
 from torch._inductor.fx_passes import post_grad
@@ -173,3 +173,60 @@ def test_pytest_shows_the_stage_the_likeness_and_the_script(project, monkeypatch
         ]
     )
     assert len(list((project.root / "scripts").rglob("*.py"))) == 1
+
+
+def test_a_decomposition_that_aotautograd_applies(no_scripts, monkeypatch):
+    op, key = aten.hardshrink.default, torch._C.DispatchKey.Autograd
+    monkeypatch.setitem(op.py_kernels, key, lambda x, *args: x + 1)
+    monkeypatch.setattr(op, "_dispatch_cache", {})
+    blame, message = blamed(lambda x: op(x).sin(), "aot_eager-static-v2-default")
+    assert (blame.stage, blame.culprit) == ("decomposition", "aten.hardshrink"), message
+
+
+def test_of_torchs_patterns_the_wrong_one_is_named(no_scripts, monkeypatch):
+    from torch._inductor import pattern_matcher
+
+    patterns = pattern_matcher.PatternMatcherPass()
+    monkeypatch.setattr(post_grad, "pass_patterns", [patterns, *post_grad.pass_patterns[1:]])
+
+    def rewriting(op):
+        found = pattern_matcher.CallFunction(op, pattern_matcher.Arg())
+        return pattern_matcher.register_graph_pattern(found, pass_dict=patterns)
+
+    @rewriting(aten.erf.default)
+    def harmless(match, x):
+        match.replace_by_example(lambda x: 1 - x.erfc(), [x])
+
+    @rewriting(aten.sin.default)
+    def takes_the_cosine(match, x):
+        match.replace_by_example(lambda x: x.cos(), [x])
+
+    blame, message = blamed(lambda x: x.sin().erf())
+    assert (blame.stage, blame.culprit) == ("pass", "takes_the_cosine"), message
+    assert "pass_pattern" not in message
+
+
+@pytest.mark.parametrize("is_steady", [True, False])
+def test_one_right_run_does_not_blame_the_caches(no_scripts, monkeypatch, tmp_path, is_steady):
+    count = tmp_path / "uncached"
+    count.write_text("")
+
+    def backend(graph, examples):
+        is_right = not torch._inductor.config.fx_graph_cache
+        if is_right:
+            is_right = is_steady or not count.read_text()
+            count.write_text("once")
+        return graph if is_right else loses_writes(graph, examples)
+
+    options = {"backend": backend, "unsupported": GUESSES}
+    blame, message = blamed(bumped, "stock-default", **options)
+    assert blame.stage == ("cache" if is_steady else "unknown"), message
+
+
+def test_an_excerpt_with_no_write_shows_the_last_ops(no_scripts):
+    def long(x):
+        for _ in range(20):
+            x = x.sin()
+        return x.erf() + torch.compiler.is_dynamo_compiling()
+
+    assert ".erf()" in blamed(long, "aot_eager-static-v2-default")[1].partition("traced graph")[2]

@@ -18,10 +18,10 @@ _KEYS = (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd)
 
 @contextmanager
 def noting_decompositions(
-    without: Op | None = None,
-) -> Iterator[tuple[Callable[..., Any], list[Op]]]:
+    without: str = "",
+) -> Iterator[tuple[Callable[..., Any], list[str]]]:
     """Gives a backend, and the ops that its graphs have taken apart, the innermost first."""
-    used: list[Op] = []
+    used: list[str] = []
     ops = [
         op
         for op in {*decomposition_table, *torch._ops.get_cached_ops()}
@@ -30,15 +30,17 @@ def noting_decompositions(
 
     def noting(op: Op, decompose: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = decompose(*args, **kwargs)
-        if op not in used:
-            used.append(op)
+        if (name := str(op.overloadpacket)) not in used:
+            used.append(name)
         return result
 
     def run(module: Callable[..., Any], *args: Any) -> Any:
         with ExitStack() as stack:
             for op in ops:
                 kernels = {key: each for key, each in op.py_kernels.items() if key not in _KEYS}
-                for key in () if op is without else op.py_kernels.keys() & _KEYS:
+                for key in (
+                    () if str(op.overloadpacket) == without else op.py_kernels.keys() & _KEYS
+                ):
                     kernels[key] = functools.partial(noting, op, op.py_kernels[key])
                 stack.enter_context(mock.patch.dict(op.py_kernels, kernels, clear=True))
                 stack.enter_context(mock.patch.dict(op._dispatch_cache, clear=True))

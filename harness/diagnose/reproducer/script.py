@@ -125,7 +125,7 @@ class Script:
         settings = self.cell.settings(observation.inputs)
         *assignments, compile_it = self.cell.runner.source(settings, source.expression)
         *_, as_it_is = EAGER_RUNNER.source(settings, source.expression)
-        self.has_tensors = bool(source.tensors)
+        self.has_tensors = source.has_data
         if source.tensors:
             starts = f"[(memory, memory.clone()) for memory in [{', '.join(source.tensors)}]]"
             source.body.append(f"STARTS = {starts}")

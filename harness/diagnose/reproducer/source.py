@@ -48,6 +48,7 @@ class Source:
         holds_data: bool = True,
     ) -> None:
         self.stands_alone, self._holds_data = stands_alone, holds_data
+        self.has_data = False  # Whether there are tensors or arrays among the values.
         self.imports: list[str] = []
         self.body: list[str] = []
         self.tensors: list[str] = []  # The names of those that outlive a run.
@@ -129,6 +130,10 @@ class Source:
             self.body.append(f"{name} = {self.expression(type(value))}[{value.name!r}]")
         elif isinstance(value, numpy.ndarray | numpy.generic) and value.dtype.kind in "biuf":
             array = f"{self.name(numpy, 'numpy')}.array({self.expression(value.tolist())}"
+            self.has_data |= value.size > 1
+            if value.size > 1 and not self._holds_data:
+                draws = f"{self.name(numpy, 'numpy')}.random.default_rng(0)"
+                array = f"numpy.array({draws}.normal(0, 4, {value.shape})"
             scalar = "[()]" * isinstance(value, numpy.generic)
             self.body.append(f"{name} = {array}, {value.dtype.name!r}){scalar}")
         elif literal(value) is not None or type(value) in (tuple, *_CONTAINERS):
@@ -187,7 +192,15 @@ class Source:
             scope = dict(vars(module)) if module else {}
             for method in python_syntax.methods_of(value):
                 scope.update(python_syntax.scope_of(method))
-            self._add_syntax(name, python_syntax.class_syntax(value), scope)
+            syntax = python_syntax.class_syntax(value)
+            # A class that was sent from another process has only the globals of its methods.
+            for at, base in enumerate(value.__bases__[: len(syntax.bases)]):
+                if not scope.keys() >= set(python_syntax.free_names(syntax.bases[at])):
+                    syntax.bases[at], scope[base.__name__] = (
+                        ast.Name(base.__name__, ast.Load()),
+                        base,
+                    )
+            self._add_syntax(name, syntax, scope)
         elif _is_users_function(inner):
             tree = _as_definition(inner, self, keep_decorators=inner is not value)
             self._add_syntax(name, tree, python_syntax.scope_of(inner))
@@ -264,6 +277,7 @@ class Source:
             self._storages[address] = flat, view.dtype
             self.body.append(f"{flat} = {storage_literal(memory, view, self._holds_data)}")
             self.tensors.append(flat)
+            self.has_data = True
         text = view_literal(*self._storages[address], len(memory) // view.dtype.itemsize, view)
         if isinstance(tensor, torch.nn.Parameter):
             text = f"torch.nn.Parameter({text}, requires_grad={tensor.requires_grad})"

@@ -7,6 +7,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy
 import torch
 from torch.fx import GraphModule
 
@@ -116,6 +117,10 @@ def call_of(named: Mapping[str, Any], has_gradients: bool) -> Call:
     """Describes the arguments, less those that are neither plain tensors nor numbers."""
     tensors = {k: v for k, v in named.items() if isinstance(v, torch.Tensor)}
     made = inputs_of({k: v for k, v in tensors.items() if is_plain(v)})
+    for name, each in named.items():
+        if type(each) is numpy.ndarray and each.dtype.kind in "biuf" and each.dtype.isnative:
+            array = TensorInput.of(torch.from_numpy(each.copy()), True, True)
+            made[name] = replace(array, is_numpy=True)
     if not has_gradients:
         made = {name: replace(each, grad="") for name, each in made.items()}
     return made | {name: each for name, each in named.items() if literal(each) is not None}

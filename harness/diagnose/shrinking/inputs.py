@@ -40,6 +40,7 @@ class TensorInput:
     offset: int = 0
     grad: str = ""
     is_parameter: bool = False
+    is_numpy: bool = False
 
     @classmethod
     def of(cls, tensor: torch.Tensor, has_data: bool, is_private: bool) -> TensorInput:
@@ -122,6 +123,7 @@ class TensorInput:
             text = f"torch.nn.Parameter({text}{frozen})"
         elif self.grad:
             text += ".requires_grad_()" + (".clone()" if self.grad == COMPUTED else "")
+        text += ".numpy()" if self.is_numpy else ""
         if text != name:
             yield f"{name} = {text}"
 

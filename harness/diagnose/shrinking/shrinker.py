@@ -5,13 +5,14 @@ not show it with less. Only trials run made-up inputs, each in another process.
 """
 
 import functools
+import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 
 from harness._torch.compiler.passes import replaying
-from harness.checks.cell_run import result_of
+from harness.checks.cell_run import cell_trial, result_of
 from harness.checks.restarting import run_with_restart
 from harness.checks.side_effects import EFFECT
 from harness.checks.stretch_findings import STRETCH
@@ -30,7 +31,7 @@ from harness.engine.cell import Cell
 from harness.engine.crashes import cell_death
 from harness.execute.choosing import safest_executor, start_compiler
 from harness.execute.executor import Executor
-from harness.execute.trials import Trial, run_trials
+from harness.execute.trials import Trial, run_trial, run_trials
 from harness.model.findings import DIED, NOT_REFUSED, Finding
 from harness.model.outcome import Outcome
 from harness.runners.runner import Runner
@@ -38,7 +39,6 @@ from harness.runners.runner import Runner
 _SHARE_FOR_DATA = 0.25  # Of the time. No script is written while the user's data are untried.
 _GRACE = 120  # Seconds that a trial may take once it has begun.
 _LATE = "the time is up"
-_REMOVALS = (simplifying.fewer_results, simplifying.fewer_statements, simplifying.fewer_steps)
 _DATA = (simplifying.made_up_data, simplifying.less_data)
 
 
@@ -66,12 +66,13 @@ class Failing:
     program: Program
     finding: Finding
     result: CellResult
+    place: int = 0  # Among the candidates.
 
     @property
     def is_writable(self) -> bool:
-        """Whether a script can hold its data, and an assertion can show its failure."""
+        """Whether a script can hold its data."""
         sizes = (len(x.data) for _, _, x in self.program.tensors if x.data is not None)
-        return self.finding.code != STRETCH and max(sizes, default=0) <= MOST_ELEMENTS
+        return max(sizes, default=0) <= MOST_ELEMENTS
 
 
 @dataclass(frozen=True)
@@ -110,9 +111,12 @@ class Shrinker:
             return Shrunk(None, is_cut_short=self._is_cut_short)
         while self._level + 1 < len(self._rungs) and self._fails(self._best, self._level + 1):
             self._level += 1
-        self._simplify(simplifying.fewer_calls, simplifying.fewer_settings, *_REMOVALS)
-        self._simplify(simplifying.fewer_repeats, simplifying.made_up_data)
-        self._simplify(simplifying.plainer_inputs, simplifying.smaller_sizes, *_REMOVALS)
+        self._simplify(simplifying.fewer_calls, simplifying.plainer_mode)
+        self._fewer_ops()
+        self._fewer_repeats()
+        self._simplify(simplifying.fewer_settings, simplifying.made_up_data)
+        self._simplify(simplifying.plainer_inputs, simplifying.smaller_sizes)
+        self._fewer_ops()
         was_cut_short, self._share, self._is_cut_short = self._is_cut_short, 1, False
         self._simplify(*_DATA)
         has_tried_data = not self._is_cut_short
@@ -122,7 +126,17 @@ class Shrinker:
 
     def in_this_mode(self, program: Program) -> Failing | None:
         """Runs a program that was shrunk in another mode."""
-        return self._fails(replace(program, like=replace(self.cell, spec=program.like.spec)), 0)
+        return self._run(replace(program, like=replace(self.cell, spec=program.like.spec)), 0)
+
+    def _run(self, program: Program, level: int, is_brief: bool = False) -> Failing | None:
+        cell = program.cell.in_brief(self.finding) if is_brief else program.cell
+        trial = cell_trial(functools.partial(self._rungs[level].run, cell))
+        result = result_of(cell, run_trial(trial, self._executor(level)))
+        return Failing(program, found, result) if (found := self._same_in(result)) else None
+
+    def _executor(self, level: int) -> Executor:
+        # A restart has a second process of its own, which a fork could not keep.
+        return Executor() if self._rungs[level].runner.restarts else safest_executor()
 
     @property
     def _best(self) -> Program:
@@ -142,6 +156,7 @@ class Shrinker:
         parts = [x for each in graphs for x in starts.parts_of(each, self.finding)]
         if found := self._first(parts, 0):
             self._history.append(found)
+            self._level = self._level_for(found.program, 0)
             return True
         for level, candidates in python():
             if found := self._first(list(candidates), level):
@@ -150,12 +165,47 @@ class Shrinker:
                 return True
         return False
 
-    def _simplify(self, *simplifiers: Simplifier) -> None:
+    def _fewer_ops(self) -> None:
+        self._simplify(simplifying.fewer_results)
+        length = len(self._best.statements)
+        while length > 1:
+            length = math.ceil(min(length, len(self._best.statements)) / 2)
+            self._simplify(functools.partial(simplifying.fewer_statements, length), goes_on=True)
+        self._simplify(simplifying.fewer_results, simplifying.fewer_steps, goes_on=True)
+
+    def _simplify(self, *simplifiers: Simplifier, goes_on: bool = False) -> None:
+        """With `goes_on`, the candidates before one that was accepted are not tried again."""
         for simplifier in simplifiers:
-            while not self._is_late() and (
-                found := self._first(list(simplifier(self._best)), self._level, is_guarded=True)
-            ):
+            # A failure seldom turns into one of an earlier stage, so that is looked for only once.
+            size, tried = len(self._history), set(self._tried)
+            self._exhaust(simplifier, goes_on, is_guarded=False)
+            if self._history[size:] and self._fails_with_less(self._best):
+                self._history[size:], self._tried = [], tried
+                self._exhaust(simplifier, goes_on, is_guarded=True)
+
+    def _exhaust(self, simplifier: Simplifier, goes_on: bool, is_guarded: bool) -> None:
+        start = 0
+        while not self._is_late():
+            self._tried.add((self._best.key, self._level))
+            candidates = list(simplifier(self._best))[start:]
+            if not (found := self._first(candidates, self._level, is_guarded)):
+                return
+            self._history.append(found)
+            start += found.place if goes_on else 0
+
+    def _fails_with_less(self, program: Program) -> bool:
+        """This is asked even when the time is up, or the last steps would go unchecked."""
+        if self._level + 1 == len(self._rungs):
+            return False
+        return bool(self._run(program, self._level + 1, is_brief=True))
+
+    def _fewer_repeats(self) -> None:
+        too_few = 0
+        while (repeats := (too_few + self._best.repeats) // 2) > too_few and not self._is_late():
+            if found := self._fails(replace(self._best, repeats=repeats), self._level):
                 self._history.append(found)
+            else:
+                too_few = repeats
 
     def _is_late(self) -> bool:
         self._is_cut_short |= time.time() > self._start + self._share * self.seconds
@@ -163,16 +213,14 @@ class Shrinker:
 
     def _finished(self, has_tried_data: bool) -> Shrunk:
         """Returns the last program that may be shown, and that the whole runner gets wrong."""
-        self._share, self._tried = float("inf"), set()
-        is_cut_short, self._is_cut_short = self._is_cut_short, False
         last = self._history[-1]
         clean = [x for x in reversed(self._history) if not x.program.private_values]
         shown = [x for x in ([last] if has_tried_data else []) + clean if x.is_writable]
         for each in list({id(x): x for x in shown}.values())[:3]:
-            found = self._fails(tidied(each.program), 0) or self._fails(each.program, 0)
-            if found and found.is_writable:
-                return Shrunk(found, is_cut_short)
-        return Shrunk(None, is_cut_short=is_cut_short)
+            found = self._run(tidied(each.program), 0) or self._run(each.program, 0)
+            if found:
+                return Shrunk(found, self._is_cut_short)
+        return Shrunk(None, self._is_cut_short)
 
     def _fails(self, program: Program, level: int) -> Failing | None:
         return self._first([lambda: program], level)
@@ -183,10 +231,7 @@ class Shrinker:
         """Returns the first candidate that fails in the same way."""
         if not candidates or self._is_late():
             return None
-        if is_guarded:
-            self._tried.add((self._best.key, level))
-        # A restart has a second process of its own, which a fork could not keep.
-        executor = Executor() if self._rungs[level].runner.restarts else safest_executor()
+        executor = self._executor(level)
         tasks = (functools.partial(self._try, each, level, is_guarded) for each in candidates)
         trials = [Trial(each, cell_death) for each in tasks]
         for index, outcome in enumerate(run_trials(trials, executor, int(self.seconds) + _GRACE)):
@@ -197,20 +242,18 @@ class Shrinker:
             self._tried.add((key, level))
             if found := self._same_in(result):
                 program = candidates[index]()
-                if found.code != DIED or self._is_compilers_death(program, level):
-                    return Failing(program, found, result)
+                # A kernel may also die of made-up inputs, in eager.
+                if found.code != DIED or not self._run(program, -1, is_brief=True):
+                    return Failing(program, found, result, index)
         return None
 
-    def _is_compilers_death(self, program: Program, level: int) -> bool:
-        """A kernel may also die of made-up inputs, in eager."""
-        self._tried.add((program.key, level))
-        return level + 1 < len(self._rungs) and not self._fails(program, level + 1)
+    def _level_for(self, program: Program, level: int) -> int:
+        """Repeats are for a pass, so they need no kernels."""
+        return level or int(program.repeats > 1 and self._rungs[1].replays)
 
     def _same_in(self, result: CellResult) -> Finding | None:
-        found = [each for each in result.miscompiles if is_same_failure(self.finding, each)]
-        found.sort(key=lambda each: each.code == STRETCH)
-        is_plain = self._history and self._history[-1].finding.code != STRETCH
-        return next((x for x in found if not (is_plain and x.code == STRETCH)), None)
+        found = (each for each in result.miscompiles if each.code != STRETCH)
+        return next((each for each in found if is_same_failure(self.finding, each)), None)
 
     def _try(
         self, candidate: Candidate, level: int, is_guarded: bool
@@ -221,13 +264,12 @@ class Shrinker:
         if ((key := program.key), level) in self._tried:
             return Outcome(value=(key, CellResult()))
         self._tried.add((key, level))
-        rung, *below = self._rungs[level:]
-        if not (is_guarded or rung.replays) and program.repeats > 1 and below[0].replays:
-            rung = below[0]  # The pass is what is looked for.
-        result = rung.run(program.cell)
+        rung, *below = self._rungs[self._level_for(program, level) :]
+        cell = program.cell.in_brief(self.finding)
+        result = rung.run(cell)
         wrong = result.miscompiles
         open(__import__("os").environ["DBG"], "a").write(f"{time.time() - self._start:.0f} L{level} n={len(program.statements)} x{program.repeats} {[(x.kind, x.code, x.observed[:90]) for x in result.findings[:2]]} {result.skipped}\n") if "DBG" in __import__("os").environ else 0  # noqa  # fmt: skip
         if is_guarded and below and self._same_in(result):
-            is_other = self._same_in(below[0].run(program.cell))
+            is_other = self._same_in(below[0].run(cell))
             result = CellResult() if is_other else result
         return Outcome(wrong, value=(key, result))

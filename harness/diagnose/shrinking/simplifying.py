@@ -21,13 +21,17 @@ def _candidate(program: Program) -> Candidate:
     return lambda: program
 
 
-def fewer_settings(program: Program) -> Iterator[Candidate]:
-    like, spec = program.like, program.like.spec
+def plainer_mode(program: Program) -> Iterator[Candidate]:
+    like = program.like
     for axis, word in _PLAIN_WORDS.items():
         if getattr(like.mode, axis) not in ("", word):
             mode = like.mode._replace(**{axis: word})  # type: ignore[arg-type]
             new = replace(program, like=replace(like, mode=mode))
             yield _candidate(new.with_tensors(_untracked) if axis == "grad" else new)
+
+
+def fewer_settings(program: Program) -> Iterator[Candidate]:
+    like, spec = program.like, program.like.spec
     specs = [replace(spec, autocast=None)] if spec.autocast else []
     names = [(config, name) for config, each in spec.configs.items() for name in each]
     others = [each for each in names if each[1] not in spec.passes]
@@ -51,15 +55,12 @@ def fewer_calls(program: Program) -> Iterator[Candidate]:
         )
 
 
-def fewer_statements(program: Program) -> Iterator[Candidate]:
-    """Leaves out a half, then a quarter, and so on."""
+def fewer_statements(length: int, program: Program) -> Iterator[Candidate]:
+    """Leaves out each run of that length, the last first."""
     cutter, size = Cutter(program), len(program.statements)
-    length = size
-    while length > 1:
-        length = math.ceil(length / 2)
-        for start in reversed(range(0, size, length)):
-            kept = [each for each in range(size) if not start <= each < start + length]
-            yield functools.partial(cutter.keeping, kept)
+    for end in range(size, 0, -length) if length < size else ():
+        kept = [each for each in range(size) if not end - length <= each < end]
+        yield functools.partial(cutter.keeping, kept)
 
 
 def fewer_results(program: Program) -> Iterator[Candidate]:
@@ -90,13 +91,6 @@ def fewer_steps(program: Program) -> Iterator[Candidate]:
 
 def _without_dead_code(program: Program) -> Program:
     return Cutter(program).without_dead_code(program.returned)
-
-
-def fewer_repeats(program: Program) -> Iterator[Candidate]:
-    step = program.repeats - 1
-    while step:
-        yield _candidate(replace(program, repeats=program.repeats - step))
-        step //= 2
 
 
 def plainer_inputs(program: Program) -> Iterator[Candidate]:
@@ -161,7 +155,7 @@ def _with_less_data(each: TensorInput, data: torch.Tensor) -> Iterator[TensorInp
             yield replace(each, data=data[start:end], at=each.at + start, fill=rest)
     for digits in (1, 3) if is_float and size <= _SMALL**3 else ():
         rounded = [float(f"{number:.{digits}g}") for number in data.tolist()]
-        yield replace(each, data=torch.tensor(rounded, dtype=torch.float64).to(each.dtype))
+        yield replace(each, data=data.new_tensor(rounded))
 
 
 def smaller_sizes(program: Program) -> Iterator[Candidate]:

@@ -8,12 +8,12 @@ from dataclasses import replace
 
 from harness.diagnose.shrinking.cutting import Candidate, Cutter
 from harness.diagnose.shrinking.program import Program
+from harness.diagnose.shrinking.simplifying import smaller_sizes
 from harness.graphs.notes import Place
 from harness.model.findings import Finding
 
 _FEW = 24  # Statements. So small a graph is taken whole.
 _NEAR, _FAR = 8, 48
-_MOST_REPEATS = 32
 
 
 def parts_of(program: Program, finding: Finding) -> Iterator[Candidate]:
@@ -22,6 +22,7 @@ def parts_of(program: Program, finding: Finding) -> Iterator[Candidate]:
     if size <= _FEW:
         yield from whole(program)
         return
+    _ = cutter.facts  # Here, or each trial would run the graph for them.
     stretch = _stretch(program, finding)
     near, far = (_around(stretch, reach, size) for reach in (_NEAR, _FAR))
     rare, firsts = (_with_neighbours(program, each) for each in _without_repeats(program))
@@ -32,7 +33,9 @@ def parts_of(program: Program, finding: Finding) -> Iterator[Candidate]:
             tried.append(kept)
             yield from _calls(functools.partial(cutter.keeping, kept), program)
         if kept is near and near and is_rewritten:
-            yield functools.partial(_repeated, cutter, near)
+            repeated = [functools.partial(_repeated, cutter, stretch, x) for x in (stretch, near)]
+            yield from (functools.partial(_in_miniature, each) for each in repeated)
+            yield repeated[-1]
 
 
 def whole(program: Program) -> Iterator[Candidate]:
@@ -92,9 +95,25 @@ def _with_neighbours(program: Program, indices: set[int]) -> set[int]:
     }
 
 
-def _repeated(cutter: Cutter, kept: set[int]) -> Program:
-    """Repeats the part until it has each of its ops about as often as the graph."""
-    part = cutter.keeping(kept)
-    had, has = (Counter(x.op for x in each.statements) for each in (cutter.program, part))
+def _in_miniature(make: Candidate) -> Program:
+    """Its copies of the real operands would cost as much as the model."""
+    program = make().with_tensors(lambda _, x: x if x.base else x.filled(next(x.fills())))
+    return next(smaller_sizes(program))()
+
+
+def _repeated(cutter: Cutter, stretch: set[int], near: set[int]) -> Program:
+    """Repeats the stretch, with one of each other op near it, about as often as the graph does."""
+    statements, views = cutter.program.statements, cutter.facts.views
+    own = {statements[each].op for each in stretch}
+    others = {
+        each.op: index
+        for index, each in enumerate(statements)
+        if index in near and each.op not in own and not any(views.get(x) for x in each.sets)
+    }
+    part = cutter.keeping([*stretch, *others.values()])
+    had, has = (Counter(x.op for x in each) for each in (statements, part.statements))
     repeats = max((math.ceil(had[op] / number) for op, number in has.items()), default=1)
-    return replace(part, calls=part.calls[-1:], repeats=min(repeats, _MOST_REPEATS))
+    line = statements[max(stretch)]
+    layers = sum((x.op, x.place.line) == (line.op, line.place.line) for x in statements)
+    # A layer has two norms, and there is one more at an end.
+    return replace(part, calls=part.calls[-1:], repeats=min(repeats, 2 * layers + 1))
