@@ -49,9 +49,8 @@ class ScalesOneNorm(CustomGraphPass):
         return None
 
     def __call__(self, graph):
-        for node in graph.find_nodes(op="call_function", target=aten.rsqrt.default)[self.index :][
-            :1
-        ]:
+        roots = graph.find_nodes(op="call_function", target=aten.rsqrt.default)
+        for node in roots[self.index :][:1]:
             node.target = aten.reciprocal.default
 
 

@@ -63,7 +63,7 @@ differentiable = lambda *args: [x for x in tensors(fn(*args)) if x.is_floating_p
 assert torch.autograd.gradcheck(differentiable, args, raise_exception=False, {1})"""
 _COTANGENTS = """\
 for strided in (
-    lambda x: torch.rand(()).to(x).expand_as(x),
+    lambda x: torch.rand_like(x).flatten()[0].expand_as(x),
     lambda x: torch.rand(*x.shape, 2).to(x)[..., 1],
 ):
     dense = gradients(lambda x: strided(x).contiguous())

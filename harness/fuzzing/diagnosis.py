@@ -85,9 +85,16 @@ def diagnose(trial: ProgramTrial, wanted: Symptom) -> Diagnosis | None:
     return Diagnosis(real, failures) if failures else None
 
 
-def failing_modes(diagnosis: Diagnosis) -> list[Mode]:
+def modes_to_try(diagnosis: Diagnosis) -> list[Mode]:
+    """All modes, or for a bug whose modes the catalogue has, those that differ in one word."""
+    own, modes = diagnosis.trial.mode, diagnosis.trial.cell.spec.modes
+    near = [x for x in modes if sum(a != b for a, b in zip(x, own, strict=True)) <= 1]
+    return near if diagnosis.blame.looks_like else modes
+
+
+def failing_modes(diagnosis: Diagnosis, tried: list[Mode]) -> list[Mode]:
     trial = diagnosis.trial
-    others = [replace(trial, mode=mode) for mode in trial.cell.spec.modes if mode != trial.mode]
+    others = [replace(trial, mode=mode) for mode in tried if mode != trial.mode]
     pairs = zip(others, run_programs(others), strict=True)
     failing = [other.mode for other, outcome in pairs if diagnosis.symptom in symptoms_in(outcome)]
     return sorted([trial.mode, *failing], key=lambda mode: mode.rank)

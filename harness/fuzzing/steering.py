@@ -1,9 +1,10 @@
-"""Keeps trials away from bugs that are known, or that this run has found already."""
+"""Chooses a program's mode: away from the bugs that are found, and towards those sought."""
 
 import functools
 import random
+from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from harness.diagnose.catalogue import Entry, entries
 from harness.diagnose.tracing import Trace
@@ -17,6 +18,7 @@ from harness.model.modes import OWN, STANDARD, Mode, matrix
 # Of the trials, by whether they use Inductor and whether they stop after its passes. One that
 # builds kernels takes about four times as long as the others.
 _SHARES = {(False, False): 0.1, (True, True): 0.45, (True, False): 0.45}
+_MOST_AIMED = 8  # Programs for each bug, on each worker.
 # Of the trials that go to production modes. The last two take ten seconds and more each.
 _PRODUCTION_SHARES = {"stock": 0.5, "export": 0.4, "restart": 0.05, "aoti": 0.05}
 
@@ -49,6 +51,32 @@ class Steering:
         others = [each for each in modes[at:] + modes[:at] if each.runner == trial.mode.runner]
         detours = (replace(trial, mode=mode) for mode in others)
         return next((each for each in detours if not self.bugs_in(each)), None)
+
+
+@dataclass
+class Aiming:
+    """Moves a program that has the pattern of a sought bug to a mode in which that shows."""
+
+    _tries: Counter[str] = field(default_factory=Counter)
+
+    def aimed(self, trial: ProgramTrial, found: Steering) -> ProgramTrial:
+        # A pattern is wider than its bug, and must not take all the time.
+        names = {each.name for each in entries() if self._tries[each.name] < _MOST_AIMED}
+        sought, spec = Steering(names - {*found.avoided}), trial.target.spec(trial.program)
+        modes = [x for x in _modes_for(trial.program, spec.modes) if x.runner in STANDARD]
+        if trial.mode not in modes:
+            return trial
+        # Inductor's come last, since they take longest.
+        moved = (
+            replace(trial, mode=x, is_cheap=False) for x in sorted(modes, key=lambda x: x.rank)
+        )
+        options = [(x, bugs) for x in moved if (bugs := sought.bugs_in(x)) and not found.bugs_in(x)]
+        if not options:
+            return trial
+        chosen, bugs = min(options, key=lambda each: min(self._tries[x] for x in each[1]))
+        self._tries.update(bugs)
+        needs_code = any("codegen" in each.stages for each in entries() if each.name in bugs)
+        return chosen if needs_code else chosen.cheapened()
 
 
 def plan(target: FuzzTarget, program: Program, chance: random.Random) -> ProgramTrial:

@@ -18,13 +18,13 @@ from harness.diagnose.catalogue import entries
 from harness.diagnose.reproducer.confirming import reproduce
 from harness.execute.choosing import safest_executor
 from harness.fuzzing.board import BUG, UNCONFIRMED, UNSHRUNK, Board
-from harness.fuzzing.diagnosis import Diagnosis, case_text, diagnose, failing_modes
+from harness.fuzzing.diagnosis import Diagnosis, case_text, diagnose, failing_modes, modes_to_try
 from harness.fuzzing.drawing_programs import batch
 from harness.fuzzing.evaluating import evaluate, traits
 from harness.fuzzing.fuzz_target import FuzzTarget
 from harness.fuzzing.program_trial import ProgramTrial, compile_a_program, run_programs, symptoms_in
 from harness.fuzzing.shrinking import shrink
-from harness.fuzzing.steering import Steering, plan
+from harness.fuzzing.steering import Aiming, Steering, plan
 from harness.fuzzing.syntax import Program
 from harness.model.modes import FUZZ, Mode, describe
 from harness.model.outcome import Outcome
@@ -51,6 +51,7 @@ class Worker:
     database: ExampleDatabase | None = None
     on_progress: Callable[[], None] = lambda: None
     tally: Counter[str] = field(default_factory=Counter)
+    _aiming: Aiming = field(default_factory=Aiming)
 
     def run(self) -> None:
         if not self._is_late:
@@ -66,7 +67,7 @@ class Worker:
                 drawn = [
                     each for each in batch(target.strategy, seed) if each.runs_on(target.device)
                 ]
-                self._screen([plan(target, each, chance) for each in drawn])
+                self._screen(self._aimed([plan(target, each, chance) for each in drawn]))
         self.board.running(self.name).unlink(missing_ok=True)
 
     @property
@@ -88,6 +89,10 @@ class Worker:
         if not self.finds_known:
             return Steering([entry.name for entry in entries()])
         return Steering([name for each in self.board.findings() for name in each.looks_like])
+
+    def _aimed(self, planned: list[ProgramTrial]) -> list[ProgramTrial]:
+        steering = self._steering
+        return [self._aiming.aimed(x, steering) for x in planned] if self.finds_known else planned
 
     def _screen(self, planned: list[ProgramTrial]) -> None:
         while planned and not self._is_done:
@@ -188,12 +193,13 @@ class Worker:
     def _report(self, diagnosis: Diagnosis) -> None:
         trial, known = diagnosis.trial, diagnosis.blame.looks_like
         is_repeat = {*known} & {name for each in self.board.findings() for name in each.looks_like}
-        modes = [] if is_repeat else failing_modes(diagnosis)
+        tried = modes_to_try(diagnosis)
+        modes = [] if is_repeat else failing_modes(diagnosis, tried)
         name = diagnosis.name(modes)
         if is_repeat or not self.board.claim(f"finding {name}"):
             self._count("repeats")
             return
-        folder, where = self.out / name, describe(modes, trial.cell.spec.modes)
+        folder, where = self.out / name, describe(modes, tried)
         found = FuzzRecord(
             name,
             FUZZ,
@@ -218,6 +224,9 @@ class Worker:
         self.board.publish(found)
         self.on_progress()
         script = reproduce(trial.cell, diagnosis.finding, folder / "repro.py")
+        if script.path:  # Its program is shrunk and its data are made up, so it is both.
+            blame = replace(diagnosis.blame, reproducer=script.path, minimal=script.path)
+            found = replace(found, failures=[replace(x, blame=blame) for x in found.failures])
         self.board.publish(replace(found, reason="" if script.path else script.remark))
 
     def _remember(self, trial: ProgramTrial) -> None:

@@ -20,7 +20,7 @@ from harness.fuzzing.board import Board
 from harness.fuzzing.drawing_programs import batch, programs
 from harness.fuzzing.program_trial import ProgramTrial
 from harness.fuzzing.shrinking import shrink
-from harness.fuzzing.steering import Steering, plan
+from harness.fuzzing.steering import Aiming, Steering, plan
 from harness.fuzzing.syntax import LATER_CALLS, Expr, Input, OpCall, Program
 from harness.fuzzing.vocabulary import VIEWS
 from harness.model.modes import Mode
@@ -69,6 +69,16 @@ def test_known_bugs_are_steered_round_narrowly():
     whole = Program((Input("x0", (4,), "plain"),), (on_all,), ())
     plain = ProgramTrial(fuzz(), whole, Mode.parse("inductor-static-v2-default"))
     assert not Steering([each.name for each in entries()]).bugs_in(plain)
+
+
+def test_a_sought_bug_draws_a_program_to_its_mode_but_not_for_ever():
+    call = OpCall("(Tensor(a!) a) -> ()", (Expr("x0", (VIEWS[0],)),))
+    program = Program((Input("x0", (4,), "offset"),), (call,), ())
+    trial = ProgramTrial(fuzz(), program, Mode.parse("aot_eager-static-v1-default"))
+    others = Steering([x.name for x in entries() if x.name != "slice_of_offset_input"])
+    aiming = Aiming()
+    modes = [aiming.aimed(trial, others).mode for _ in range(20)]
+    assert modes[0].v2 and modes[-1] == trial.mode
 
 
 TARGET = """

@@ -196,10 +196,8 @@ class Source:
             # A class that was sent from another process has only the globals of its methods.
             for at, base in enumerate(value.__bases__[: len(syntax.bases)]):
                 if not scope.keys() >= set(python_syntax.free_names(syntax.bases[at])):
-                    syntax.bases[at], scope[base.__name__] = (
-                        ast.Name(base.__name__, ast.Load()),
-                        base,
-                    )
+                    syntax.bases[at] = ast.Name(base.__name__, ast.Load())
+                    scope[base.__name__] = base
             self._add_syntax(name, syntax, scope)
         elif _is_users_function(inner):
             tree = _as_definition(inner, self, keep_decorators=inner is not value)
