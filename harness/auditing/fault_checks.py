@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from harness._torch.compiler.plain_source import FAKE_MODE_SOURCE
 from harness.checks.contracts import rules
+from harness.diagnose.reproducer.script import bounds_source
 from harness.model.findings import Finding
 
 _TENSORS = """\
@@ -133,7 +134,7 @@ def checks_for(finding: Finding, read: list[int]) -> Iterator[tuple[str, bool]]:
     `read` are the places of the arguments that the op says it only reads.
     """
     checks = _BY_RULE.get(finding.code, [])
-    bounds = ", rtol={:.2g}, atol={:.2g}".format(*finding.bounds) if any(finding.bounds) else _NEAR
+    bounds = f", {bounds_source(finding)}" if any(finding.bounds) else _NEAR
     if finding.code == rules.UNDECLARED_WRITE:
         sides = (f"[{each}[index] for index in {read}]" for each in ("args", "make_inputs()"))
         checks = ["args = make_inputs()\nfn(*args)\n" + _CLOSE.format(*sides, _EXACT)]

@@ -16,7 +16,7 @@ from harness.graphs.diff.places import place_lines
 from harness.graphs.diff.rows import side_by_side, unified
 from harness.graphs.diff.statements import read_statements
 from harness.graphs.notes import Place
-from harness.model.findings import KINDS_WITH_RIGHT_VALUES, Failure, Finding
+from harness.model.findings import KINDS_WITH_RIGHT_VALUES, Failure, Finding, paragraph
 from harness.model.modes import Mode
 from harness.model.report import count
 from harness.model.stages import PASS_STAGES
@@ -126,7 +126,7 @@ def _lost_edits(
             details = list(_where_lost(cell.changes_from(golden), stages[1], lost))
             runs = (run for each in printout.compilations for run in each.passes)
             reasons = dict.fromkeys(each for run in runs for each in run.misses)
-            details += [f"A pattern does not match, since {each}." for each in reasons]
+            details += [paragraph("Why its patterns match no more:", reasons)] if reasons else []
             details += [f"It also puts in {_times(has - had, has, had)}."] if has - had else []
             advice = (
                 "--update-goldens does not accept that by itself. If it is intended, say so "

@@ -5,12 +5,14 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from harness.graphs.diff.changes import COLLECTIVE, COPY, FUSION, Edit, GraphChange
+from harness.model.stages import STAGES
 
 # Worst first, with the word that stands before a group's title.
 SEVERITIES = ("wrong", "expectation", "cost", "change", "fixed")
 WRONG, EXPECTATION, COST, CHANGE, FIXED = SEVERITIES
 
 _FEW_VARIANTS = 3
+_EDITED = ("rewritten", "after_pass")  # The stages that the user's own code makes.
 
 
 @dataclass(frozen=True)
@@ -54,16 +56,31 @@ class Group:
 def group_changes(members: Iterable[Member]) -> Iterator[Group]:
     """Groups the graphs that have the same edits. A costly edit outweighs the others."""
     alike: defaultdict[Hashable, list[Member]] = defaultdict(list)
+    members = list(members)
+    edited = {(x.case, x.mode): x for x in members if x.change and x.change.stage in _EDITED}
+
+    def edits_of(member: Member) -> Sequence[Edit]:
+        first = edited.get((member.case, member.mode), member)
+        return telling_edits(first if _follows_from(member, first) else member)
+
     for member in members:
-        alike[frozenset(each.cause for each in telling_edits(member))].append(member)
+        alike[frozenset(each.cause for each in edits_of(member))].append(member)
     for same_causes in alike.values():
         # One graph with other numbers than 300 others must not hide among them.
         variants: defaultdict[Hashable, list[Member]] = defaultdict(list)
         for member in same_causes:
-            values = frozenset(each.text for each in telling_edits(member) if each.has_values)
+            values = frozenset(each.text for each in edits_of(member) if each.has_values)
             variants[values].append(member)
         are_few = len(variants) <= _FEW_VARIANTS
         yield from map(_group, variants.values() if are_few else [same_causes])
+
+
+def _follows_from(later: Member, edited: Member) -> bool:
+    """Whether it is what the user's pass or backend has changed, seen again with no new cost."""
+    assert later.change and edited.change
+    costs = ({x.cause for x in each.edits if x.cost} for each in (later.change, edited.change))
+    is_later = STAGES.index(later.change.stage) > STAGES.index(edited.change.stage)
+    return is_later and next(costs) <= next(costs)
 
 
 def telling_edits(member: Member) -> Sequence[Edit]:

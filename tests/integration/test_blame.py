@@ -230,3 +230,11 @@ def test_an_excerpt_with_no_write_shows_the_last_ops(no_scripts):
         return x.erf() + torch.compiler.is_dynamo_compiling()
 
     assert ".erf()" in blamed(long, "aot_eager-static-v2-default")[1].partition("traced graph")[2]
+
+
+def test_a_reproducer_of_a_value_that_is_infinite_in_eager():
+    def backend(graph, examples):
+        return lambda *args: [each.nan_to_num() for each in graph(*args)]
+
+    blame, message = blamed(lambda x: x.sum() / 0, "static-v2-default", backend=backend)
+    assert blame.reproducer, message

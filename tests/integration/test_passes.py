@@ -215,3 +215,51 @@ def test_zero_calls_of_an_op_that_no_pass_ever_sees():
         lambda x: silu(x), split_cat.inputs, modes=V2, inductor_config=config, expect=calls(silu, 0)
     )
     assert "torch takes it apart before your pass runs" in only_failure(report, "expectation")
+
+
+THREE_FOR_ONE = """
+from torch._inductor.pattern_matcher import PatternMatcherPass, fwd_only, register_replacement
+
+@op("(Tensor x) -> Tensor", fake=torch.empty_like)
+def sine_of_erf(x):
+    return x.erf().sin()
+
+@op("(Tensor x) -> Tensor", fake=torch.empty_like)
+def cosine_of_tanh(x):
+    return x.tanh().cos()
+
+LOST = lambda x: x.erf().sin(), lambda x: sine_of_erf(x)
+GAINED = lambda x: x.tanh().cos(), lambda x: cosine_of_tanh(x)
+patterns = PatternMatcherPass()
+register_replacement(*LOST, [torch.empty(4)], fwd_only, patterns)
+
+class Odd(torch.nn.Module):
+    def forward(self, x):
+        return x.erf().sin()
+
+@case(
+    inputs=vector, modes="inductor-static-v2-default",
+    inductor_config={"post_grad_custom_post_pass": patterns.apply},
+)
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.odd = Odd()
+
+    def forward(self, x):
+        return self.odd(x).tanh().cos().tanh().cos().tanh().cos()
+"""
+
+
+def test_one_fusion_lost_and_three_gained(project):
+    project.write("cases/fused.py", THREE_FOR_ONE)
+    project.run("--update-goldens").assert_outcomes(passed=1)
+    project.edit("cases/fused.py", "(*LOST", "(*GAINED")
+    said = ["*puts in *sine_of_erf 0 times, not 1", "*at cases/fused.py:* in odd: *"]
+    said += ["*Why its patterns match no more:", "*also puts in *cosine_of_tanh 3 times, not 0."]
+    project.run("--update-goldens").stdout.fnmatch_lines(said)
+    result = project.run("--harness-report=report.md")
+    result.stdout.fnmatch_lines([" 1. [[]cost[]] lost fusion: `*sine_of_erf`: 2 graphs in 1 case"])
+    result.stdout.no_fnmatch_line(" 2. *")
+    lines = (project.root / "report.md").read_text().splitlines()
+    assert [line.count("`") for line in lines if line.startswith("### 1.")] == [2]

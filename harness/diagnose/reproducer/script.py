@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import math
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -286,8 +287,14 @@ class Script:
         has_numbers = finding.code != FLAG and finding.kind in ("output", "mutation", "gradient")
         if not (has_numbers and self._left_by(eager).view(finding.subject)):
             return ["assert one == other"]
-        bounds = "rtol={:.2g}, atol={:.2g}".format(*finding.bounds)
+        bounds = bounds_source(finding)
         return [f"torch.testing.assert_close(one, other, {bounds}, equal_nan=True)"]
+
+
+def bounds_source(finding: Finding) -> str:
+    """Where eager's value is infinite, so is a share of it, and no tolerance is needed."""
+    finite = (each if math.isfinite(each) else 0 for each in finding.bounds)
+    return "rtol={:.2g}, atol={:.2g}".format(*finite)
 
 
 def seeing_definitions(seen: dict[Op, Definition]) -> AbstractContextManager[object]:

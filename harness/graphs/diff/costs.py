@@ -121,7 +121,9 @@ def lost_fusions(patches: Sequence[Hunk], traced: Collection[str] | None) -> Ite
             was_put_in = (
                 traced is not None and op not in traced and any(map(traced.__contains__, parts))
             )
-            if was_put_in or len(parts) > gone.total():
+            # What the program itself calls may have gone into a new fusion, which stands apart.
+            own = come.total() if traced and op in traced else len(parts)
+            if was_put_in or own > gone.total():
                 yield Edit(f"lost fusion: `{op}`", cost=FUSION, op=op, at=at)
 
 
