@@ -159,18 +159,23 @@ def with_bisector(name):
 def with_minifier(name):
     model, inputs, mode = buried(name)
     config = torch._dynamo.config
-    config.repro_after, config.repro_level, config.debug_dir_root = "aot", 4, str(Path.cwd())
-    try:
-        results(compiled(model, mode), inputs)
-    except Exception as error:
-        print(error, file=sys.stderr)
+    config.repro_level, config.debug_dir_root = 4, str(Path.cwd())
+    for config.repro_after in ("aot", "dynamo"):  # As its manual advises.
+        try:
+            results(compiled(model, mode), inputs)
+        except Exception as error:
+            print(error, file=sys.stderr)
+            config.repro_level = 4 if "Accuracy" in repr(error) else 2
+        if any(Path.cwd().rglob("minifier_launcher.py")):
+            break
     for launcher in Path.cwd().rglob("minifier_launcher.py"):
         subprocess.run([sys.executable, launcher], stdout=sys.stderr)
     for script in Path.cwd().rglob("repro.py"):
         text = script.read_text()
         done = subprocess.run([sys.executable, script], capture_output=True, text=True)
-        if "AccuracyError" in done.stderr:
-            ops = len(re.findall(r"= torch\.ops\.", text))
+        if done.returncode and (config.repro_level == 2 or "AccuracyError" in done.stderr):
+            forward = re.search(r"def forward.*?return", text, re.DOTALL)[0]
+            ops = len(re.findall(r"(?m)^ +\w+ = .*[-+*/@(\[]", forward))
             return {"ops": ops, "lines": len(text.splitlines())}
     return {"noticed": any(Path.cwd().rglob("minifier_launcher.py"))}
 
@@ -182,7 +187,7 @@ def measure(tool, name):
         options = {"cwd": folder, "stdout": subprocess.PIPE, "start_new_session": True}
         with subprocess.Popen(command, text=True, **options) as process:
             try:
-                said = process.communicate(timeout=limit)[0].strip().rpartition("\n")[2]
+                said = "".join(re.findall(r"(?m)^\{.*", process.communicate(timeout=limit)[0]))
             except subprocess.TimeoutExpired:
                 os.killpg(process.pid, 9)
                 said = "out of time"

@@ -229,7 +229,7 @@ class Locator:
     def _again(self, under: Under = nullcontext) -> RerunVerdict:
         result = self._run_in_subprocess(self.cell.under(self.cell.runner), under)
         if under is nullcontext and "crash" not in self._kinds:
-            now, before = ([x.details for x in y.miscompiles] for y in (result, self.failed))
+            now, before = ([x.details[:1] for x in y.miscompiles] for y in (result, self.failed))
             self._varies |= now != before
         return self._outcome(result)
 

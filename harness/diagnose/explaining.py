@@ -109,7 +109,7 @@ class _Explaining:
     @property
     def _is_large(self) -> bool:
         logs = [each.logs for each in self.result.compilations]
-        return is_large([x for each in logs for x in each.get("dynamo") or each.get("export", ())])
+        return is_large([x for each in logs for x in each.get("dynamo", each.get("export", []))])
 
     def _miscompile(self, wrong: list[Finding], suspect: Suspect, small: Small | None) -> None:
         cell, result = self.cell, self.result

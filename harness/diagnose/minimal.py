@@ -72,12 +72,16 @@ def small_form(
             if not known:  # Another mode has spent that time in vain.
                 return small
         elif here := shrinker.in_this_mode(small.failing.program):
-            suspect = Locator(here.program.cell, here.result).locate()
+            suspect = _locator(here).locate()
             if _cause(suspect) == _cause(known or small.suspect or suspect):
                 return replace(small, failing=here, suspect=suspect)
     small = _blamed(cell, result, shrinker.shrink(graphs), known)
     earlier.append((finding, small))
     return small
+
+
+def _locator(failing: Failing) -> Locator:
+    return Locator(failing.program.cell.in_brief(failing.finding), failing.result)
 
 
 def _cause(suspect: Suspect) -> tuple[str, str]:
@@ -90,7 +94,7 @@ def _blamed(cell: Cell, result: CellResult, shrunk: Shrunk, known: Suspect | Non
         return Small(problem=f"{why}no part of it was found that fails by itself in the same way")
     if known and (known is result.suspect or not known.is_located):
         return Small(failing, known, shrunk)
-    locator = Locator(failing.program.cell, failing.result)
+    locator = _locator(failing)
     suspect = locator.locate()
     if known:
         verdict = RerunVerdict.WRONG if _cause(known) == _cause(suspect) else RerunVerdict.OTHER

@@ -23,7 +23,8 @@ _IDLE = ("_log_api_usage_once",)
 
 def plain_source(source: str) -> ast.Module:
     """Each statement keeps its line number."""
-    return ast.fix_missing_locations(_Plain().visit(ast.parse(source)))
+    tree: ast.Module = _Plain().visit(ast.parse(source))
+    return ast.fix_missing_locations(tree)
 
 
 class _Plain(ast.NodeTransformer):

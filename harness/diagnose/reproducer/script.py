@@ -45,7 +45,8 @@ _OWN_NAMES = (
 )
 # Less folders, logs and the number of compile workers, which change no result.
 _OF_TORCH = re.compile(
-    r"(TORCH|PYTORCH|TRITON|ATEN|MKL|ONEDNN|DNNL)(?!\w*(DIR|PATH|HOME|LOGS|TRACE|COMPILE_THREADS|KEY|TOKEN))\w+|OMP_NUM_THREADS"
+    r"(TORCH|PYTORCH|TRITON|ATEN|MKL|ONEDNN|DNNL)(?!\w*(DIR|PATH|HOME|LOGS|TRACE|COMPILE_THREADS|KEY|TOKEN))"
+    r"(?!_OP_HARNESS)\w+|OMP_NUM_THREADS"
 )
 _NEXT_DRAWS = {
     "torch": "torch.rand(()).item()",
@@ -139,7 +140,13 @@ class Script:
         assignments = [each for each in assignments if each not in imports]
         decorator = "@torch.inference_mode()\n" if self._scenario.inference else ""
         parts = [
-            "\n".join([self._heading(), *_environment(), *dict.fromkeys(source.imports + imports)]),
+            "\n".join(
+                [
+                    self._heading(),
+                    *_environment(self.stands_alone),
+                    *dict.fromkeys(source.imports + imports),
+                ]
+            ),
             *starting_ranks(self._scenario),
             *source.body,
             "\n".join(self._needed(assignments)),
@@ -314,9 +321,10 @@ def seeing_definitions(seen: dict[Op, Definition]) -> AbstractContextManager[obj
     return intercepting(is_custom, around)
 
 
-def _environment() -> list[str]:
+def _environment(hides_paths: bool) -> list[str]:
     """The lines that set the variables with which torch has been configured here."""
     names = sorted(name for name in os.environ if _OF_TORCH.fullmatch(name))
+    names = [name for name in names if not (hides_paths and os.sep in os.environ[name])]
     lines = [f"os.environ[{name!r}] = {os.environ[name]!r}" for name in names]
     return ["import os", *lines] if lines else []
 

@@ -210,13 +210,16 @@ class Source:
     def _constructed(self, name: str, value: object) -> bool:
         """Calls the constructor, if the object holds just its arguments, and patterns."""
         state, cls = getattr(value, "__dict__", {}), type(value)
-        if not isinstance(cls.__init__, types.FunctionType) or isinstance(value, torch.nn.Module):
+        constructor: Any = cls.__init__
+        is_written = isinstance(constructor, types.FunctionType)
+        named = list(inspect.signature(constructor).parameters)[1:] if is_written else []
+        if isinstance(value, torch.nn.Module) or not state.keys() >= set(named):
             return False
-        named = list(inspect.signature(cls.__init__).parameters)[1:]
-        has_patterns = any(map(is_matcher, state.values()))
-        if not (state.keys() == set(named) or (has_patterns and state.keys() >= set(named))):
-            return False
-        if not has_patterns and not python_syntax.only_keeps_arguments(cls.__init__):
+        only_keeps = is_written and python_syntax.only_keeps_arguments(constructor)
+        is_bare = constructor is object.__init__ and cls.__new__ is object.__new__
+        is_bare = is_bare and not any(getattr(each, "__slots__", ()) for each in cls.__mro__)
+        is_plain_data = state.keys() == set(named) and (only_keeps or is_bare)
+        if not (is_plain_data or (is_written and any(map(is_matcher, state.values())))):
             return False
         made = self.call(self.expression(cls), [], {each: state[each] for each in named})
         self.body.append(f"{name} = {made}")

@@ -158,7 +158,7 @@ class Cutter:
 
     def without_dead_code(self, returned: Collection[str]) -> Program:
         """Returns only those names, and computes only what they and the writes need."""
-        program, needed, kept = self.program, set(returned), []
+        program, needed, kept = self.program, set(returned), list[Statement]()
         for index, each in reversed(list(enumerate(program.statements))):
             if needed & set(each.sets) or self.facts.written[index] or not each.value:
                 needed.update(each.reads)

@@ -45,7 +45,7 @@ class TensorInput:
     @classmethod
     def of(cls, tensor: torch.Tensor, has_data: bool, is_private: bool) -> TensorInput:
         """Describes the tensor's values, in memory of their own with no gaps."""
-        by_stride = sorted(range(tensor.dim()), key=lambda each: -tensor.stride(each))
+        by_stride = _by_stride(tensor)
         if tensor.is_contiguous() or not tensor.permute(by_stride).is_contiguous():
             by_stride = list(range(tensor.dim()))
         dense = tensor.detach().permute(by_stride)
@@ -164,10 +164,10 @@ def inputs_of(named: Mapping[str, torch.Tensor]) -> dict[str, TensorInput]:
     by_storage: dict[object, list[str]] = {}
     for name, tensor in named.items():
         by_storage.setdefault(tensor.untyped_storage(), []).append(name)
-    found = {}
+    found: dict[str, TensorInput] = {}
     for first, *others in by_storage.values():
         tensor = named[first]
-        dense = tensor.permute(sorted(range(tensor.dim()), key=lambda x: -tensor.stride(x)))
+        dense = tensor.permute(_by_stride(tensor))
         is_whole = dense.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
         is_number = has_arithmetic(tensor.dtype)
         if (is_whole and is_number and not others) or not tensor.numel():
@@ -188,6 +188,11 @@ def inputs_of(named: Mapping[str, torch.Tensor]) -> dict[str, TensorInput]:
                 **_traits(each),  # type: ignore[arg-type]
             )
     return found
+
+
+def _by_stride(tensor: torch.Tensor) -> list[int]:
+    strides = tensor.stride()
+    return sorted(range(len(strides)), key=lambda each: -strides[each])
 
 
 def _traits(tensor: torch.Tensor) -> dict[str, object]:

@@ -94,7 +94,7 @@ class Program:
 
     def factory_source(self, is_wide: bool = False) -> str:
         names_device = any(each.device != "cpu" for _, _, each in self.tensors)
-        lines = []
+        lines: list[str] = []
         for index, call in enumerate(self.calls):
             for name, each in sorted(call.items(), key=lambda x: bool(getattr(x[1], "base", ""))):
                 if isinstance(each, TensorInput):

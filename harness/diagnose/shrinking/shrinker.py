@@ -111,10 +111,11 @@ class Shrinker:
             return Shrunk(None, is_cut_short=self._is_cut_short)
         while self._level + 1 < len(self._rungs) and self._fails(self._best, self._level + 1):
             self._level += 1
-        self._simplify(simplifying.fewer_calls, simplifying.plainer_mode)
+        self._simplify(simplifying.fewer_calls)
         self._fewer_ops()
         self._fewer_repeats()
-        self._simplify(simplifying.fewer_settings, simplifying.made_up_data)
+        self._simplify(simplifying.plainer_mode, simplifying.fewer_settings)
+        self._simplify(simplifying.made_up_data)
         self._simplify(simplifying.plainer_inputs, simplifying.smaller_sizes)
         self._fewer_ops()
         was_cut_short, self._share, self._is_cut_short = self._is_cut_short, 1, False

@@ -25,7 +25,7 @@ def plainer_mode(program: Program) -> Iterator[Candidate]:
     like = program.like
     for axis, word in _PLAIN_WORDS.items():
         if getattr(like.mode, axis) not in ("", word):
-            mode = like.mode._replace(**{axis: word})  # type: ignore[arg-type]
+            mode = like.mode._replace(**{axis: word})
             new = replace(program, like=replace(like, mode=mode))
             yield _candidate(new.with_tensors(_untracked) if axis == "grad" else new)
 
@@ -65,7 +65,7 @@ def fewer_statements(length: int, program: Program) -> Iterator[Candidate]:
 
 def fewer_results(program: Program) -> Iterator[Candidate]:
     cutter, names = Cutter(program), list(program.returned)
-    length = 2 * len(names)
+    length = 2 * len(names) if any(cutter.facts.written.values()) else len(names)
     while length > 1:
         length = math.ceil(length / 2)
         for start in range(0, len(names), length):
@@ -164,7 +164,7 @@ def smaller_sizes(program: Program) -> Iterator[Candidate]:
     shapes = [form[0] for form in facts.forms.values()]  # type: ignore[index]
     shapes += [x.shape for _, name, x in program.tensors if name in program.parameters]
     sizes = sorted({size for shape in shapes for size in shape if size > 1})
-    factors = {}
+    factors: dict[int, tuple[int, int]] = {}
     for one, other in itertools.combinations_with_replacement(sizes, 2):
         factors.setdefault(one * other, (one, other))
     large = [each for each in sizes if each > _SMALL]
