@@ -17,7 +17,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 with FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True):"""
 _GRAD, _AUTOCAST, _INFERENCE = "_set_grad_enabled", "_enter_autocast", "_enter_inference_mode"
 _EXITS = {"_exit_autocast": _AUTOCAST, "_exit_inference_mode": _INFERENCE}
-_AUTOCAST_ARGUMENTS = ("device_type", "dtype", "enabled", "cache_enabled")
+_AUTOCAST_ARGUMENTS = ("device_type", "dtype", "enabled")
 _IDLE = ("_log_api_usage_once",)
 
 
@@ -94,7 +94,8 @@ def with_contexts(body: list[ast.stmt]) -> Iterator[tuple[ast.stmt, tuple[str, .
         elif callee == _INFERENCE:
             entered.append((callee, f"torch.inference_mode({args[0]})"))
         elif callee == _AUTOCAST:
-            named = (f"{k}={v}" for k, v in zip(_AUTOCAST_ARGUMENTS[:3], args, strict=False))
+            pairs = zip(_AUTOCAST_ARGUMENTS, args, strict=False)
+            named = (f"{name}={each}" for name, each in pairs if each != "None")
             entered.append((callee, f"torch.autocast({', '.join(named)})"))
 
 

@@ -5,10 +5,13 @@ not show it with less. Only trials run made-up inputs, each in another process.
 """
 
 import functools
+import io
+import logging
 import math
 import time
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass, field, replace
 
 from harness._torch.compiler.passes import replaying
@@ -50,8 +53,20 @@ class Rung:
     replays: bool = False  # Inductor's final graph runs op by op, and no kernel is built.
 
     def run(self, cell: Cell) -> CellResult:
-        with replaying(None) if self.replays else nullcontext():
+        with _quietly(), replaying(None) if self.replays else nullcontext():
             return run_with_restart(cell.under(self.runner))
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """What torch and a pass say of programs that the user has never written would only mislead."""
+    with ExitStack() as stack:
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable()
+        stack.enter_context(redirect_stdout(io.StringIO()))
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        yield
 
 
 def rungs_of(runner: Runner) -> list[Rung]:
@@ -269,7 +284,6 @@ class Shrinker:
         cell = program.cell.in_brief(self.finding)
         result = rung.run(cell)
         wrong = result.miscompiles
-        open(__import__("os").environ["DBG"], "a").write(f"{time.time() - self._start:.0f} L{level} n={len(program.statements)} x{program.repeats} {[(x.kind, x.code, x.observed[:90]) for x in result.findings[:2]]} {result.skipped}\n") if "DBG" in __import__("os").environ else 0  # noqa  # fmt: skip
         if is_guarded and below and self._same_in(result):
             is_other = self._same_in(below[0].run(cell))
             result = CellResult() if is_other else result
