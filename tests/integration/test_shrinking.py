@@ -1,5 +1,6 @@
 """What the shrinker removes, and what it keeps."""
 
+import ctypes
 import re
 from dataclasses import replace
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 from planting import bump
 
+from harness import op
 from harness.api.options import parse_options
 from harness.checks.cell_run import run_cell
 from harness.diagnose import minimal
@@ -239,3 +241,34 @@ def test_when_the_time_is_up_it_has_the_best_so_far(monkeypatch):
 def test_with_no_time_no_data_are_shown():
     found = shrunk(chain, matrices, spoils("erf"), seconds=0)
     assert found.is_cut_short and not found.small
+
+
+def test_a_write_to_a_dict_is_seen_in_the_argument():
+    def counting(x, counts):
+        y = x.sin()
+        counts["steps"] += not torch.compiler.is_dynamo_compiling()
+        return y
+
+    text = source(counting, lambda: (torch.ones(3), {"steps": 0}), "eager", simpler=None)
+    assert "return [{'steps': 0}]" in text and "sin" not in text
+
+
+def test_a_block_in_inference_mode():
+    def function(x):
+        with torch.inference_mode():
+            return x.sin().erf().cos()
+
+    assert "sin" not in source(function, lambda: torch.ones(3), spoils("erf"))
+
+
+@op("(Tensor(a!) x) -> ()")
+def in_blocks_of_eight(x):
+    ctypes.memset(x.data_ptr(), 0, -(-x.numel() // 8) * 32)
+
+
+def test_no_size_is_kept_at_which_a_kernel_writes_outside():
+    def function(x):
+        in_blocks_of_eight(x)
+        return x.erf()
+
+    assert "(8)" in source(function, lambda: torch.ones(64), spoils("in_blocks"))

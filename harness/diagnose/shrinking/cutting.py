@@ -54,7 +54,7 @@ class Cutter:
 
     def _observe(self, index: int, statement: Statement, values: _Values, facts: Facts) -> None:
         read = [(name, x) for name in statement.reads for x in _tensors(values.get(name))]
-        versions = [version(each) for _, each in read]
+        counted = [(x, version(x)) for _, x in read if not x.is_inference()]
         written: list[torch.Tensor] = []
 
         def see(call: Dispatched) -> Any:
@@ -64,7 +64,7 @@ class Cutter:
         with EveryOp(see, fill_with_zeros, enters_kernels=False):
             if not _run(statement, values):
                 facts.raised.add(index)
-        written += [x for (_, x), old in zip(read, versions, strict=True) if version(x) != old]
+        written += [each for each, old in counted if version(each) != old]
         facts.written[index] = {name for name, each in read if _shares(each, written)}
         for name in filter(values.__contains__, statement.sets):
             value = values[name]

@@ -20,7 +20,7 @@ from harness.engine.generated_code import run_source
 from harness.engine.scenario import Inputs
 
 FUNCTION, FACTORY, _RESULTS = "fn", "make_inputs", "results"
-Input = TensorInput | int | float | bool | str | None
+Input = TensorInput | int | float | bool | str | list[Any] | dict[Any, Any] | None
 Call = Mapping[str, Input]  # By name. Besides the parameters it has the bases of their views.
 _NARROW_DTYPE = re.compile(r"\btorch\.(b?float(16|32)?|half)\b")
 _NARROW_CAST = re.compile(r"\.(b?float(16)?|half)\(\)")
@@ -100,7 +100,7 @@ class Program:
                 if isinstance(each, TensorInput):
                     lines += each.source(name, f"{index} {name}", names_device, is_wide)
             passed = (
-                x if isinstance(call[x], TensorInput) else str(literal(call[x]))
+                x if isinstance(call[x], TensorInput) else literal(call[x]) or repr(call[x])
                 for x in self.parameters
             )
             lines.append(f"{'yield' if self.calls[1:] else 'return'} [{', '.join(passed)}]")

@@ -1,6 +1,7 @@
 """Makes programs of the Python functions that a cell calls, for what no graph of Dynamo's shows."""
 
 import ast
+import copy
 import inspect
 import sys
 import types
@@ -13,6 +14,7 @@ import torch
 
 from harness._torch.isolation import isolated
 from harness._torch.triton.interpreter import interpreting_triton
+from harness.diagnose.reproducer.literals import literal
 from harness.diagnose.reproducer.python_syntax import UnportableError, function_syntax
 from harness.diagnose.shrinking.graph_programs import call_of, first_and_latest
 from harness.diagnose.shrinking.program import Call, Program
@@ -22,7 +24,7 @@ from harness.engine.cell import Cell
 from harness.engine.play import PlayError
 from harness.system.origins import origin_of_file
 
-_MOST_FUNCTIONS = 40
+_MOST_FUNCTIONS, _MOST_ITEMS = 40, 8
 _RESULT = "result"
 
 
@@ -73,10 +75,19 @@ def _note(called: dict[types.CodeType, _Called], frame: types.FrameType, index: 
         return
     arguments = {name: each for name, each in named.items() if name not in code.co_freevars}
     call = call_of(arguments, torch.is_grad_enabled())
+    call = {**call, **{k: copy.deepcopy(v) for k, v in arguments.items() if _is_plain_data(v)}}
     cells = tuple(types.CellType() for _ in code.co_freevars)
     function = types.FunctionType(code, frame.f_globals, closure=cells)
     others = {name: each for name, each in named.items() if name not in call}
     called.setdefault(code, _Called(function, others)).calls[index] = call
+
+
+def _is_plain_data(value: Any) -> bool:
+    """Whether it is a small list or dict that its `repr` makes again."""
+    if type(value) not in (list, dict) or len(value) > _MOST_ITEMS:
+        return False
+    items = [*value, *value.values()] if isinstance(value, dict) else value
+    return all(literal(each) and literal(each) == repr(each) for each in items)
 
 
 def _program(called: _Called, like: Cell) -> Program:

@@ -11,11 +11,13 @@ import math
 import time
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr, redirect_stdout
 from dataclasses import dataclass, field, replace
 
 from harness._torch.compiler.passes import replaying
 from harness.checks.cell_run import cell_trial, result_of
+from harness.checks.contracts import rules
+from harness.checks.contracts.of_case import check_contracts
 from harness.checks.restarting import run_with_restart
 from harness.checks.side_effects import EFFECT
 from harness.checks.stretch_findings import STRETCH
@@ -33,7 +35,6 @@ from harness.diagnose.symptoms import symptom_of
 from harness.engine.cell import Cell
 from harness.engine.crashes import cell_death
 from harness.execute.choosing import safest_executor, start_compiler
-from harness.execute.executor import Executor
 from harness.execute.trials import Trial, run_trial, run_trials
 from harness.model.findings import DIED, NOT_REFUSED, Finding
 from harness.model.outcome import Outcome
@@ -53,7 +54,7 @@ class Rung:
     replays: bool = False  # Inductor's final graph runs op by op, and no kernel is built.
 
     def run(self, cell: Cell) -> CellResult:
-        with _quietly(), replaying(None) if self.replays else nullcontext():
+        with replaying(None) if self.replays else nullcontext():
             return run_with_restart(cell.under(self.runner))
 
 
@@ -64,6 +65,7 @@ def _quietly() -> Iterator[None]:
         stack.callback(logging.disable, logging.root.manager.disable)
         logging.disable()
         stack.enter_context(redirect_stdout(io.StringIO()))
+        stack.enter_context(redirect_stderr(io.StringIO()))
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
         yield
@@ -96,6 +98,11 @@ class Shrunk:
     is_cut_short: bool = False
 
 
+def _harms_memory(cell: Cell) -> bool:
+    """Whether a kernel leaves its arguments, as one may at a size that it was never meant for."""
+    return any(each.code in rules.OUT_OF_BOUNDS for each in check_contracts(cell).findings)
+
+
 def is_same_failure(one: Finding, other: Finding) -> bool:
     if other.code in (ROUNDING, UNREPEATABLE, EFFECT) or symptom_of(one) != symptom_of(other):
         return False
@@ -119,6 +126,7 @@ class Shrinker:
     def _rungs(self) -> list[Rung]:
         return rungs_of(self.cell.runner)
 
+    @_quietly()
     def shrink(self, graphs: Sequence[Program] = ()) -> Shrunk:
         """Without `graphs`, it traces the cell for them."""
         safest_executor().warm_up(start_compiler, self.cell.runner.may_use_inductor)
@@ -140,6 +148,7 @@ class Shrinker:
         self._is_cut_short |= was_cut_short
         return self._finished(has_tried_data)
 
+    @_quietly()
     def in_this_mode(self, program: Program) -> Failing | None:
         """Runs a program that was shrunk in another mode."""
         return self._run(replace(program, like=replace(self.cell, spec=program.like.spec)), 0)
@@ -147,12 +156,8 @@ class Shrinker:
     def _run(self, program: Program, level: int, is_brief: bool = False) -> Failing | None:
         cell = program.cell.in_brief(self.finding) if is_brief else program.cell
         trial = cell_trial(functools.partial(self._rungs[level].run, cell))
-        result = result_of(cell, run_trial(trial, self._executor(level)))
+        result = result_of(cell, run_trial(trial))
         return Failing(program, found, result) if (found := self._same_in(result)) else None
-
-    def _executor(self, level: int) -> Executor:
-        # A restart has a second process of its own, which a fork could not keep.
-        return Executor() if self._rungs[level].runner.restarts else safest_executor()
 
     @property
     def _best(self) -> Program:
@@ -247,10 +252,9 @@ class Shrinker:
         """Returns the first candidate that fails in the same way."""
         if not candidates or self._is_late():
             return None
-        executor = self._executor(level)
         tasks = (functools.partial(self._try, each, level, is_guarded) for each in candidates)
         trials = [Trial(each, cell_death) for each in tasks]
-        for index, outcome in enumerate(run_trials(trials, executor, int(self.seconds) + _GRACE)):
+        for index, outcome in enumerate(run_trials(trials, timeout=int(self.seconds) + _GRACE)):
             if outcome.reason == _LATE:
                 self._is_cut_short = True
                 return None
@@ -284,7 +288,7 @@ class Shrinker:
         cell = program.cell.in_brief(self.finding)
         result = rung.run(cell)
         wrong = result.miscompiles
-        if is_guarded and below and self._same_in(result):
-            is_other = self._same_in(below[0].run(cell))
-            result = CellResult() if is_other else result
-        return Outcome(wrong, value=(key, result))
+        is_rejected = self._same_in(result) and (
+            _harms_memory(cell) or (is_guarded and below and self._same_in(below[0].run(cell)))
+        )
+        return Outcome(wrong, value=(key, CellResult() if is_rejected else result))

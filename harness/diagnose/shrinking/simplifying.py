@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import torch
 
+from harness.diagnose.reproducer.literals import literal
 from harness.diagnose.shrinking.cutting import Candidate, Cutter, with_numbers
 from harness.diagnose.shrinking.inputs import COMPUTED, LEAF, NORMAL, ONES, ZEROS, TensorInput
 from harness.diagnose.shrinking.program import Program
@@ -109,7 +110,7 @@ def plainer_inputs(program: Program) -> Iterator[Candidate]:
         for names in [program.parameters, *([x] for x in program.parameters if number)]:
             new = program.with_tensors(lambda k, v, c=change, n=names: c(v) if k in n else v)  # type: ignore[misc]
             yield _candidate(new.without_idle_inputs())
-    numbers = [x for x in program.parameters if not isinstance(program.calls[0][x], TensorInput)]
+    numbers = [x for x in program.parameters if literal(program.calls[0][x])]
     for name in numbers:
         yield _candidate(with_numbers(program, {name: [call[name] for call in program.calls]}))
 
