@@ -42,17 +42,19 @@ for index, each in enumerate(args):
 fn(*args)
 for each, buffer in zip(args, buffers):
     each.fill_(7)
-    assert (buffer == 7).all(), 'memory outside an argument was written'"""
+    assert (buffer == buffer.new_full((), 7)).all(), 'memory outside an argument was written'"""
 _UNWRITTEN = """\
+plain = tensors(fn(*make_inputs()))
 torch.use_deterministic_algorithms(True, warn_only=True)  # torch.empty now gives NaN.
-results = tensors(fn(*make_inputs()))
-assert not any(each.isnan().any() for each in results), 'a result holds unwritten memory'"""
+for one, other in zip(plain, tensors(fn(*make_inputs()))):
+    assert not (other.isnan() & ~one.isnan()).any(), 'a result holds unwritten memory'"""
 _LAST = """\
 args = make_inputs()
 for each in args:
     if each.is_floating_point():
         each.detach()[(-1,) * each.dim()] = float('nan')
-assert any(each.isnan().any() for each in tensors(fn(*args))), 'the last element is ignored'"""
+results = [each for each in tensors(fn(*args)) if each.is_floating_point()]
+assert not results or any(each.isnan().any() for each in results), 'the last element is ignored'"""
 _WRITTEN_LAST = """\
 args = make_inputs()
 fn(*args)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from harness._torch.isolation import isolated
 from harness._torch.triton.interpreter import interpreting_triton
 from harness.checks.verdict import CellResult
 from harness.diagnose.blame import Locator, RerunVerdict
@@ -18,6 +19,7 @@ from harness.diagnose.shrinking.program import Program
 from harness.diagnose.shrinking.shrinker import Failing, Shrinker, Shrunk, is_same_failure
 from harness.diagnose.upstream_report import report_text
 from harness.engine.cell import Cell
+from harness.engine.survey import survey
 from harness.execute.choosing import safest_executor
 from harness.model.errors import DeclarationError, display_path
 from harness.model.findings import Finding, paragraph
@@ -72,6 +74,7 @@ def small_form(
             if not known:  # Another mode has spent that time in vain.
                 return small
         elif here := shrinker.in_this_mode(small.failing.program):
+            _surveyed(here.program.cell)
             suspect = _locator(here).locate()
             if _cause(suspect) == _cause(known or small.suspect or suspect):
                 return replace(small, failing=here, suspect=suspect)
@@ -81,7 +84,14 @@ def small_form(
 
 
 def _locator(failing: Failing) -> Locator:
-    return Locator(failing.program.cell.in_brief(failing.finding), failing.result)
+    return Locator(_surveyed(failing.program.cell.in_brief(failing.finding)), failing.result)
+
+
+def _surveyed(cell: Cell) -> Cell:
+    """Finds the cell's state here too. Its trials have done so in other processes."""
+    with interpreting_triton(cell.spec.device), isolated():
+        survey(cell)
+    return cell
 
 
 def _cause(suspect: Suspect) -> tuple[str, str]:
@@ -92,6 +102,7 @@ def _blamed(cell: Cell, result: CellResult, shrunk: Shrunk, known: Suspect | Non
     if not (failing := shrunk.small):
         why = f"in {seconds_to_shrink()} seconds " if shrunk.is_cut_short else ""
         return Small(problem=f"{why}no part of it was found that fails by itself in the same way")
+    _surveyed(failing.program.cell)
     if known and (known is result.suspect or not known.is_located):
         return Small(failing, known, shrunk)
     locator = _locator(failing)

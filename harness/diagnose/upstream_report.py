@@ -20,7 +20,8 @@ from harness.model.outcome import Outcome
 
 _WITH_NUMBERS = ("output", "mutation", "gradient")
 _PRINTED_LINES = 40
-_FOLDERS = re.compile(r'(?<![\w.])/(?:[^\s/"\']+/)+')
+# In a traceback's quotes a folder may have spaces.
+_FOLDERS = re.compile(r'(?<=")/[^"\n]*/|(?<![\w.])/(?:[^\s/"\']+/)+')
 
 
 def report_text(

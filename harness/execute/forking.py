@@ -37,7 +37,7 @@ class ForkExecutor(Executor):
             return result()
 
     def beside(self, task: Callable[[], _T]) -> AbstractContextManager[Callable[[], _T | Died]]:
-        return _in_fork(task, 2 * TIMEOUT)
+        return _in_fork(task, 2 * TIMEOUT, has_group=True)
 
     def warm_up(self, task: Callable[..., object], *args: Hashable) -> None:
         if os.getpid() == self._pid and (task, args) not in self._warm:
@@ -46,7 +46,10 @@ class ForkExecutor(Executor):
 
 
 @contextmanager
-def _in_fork(task: Callable[[], _T], timeout: int) -> Iterator[Callable[[], _T | Died]]:
+def _in_fork(
+    task: Callable[[], _T], timeout: int, has_group: bool = False
+) -> Iterator[Callable[[], _T | Died]]:
+    """With `has_group`, the processes that the task has started end with it."""
     receiver, sender = multiprocessing.Pipe(duplex=False)
     for stream in (sys.stdout, sys.stderr):
         stream.flush()
@@ -57,6 +60,8 @@ def _in_fork(task: Callable[[], _T], timeout: int) -> Iterator[Callable[[], _T |
         receiver.close()  # Or it would wait for ever to send, once the parent is gone.
         _serve(task, sender)
     sender.close()
+    if has_group:
+        os.setpgid(child, child)
 
     def wait() -> _T | Died:
         nonlocal child
@@ -77,7 +82,7 @@ def _in_fork(task: Callable[[], _T], timeout: int) -> Iterator[Callable[[], _T |
     finally:
         receiver.close()
         if child:
-            os.kill(child, signal.SIGKILL)
+            (os.killpg if has_group else os.kill)(child, signal.SIGKILL)
             os.waitpid(child, 0)
 
 

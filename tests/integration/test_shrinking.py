@@ -12,6 +12,8 @@ from harness import op
 from harness.api.options import parse_options
 from harness.checks.cell_run import run_cell
 from harness.diagnose import minimal
+from harness.diagnose.reproducer.python_syntax import UnportableError
+from harness.diagnose.reproducer.source import Source
 from harness.diagnose.shrinking.shrinker import Shrinker
 from harness.runners.runner import Suspect
 from harness.runners.torch_compile import AOT_EAGER
@@ -272,3 +274,39 @@ def test_no_size_is_kept_at_which_a_kernel_writes_outside():
         return x.erf()
 
     assert "(8)" in source(function, lambda: torch.ones(64), spoils("in_blocks"))
+
+
+def test_a_graph_with_vmap():
+    def function(x):
+        return torch.vmap(torch.sin)(x.tanh()).erf()
+
+    assert "def fn(x):\n    return x.erf()" in source(
+        function, lambda: torch.ones(3), spoils("erf")
+    )
+    assert torch._C._functorch.peek_interpreter_stack() is None
+
+
+def test_an_argument_that_the_function_assigns_to():
+    def function(x, bias=None):
+        if bias is None:
+            bias = torch.compiler.is_dynamo_compiling()
+        return x + bias
+
+    assert "if bias is None:" in source(function, lambda: torch.ones(3), "eager", simpler=None)
+
+
+class Holder:
+    def __init__(self):
+        self.prompt, self.checkpoint, self.scale, self.more = "my secret", "/home/me/m.pt", 2, 1
+
+
+def test_of_an_object_only_what_the_code_reads_is_written():
+    def text(function):
+        script = Source([], {}, stands_alone=True)
+        script.name(function, "fn")
+        return "\n".join(script.body)
+
+    holder = Holder()
+    assert "update({'scale': 2})" in text(lambda x: x * holder.scale)
+    with pytest.raises(UnportableError, match="a path of your machine"):
+        text(lambda x: holder.checkpoint)

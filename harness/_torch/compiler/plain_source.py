@@ -4,10 +4,11 @@ import ast
 import pkgutil
 import re
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.nn import functional
 
 FUNCTIONAL = {"F": functional}  # What the rewritten source needs among its globals.
@@ -102,3 +103,18 @@ def with_contexts(body: list[ast.stmt]) -> Iterator[tuple[ast.stmt, tuple[str, .
 def without_data() -> AbstractContextManager[object]:
     """A context in which tensors have shapes and no memory, and no kernel runs."""
     return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def is_without_data(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, FakeTensor) and tensor.layout == torch.strided
+
+
+@contextmanager
+def transforms_ended() -> Iterator[None]:
+    """A part of a graph may begin a `vmap` and not end it."""
+    functorch: Any = torch._C._functorch
+    depth = functorch.get_dynamic_layer_stack_depth()
+    try:
+        yield
+    finally:
+        functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)

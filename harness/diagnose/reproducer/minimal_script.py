@@ -1,11 +1,13 @@
 """The script and the case of a shrunk program. Neither needs another file."""
 
+import inspect
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 
+from harness.capture.captured import captured_variables
 from harness.compare.snapshot import Call
 from harness.diagnose.reproducer.script import COMPILED_HAS_RUN, EAGER_IS_FINE, Script
 from harness.diagnose.reproducer.source import Source
@@ -39,7 +41,8 @@ class MinimalScript(Script):
         return [x for x in lines if not any(word in x for word in idle if word not in own)]
 
     def _verdict(self, eager: Call, as_it_is: str, compile_it: str) -> str:
-        if self._is_refused:
+        # With state, a second run may differ by itself. The longer form rules that out.
+        if self._is_refused or self._has_state:
             return super()._verdict(eager, as_it_is, compile_it)
         lines = [
             f"expected = run({as_it_is})",
@@ -52,6 +55,13 @@ class MinimalScript(Script):
         return "\n".join(
             [*lines, *(re.sub(r"\b(one|other)\b", lambda x: names[x[0]], x) for x in assertion)]
         )
+
+    @property
+    def _has_state(self) -> bool:
+        state = self._scenario.state
+        held = (each.get() for each in captured_variables(self.cell.target))
+        has_values = any(not (inspect.ismodule(x) or inspect.isroutine(x)) for x in held)
+        return bool(has_values or state.variables or state.of_kernels)
 
     def case_text(self, story: str) -> str:
         """Call it after `text`, which has seen the ops."""

@@ -34,6 +34,7 @@ from harness.engine.generated_code import call_source
 from harness.system.origins import Origin, is_installed, origin_of_file, origin_of_module
 
 _MOST_DEFINITIONS = 200
+_PATH = re.compile(r"^~?/[^/]+/")
 _CONTAINERS = (list, set, dict, OrderedDict)
 
 
@@ -57,6 +58,7 @@ class Source:
         self.seen = seen
         self._values: dict[str, object] = dict.fromkeys(reserved, self)
         self._ops: set[Op] = set()
+        self._attributes: set[str] = set()  # Those that the copied code reads.
         self._storages: dict[int, tuple[str, torch.dtype]] = {}
         self.name(torch, "torch")
 
@@ -76,6 +78,8 @@ class Source:
     def expression(self, value: object) -> str:
         if isinstance(value, Verbatim):
             return value
+        if self.stands_alone and isinstance(value, str) and _PATH.search(value):
+            raise UnportableError("it would hold a path of your machine")
         if (text := literal(value)) is not None:
             return text
         if type(value) in (list, tuple, set) and isinstance(value, list | tuple | set):
@@ -253,6 +257,8 @@ class Source:
         ]
         if self.stands_alone:
             scope = python_syntax.without_local_modules(tree, scope)
+        attributes = (each for each in ast.walk(tree) if isinstance(each, ast.Attribute))
+        self._attributes.update(x.attr for x in attributes if isinstance(x.ctx, ast.Load))
         for used in re.findall(r"\btorch\.ops\.(\w+\.\w+)", ast.unparse(tree)):
             for op in find_overloads(used):
                 self.op(op)
@@ -300,6 +306,10 @@ class Source:
                 for key, item in state.items()
                 if (key not in blank or item != blank[key]) and "dynamo" not in key
             }
+        bases = (each for each in type(value).__mro__ if each not in (object, torch.nn.Module))
+        if self.stands_alone and not any(is_installed(package_of(each)) for each in bases):
+            own = self._attributes | vars(torch.nn.Module()).keys()
+            state = {key: item for key, item in state.items() if key in own}
         self.body.append("\n".join(lines))
         self.body.append(f"vars({name}).update({self.expression(state)})")
 

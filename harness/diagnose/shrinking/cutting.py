@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from harness._torch.compiler.plain_source import without_data
+from harness._torch.compiler.plain_source import is_without_data, transforms_ended, without_data
 from harness._torch.isolation import isolated, seed
 from harness._torch.ops.dispatching import Dispatched, EveryOp
 from harness._torch.pytree import tree_leaves
-from harness._torch.tensors import fill_with_zeros, version
+from harness._torch.tensors import fill_with_zeros, is_plain, version
 from harness._torch.triton.interpreter import interpreting_triton
 from harness.compare.values import has_arithmetic
 from harness.diagnose.reproducer.literals import literal
@@ -81,6 +81,7 @@ class Cutter:
         one = replace(program, calls=program.calls[index : index + 1])
         scope = one.globals(one.factory_source())
         with isolated(), interpreting_triton(spec.device), ExitStack() as stack:
+            stack.enter_context(transforms_ended())
             if not program.has_data:
                 stack.enter_context(without_data())
             args = scope[FACTORY]()
@@ -146,11 +147,12 @@ class Cutter:
     def _values_of(self, cut: dict[str, int], call: int) -> dict[str, Input]:
         program, found = self.program, dict[str, Input]()
         with self._call(call) as values:
-            for index, statement in enumerate(program.statements[: max(cut.values()) + 1]):
+            # To its end, since a later statement may undo what an earlier one has switched on.
+            for index, statement in enumerate(program.statements):
                 for name in (x for x, at in cut.items() if at == index and x in values):
                     found[name] = value = values[name]
                     if _is_tensor(value):
-                        made = TensorInput.of(value, program.has_data, program.private_values > 0)
+                        made = TensorInput.of(value, program.has_data, program.reads_users_data)
                         found[name] = replace(made, grad=made.grad and LEAF)
                 with EveryOp(fill=fill_with_zeros, enters_kernels=False):
                     _run(statement, values)
@@ -170,8 +172,11 @@ class Cutter:
 def with_numbers(program: Program, values: dict[str, list[Any]]) -> Program:
     """Gives names their values in each call: as a tensor's size, a literal, or an argument."""
     expressions, passed = {}, {}
+    stored = {name for each in program.statements for name in each.stores}
     for name, each in values.items():
-        if text := _as_size(program, each) if program.is_dynamic else "":
+        if name in stored:
+            passed[name] = each
+        elif text := _as_size(program, each) if program.is_dynamic else "":
             expressions[name] = text
         elif all(one == each[0] for one in each):
             expressions[name] = str(literal(each[0]))
@@ -209,7 +214,7 @@ def _run(statement: Statement, values: _Values) -> bool:
 
 
 def _is_tensor(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested
+    return isinstance(value, torch.Tensor) and (is_plain(value) or is_without_data(value))
 
 
 def _tensors(value: object) -> list[torch.Tensor]:

@@ -117,6 +117,7 @@ class TensorInput:
             *first, text = self._values(name, key, names_device)
             yield from first
             text += ".double()" if is_wide and self.dtype.is_floating_point else ""
+            text += ".cdouble()" if is_wide and self.dtype.is_complex else ""
             text += f".permute{self.order}" if self.order else ""
         if self.is_parameter:
             frozen = "" if self.grad else ", requires_grad=False"

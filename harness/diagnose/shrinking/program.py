@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 import textwrap
+import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -50,6 +51,14 @@ class Program:
     def private_values(self) -> int:
         """How many numbers of the user's data it holds."""
         return sum(len(x.data) for _, _, x in self.tensors if x.is_private and x.data is not None)
+
+    @property
+    def reads_users_data(self) -> bool:
+        """Whether what it computes may come from them, also through an object among its globals."""
+        held = (self.scope.get(name) for each in self.statements for name in each.reads)
+        is_code = types.ModuleType | types.FunctionType | type
+        has_objects = any(not (isinstance(each, is_code) or literal(each)) for each in held)
+        return has_objects or self.private_values > 0
 
     @property
     def is_dynamic(self) -> bool:

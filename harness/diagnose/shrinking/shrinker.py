@@ -260,16 +260,22 @@ class Shrinker:
                 return None
             key, result = outcome.value or ("", result_of(self.cell, outcome))
             self._tried.add((key, level))
-            if found := self._same_in(result):
-                program = candidates[index]()
-                # A kernel may also die of made-up inputs, in eager.
-                if found.code != DIED or not self._run(program, -1, is_brief=True):
-                    return Failing(program, found, result, index)
+            found = self._same_in(result)
+            if found and (found.code != DIED or self._runs_in_eager(candidates[index])):
+                return Failing(candidates[index](), found, result, index)
         return None
+
+    def _runs_in_eager(self, candidate: Candidate) -> bool:
+        """A kernel may also die of made-up inputs, with no compiler."""
+
+        def task() -> Outcome[bool]:
+            return Outcome(value=not _harms_memory(candidate().cell))
+
+        return bool(run_trial(Trial(task)).value)
 
     def _level_for(self, program: Program, level: int) -> int:
         """Repeats are for a pass, so they need no kernels."""
-        return level or int(program.repeats > 1 and self._rungs[1].replays)
+        return level or int(program.repeats > 1 and any(x.replays for x in self._rungs[1:2]))
 
     def _same_in(self, result: CellResult) -> Finding | None:
         found = (each for each in result.miscompiles if each.code != STRETCH)

@@ -40,6 +40,12 @@ class Statement:
         return list(dict.fromkeys(x.id for x in names if isinstance(x.ctx, ast.Store)))
 
     @property
+    def stores(self) -> set[str]:
+        """What it sets, or updates as in `n += 1`."""
+        names = (each for each in ast.walk(self.tree) if isinstance(each, ast.Name))
+        return {each.id for each in names if not isinstance(each.ctx, ast.Load)}
+
+    @property
     def value(self) -> str:
         """The expression that it gives to one name, if that is all it does."""
         tree = self.tree
