@@ -2,6 +2,7 @@
 
 import functools
 import os
+import pickle
 
 import pytest
 import torch
@@ -21,6 +22,7 @@ from torch._inductor.virtualized import V
 
 import harness
 from harness import DeclarationError, calls, no_copies, op
+from harness._torch.compiler.settings import without_caches
 
 STOCK, EAGER = "stock-default", f"aot_eager-{ONE}"
 
@@ -344,3 +346,13 @@ def test_autocast_is_around_the_forward_call_alone():
 def test_a_wrong_option_is_named(options, said):
     with pytest.raises(DeclarationError, match=said):
         check(torch.sin, vector, **options)
+
+
+def test_the_key_of_a_cache_does_not_depend_on_earlier_compiles():
+    def in_key():
+        return pickle.loads(torch._functorch.config.save_config())["enable_autograd_cache"]
+
+    before = in_key()
+    with without_caches():
+        assert in_key() is False
+    assert in_key() is before is True

@@ -29,7 +29,9 @@ def spoils(op, when=lambda *tensors: True):
             results = graph(*args)
             tensors = [each for each in args if torch.is_tensor(each)]
             return (
-                [each + 1 for each in results] if op in graph.code and when(*tensors) else results
+                [each + 1 for each in results]
+                if f".{op}" in graph.code and when(*tensors)
+                else results
             )
 
         return run
@@ -145,7 +147,7 @@ def test_it_keeps_the_backward_pass():
     def backend(graph, examples):
         def run(*args):
             results = graph(*args)
-            return [2 * x - x.detach() for x in results] if "erf" in graph.code else results
+            return [2 * x - x.detach() for x in results] if ".erf" in graph.code else results
 
         return run
 
@@ -190,7 +192,7 @@ def test_indices_are_made_up_too():
 
 def test_it_does_not_slip_to_another_symptom():
     def backend(graph, examples):
-        if "cos" not in graph.code:
+        if ".cos" not in graph.code:
             raise RuntimeError("another bug")
         return spoils("erf")(graph, examples)
 
@@ -201,10 +203,10 @@ def test_it_does_not_slip_to_another_symptom():
 
 def test_it_does_not_slip_to_an_earlier_stage():
     def earlier(graph, examples):
-        return graph if "cos" in graph.code else spoils("")(graph, examples)
+        return graph if ".cos" in graph.code else spoils("")(graph, examples)
 
     def backend(graph, examples):
-        return (spoils("erf") if "cos" in graph.code else earlier)(graph, examples)
+        return (spoils("erf") if ".cos" in graph.code else earlier)(graph, examples)
 
     simpler = replace(AOT_EAGER, backend=earlier, stages=["dynamo"])
     text = shrunk(chain, matrices, backend, simpler=simpler).small.program.function_source()

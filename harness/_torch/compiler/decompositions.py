@@ -14,6 +14,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from harness._torch.ops.library import Op
 
 _KEYS = (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd)
+_DEVICES = (DispatchKey.CPU, DispatchKey.CUDA)
 
 
 @contextmanager
@@ -42,6 +43,9 @@ def noting_decompositions(
                     () if str(op.overloadpacket) == without else op.py_kernels.keys() & _KEYS
                 ):
                     kernels[key] = functools.partial(noting, op, op.py_kernels[key])
+                if torch.is_inference_mode_enabled() and DispatchKey.Autograd in kernels:
+                    # That skips the key, but AOTAutograd leaves the mode while it traces.
+                    kernels |= dict.fromkeys(_DEVICES, kernels[DispatchKey.Autograd])
                 stack.enter_context(mock.patch.dict(op.py_kernels, kernels, clear=True))
                 stack.enter_context(mock.patch.dict(op._dispatch_cache, clear=True))
             stack.enter_context(enable_python_dispatcher())

@@ -127,6 +127,10 @@ def _switched_off(settings: Iterable[tuple[str, str]]) -> Iterator[None]:
     with ExitStack() as stack:
         for config, name in settings:
             if entry := CONFIGS[config]._config.get(name):
+                # torch keeps its own copy of the settings, from which it makes its caches' keys.
+                if mark_dirty := getattr(type(CONFIGS[config]), "_mark_get_dict_dirty", None):
+                    mark_dirty(CONFIGS[config], name)
+                    stack.callback(mark_dirty, CONFIGS[config], name)
                 # A patch would lose to TORCHINDUCTOR_FX_GRAPH_CACHE=1 and to a backend's own.
                 stack.enter_context(Patch.SETTING.replace(False, on=entry))
         yield

@@ -187,7 +187,7 @@ class Shrinker:
         return False
 
     def _fewer_ops(self) -> None:
-        self._simplify(simplifying.fewer_results)
+        self._simplify(simplifying.fewer_results, simplifying.only_the_end)
         length = len(self._best.statements)
         while length > 1:
             length = math.ceil(min(length, len(self._best.statements)) / 2)

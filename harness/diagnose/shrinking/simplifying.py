@@ -64,6 +64,13 @@ def fewer_statements(length: int, program: Program) -> Iterator[Candidate]:
         yield functools.partial(cutter.keeping, kept)
 
 
+def only_the_end(program: Program) -> Iterator[Candidate]:
+    """Some statements can only go together, as those that begin and end a `vmap` do."""
+    cutter, size = Cutter(program), len(program.statements)
+    for length in (each for each in (1, 3) if 2 * each < size):
+        yield functools.partial(cutter.keeping, range(size - length, size))
+
+
 def fewer_results(program: Program) -> Iterator[Candidate]:
     cutter, names = Cutter(program), list(program.returned)
     length = 2 * len(names) if any(cutter.facts.written.values()) else len(names)
