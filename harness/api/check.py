@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import tempfile
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -48,7 +47,7 @@ def check(
         check_target(fn, spec)
         require_device(spec)
     report = Report(modes=[str(mode) for mode in specs[0].modes], device=specs[0].device)
-    folder = temporary_folder()
+    folder = TemporaryFolder()
     for spec in specs:
         label = spec.params_id and f"params {spec.params_id}"
         cells = spec.cells(fn, own_name(fn))
@@ -108,6 +107,12 @@ def _judge_here(cell: Cell, reproducer_folder: Callable[[], Path] | None) -> Cel
     return result
 
 
-def temporary_folder() -> Callable[[], Path]:
+@dataclass
+class TemporaryFolder:
     """A folder that is made when it is first asked for, and left for the user."""
-    return functools.cache(lambda: Path(tempfile.mkdtemp(prefix="torch-op-harness-")))
+
+    _path: Path | None = None
+
+    def __call__(self) -> Path:
+        self._path = self._path or Path(tempfile.mkdtemp(prefix="torch-op-harness-"))
+        return self._path

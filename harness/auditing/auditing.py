@@ -22,7 +22,7 @@ from harness._torch.ops.library import (
     schema_of,
 )
 from harness._torch.triton.interpreter import interpreting_triton
-from harness.api.check import temporary_folder
+from harness.api.check import TemporaryFolder
 from harness.api.options import Options, parse_options, require_device
 from harness.auditing.compiling import ProgramRun
 from harness.auditing.eager_audit import EagerAudit
@@ -169,7 +169,7 @@ class Auditor:
     _in_eager: list[EagerAudit] = field(default_factory=list)
     on_finding: Callable[[], None] = lambda: None  # Called whenever `finish` may have more.
     _scripts: dict[Hashable, Minimal] = field(default_factory=dict)  # By finding.
-    _folder: Callable[[], Path] = field(default_factory=temporary_folder)
+    _folder: Callable[[], Path] = field(default_factory=TemporaryFolder)
 
     def audit(self, call: FrozenCall, spec: Spec, label: str, is_whole: bool = True) -> None:
         """Audits the call, or checks only its contract. An internal error costs only this call."""

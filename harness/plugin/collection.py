@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from harness.api.case import REGISTRY, Case
-from harness.api.check import temporary_folder
+from harness.api.check import TemporaryFolder
 from harness.api.inputs import with_fixtures
 from harness.engine.cell import Spec
 from harness.engine.target import own_name
@@ -112,7 +112,7 @@ def _reproducer_folder(module: pytest.Module) -> Callable[[], Path]:
         return lambda: config.invocation_params.dir.joinpath(chosen, *names)
     if config.pluginmanager.has_plugin("cacheprovider"):
         return lambda: config.cache.mkdir("reproducers").joinpath(*names)
-    return temporary_folder()
+    return TemporaryFolder()
 
 
 def _slot(case: Case, file: Path) -> Slot | None:
