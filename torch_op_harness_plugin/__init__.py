@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from torch_op_harness_plugin import hooks
 from torch_op_harness_plugin.discovery import is_case_file, is_golden
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ _REGISTRY = "__harness_cases__"
 # With the name of the value that each takes, if any.
 _FLAGS = {
     "device {cpu,cuda}": "the device that cases and fuzzing run on (default: cpu)",
-    "modes A,B": "the modes of this run, such as quick or standard,production (default: a case's)",
+    "modes A,B": "the modes of this run, such as quick, or eager for audits (default: a case's)",
     "strict": "let the torch bugs that only a varied call of `stock` shows fail its cell",
     "logs DIR": "save each cell's raw graph_code, aot_graphs and post_grad_graphs logs under DIR",
     "report FILE": "write the run as one .html page, as .json or as .md; may be repeated",
@@ -39,7 +40,7 @@ _FLAGS = {
     "watch-layouts N": "and N later ones with new sizes, strides or aliasing (default: all)",
     "watch-memory MIB": "the most that those checks may hold (default: 8192)",
     "watch-require PATTERN": "watch, and fail unless the functions that fit this glob were checked",
-    "baseline FILE": "the findings of the watch that are accepted, and do not fail",
+    "baseline FILE": "the findings of a watch or an audit that are accepted, and do not fail",
     "update-baseline": "write this run's findings to that file",
     "watch-goldens": "watch, and hold each test's graphs against a golden",
     "fuzz SECONDS": "fuzz schemas and programs for this long, in place of running the tests",
@@ -58,6 +59,10 @@ _PARSING: dict[str, dict[str, Any]] = {
     "fuzz-out": {"default": "fuzz-findings"},
     "fuzz-seed": {"type": int},
 }
+
+
+def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
+    pluginmanager.add_hookspecs(hooks)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -135,8 +140,10 @@ def pytest_configure(config: pytest.Config) -> None:
         from harness.plugin.watch_session import WatchSession
 
         config.pluginmanager.register(WatchSession(config), "torch-op-harness-watch")
-    elif config.getoption("--harness-baseline") or config.getoption("--harness-update-baseline"):
-        raise pytest.UsageError("A baseline holds a watch's findings, so it needs --harness-watch.")
+    elif not config.getoption("--harness-audit") and any(
+        config.getoption(f"--harness-{each}baseline") for each in ("", "update-")
+    ):
+        raise pytest.UsageError("A baseline needs --harness-watch or --harness-audit.")
     if config.getoption("--harness-fuzz") is not None:
         from harness.plugin.fuzz_session import FuzzSession
 

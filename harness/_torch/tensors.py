@@ -100,7 +100,9 @@ def storages_kept() -> Iterator[None]:
 
 
 def fill_with_zeros(tensor: torch.Tensor) -> None:
-    storage_bytes(tensor).zero_()
+    memory = storage_bytes(tensor)
+    is_mostly_gaps = len(memory) > max(1 << 30, 1024 * tensor.numel())
+    (tensor if is_mostly_gaps else memory).zero_()
 
 
 def negated_view(tensor: torch.Tensor) -> torch.Tensor:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import inspect
+import os
 import textwrap
 import warnings
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -26,8 +27,10 @@ from harness.api.check import TemporaryFolder
 from harness.api.options import Options, parse_options, require_device
 from harness.auditing.compiling import ProgramRun
 from harness.auditing.eager_audit import EagerAudit
+from harness.auditing.eager_trials import warm_up
 from harness.auditing.fault_scripts import FaultScript
 from harness.auditing.programs import PLAIN, WITH_BACKWARD, AuditProgram, programs_for
+from harness.auditing.telling import Size, size_of
 from harness.auditing.unsupported import Unsupported
 from harness.capture.frozen_args import CannotFreezeError
 from harness.capture.frozen_call import FrozenCall
@@ -46,9 +49,9 @@ from harness.model.errors import (
     points_at_user,
 )
 from harness.model.findings import Blame, Failure, Finding, add_failures, label_prefix
-from harness.model.modes import EAGER, Mode, select
+from harness.model.modes import EAGER, ONLY_EAGER, Mode, select
 from harness.model.outcome import Outcome, Status, attempt
-from harness.model.report import AuditReport
+from harness.model.report import COMPILED_PROGRAMS, ONLY_IN_EAGER, AuditReport
 from harness.model.unchecked import Unchecked, add_unchecked
 from harness.runners.torch_compile import AOT_EAGER, INDUCTOR
 from harness.subjects.eager_op_call import EagerOpCall
@@ -88,6 +91,7 @@ def audit(
             raise DeclarationError(f"audit writes its own programs, so it takes no {name}=.")
     if not overloads:
         options = {"graph_breaks": "any", **options}
+    options, compiles = _without_eager(options)
     specs = parse_options(inputs, options, extra=("inputs", "unsupported", "strict"))
     if inspect.isgeneratorfunction(inputs):
         raise DeclarationError(
@@ -107,11 +111,24 @@ def audit(
         Unsupported.parse(unsupported, arguments),
         bool(strict),
         uses_every_mode=any(options.get(x) is not None for x in ("modes", "backend", "compile")),
+        compiles=compiles,
     )
     for call, spec, size in calls:
         labels = [spec.params_id and f"params {spec.params_id}", size]
         auditor.audit(call, spec, ", ".join(filter(None, labels)))
     return auditor.finish(specs[0].unchecked)
+
+
+def _without_eager(options: Options) -> tuple[Options, bool]:
+    """Takes "eager", which every audit runs, out of `modes`. Says whether anything is compiled."""
+    modes = options.get("modes")
+    if modes is None:
+        has_compiler = options.get("backend") is not None or options.get("compile") is not None
+        return options, has_compiler or not os.environ.get(ONLY_EAGER)
+    if modes != EAGER and not (isinstance(modes, list | tuple | set) and EAGER in modes):
+        return options, True
+    others = [] if isinstance(modes, str) else [each for each in modes if each != EAGER]
+    return {**options, "modes": others or None}, bool(others)
 
 
 def _overloads(op: object) -> list[Op]:
@@ -163,33 +180,46 @@ class Auditor:
     unsupported: Unsupported
     strict: bool
     uses_every_mode: bool = False
+    compiles: bool = True
     # How the user declares these words unsupported.
     declaration: Callable[[Sequence[str]], str] = lambda words: f"unsupported={list(words)}"
     report: AuditReport = field(default_factory=AuditReport)
     _in_eager: list[EagerAudit] = field(default_factory=list)
+    _not_run: int = 0
+    _sizes: list[Size] = field(default_factory=list)  # Of the calls.
     on_finding: Callable[[], None] = lambda: None  # Called whenever `finish` may have more.
+    needs_script: Callable[[Failure], bool] = lambda failure: True
     _scripts: dict[Hashable, Minimal] = field(default_factory=dict)  # By finding.
     _folder: Callable[[], Path] = field(default_factory=TemporaryFolder)
 
-    def audit(self, call: FrozenCall, spec: Spec, label: str, is_whole: bool = True) -> None:
-        """Audits the call, or checks only its contract. An internal error costs only this call."""
+    def audit(self, call: FrozenCall, spec: Spec, label: str, is_whole: bool = True) -> bool:
+        """Audits the call, or checks only its contract. Returns False if it cannot run here.
+
+        An internal error costs only this call.
+        """
+        not_run = self._not_run
 
         def task() -> Outcome:
             eager = self._examine(call, spec, label)
             self.on_finding()
             if eager and is_whole:
                 self._audit(eager, spec, label)
+            elif eager and not eager.findings:
+                eager.check_reference(replace(eager.call, grads=()))
+                add_unchecked(self.report.unchecked, eager.others.unchecked, EAGER)
             if eager and spec.blame:
                 self._write_scripts(eager, spec)
             return Outcome()
 
         add_failures(self.report.failures, [Failure.of([x]) for x in attempt(task).findings], label)
         self.on_finding()
+        return self._not_run == not_run
 
     def _write_scripts(self, eager: EagerAudit, spec: Spec) -> None:
         like = next(iter(spec.cells(eager.call.op, eager.call.name).values()))
         for each in eager.faults(self.declaration) if can_shrink(like) else ():
-            if each.is_verdict and each.identity not in self._scripts:
+            is_wanted = each.is_verdict and self.needs_script(Failure.of([each]))
+            if is_wanted and each.identity not in self._scripts:
                 call = eager.shown_by.get(each.identity, eager.call)
                 script = FaultScript(each, call, eager.call, spec.reference, like)
                 self._scripts[each.identity] = script.write(self._folder)
@@ -203,10 +233,11 @@ class Auditor:
 
     def _examine(self, call: FrozenCall, spec: Spec, label: str) -> EagerAudit | None:
         """Checks the call as it was given, in eager. Returns None if that does not run."""
-        safest_executor().warm_up(start_compiler, False)
+        safest_executor().warm_up(warm_up)
         eager = EagerAudit(call, self.unsupported, spec.tolerance, spec.reference, self.on_finding)
         outcome = eager.examine_given()
         if outcome.status is Status.NOT_CHECKED:
+            self._not_run += 1
             self.report.not_run[label_prefix(label) + "the call as given"] = outcome.reason
             text = f"A call of {call.name} was not audited: {outcome.reason}."
             add_unchecked(self.report.unchecked, [Unchecked("not_run", text)], EAGER)
@@ -218,6 +249,7 @@ class Auditor:
             add_failures(self.report.failures, [Failure.of([found])], label)
             return None
         self._in_eager.append(eager)
+        self._sizes.append(size_of(call))
         return eager
 
     def _audit(self, eager: EagerAudit, spec: Spec, label: str) -> None:
@@ -230,24 +262,30 @@ class Auditor:
         prefix, report = label_prefix(label), self.report
         report.variants += [prefix + title for title in eager.ran]
         report.skipped |= {prefix + title: why for title, why in eager.skipped.items()}
+        report.crashed |= {prefix + title: why for title, why in eager.crashed.items()}
         add_unchecked(report.unchecked, eager.others.unchecked, EAGER)
+        if notes := [prefix + each for each in eager.others.notes]:
+            report.notes.setdefault(EAGER, []).extend(notes)
+        if not eager.is_repeatable and is_sound:
+            report.skipped[prefix + "comparing values"] = f"the op {eager.unrepeatable}"
+            text = f"{call.name} {eager.unrepeatable}, so no values were compared."
+            add_unchecked(report.unchecked, [Unchecked("state", text)], EAGER)
         if eager.unsent:
             text = f"Only the given call of {call.name} was checked, in eager. {eager.unsent}"
             report.skipped[prefix + "the variants and the compiled programs"] = eager.unsent
             add_unchecked(report.unchecked, [Unchecked("not_run", text)], EAGER)
+        elif not self.compiles:
+            report.skipped[prefix + COMPILED_PROGRAMS] = ONLY_IN_EAGER
         elif is_sound:
+            safest_executor().warm_up(start_compiler, False)
             with interpreting_triton(spec.device), warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # Each of dozens of compiles would repeat them.
                 self._compile(eager, spec, label)
         else:
-            report.skipped[prefix + "the compiled programs"] = "the op breaks its contract"
+            report.skipped[prefix + COMPILED_PROGRAMS] = "the op breaks its contract"
 
     def _compile(self, eager: EagerAudit, spec: Spec, label: str) -> None:
         call, report, prefix = eager.call, self.report, label_prefix(label)
-        if not eager.is_repeatable:
-            report.skipped[prefix + "comparing values"] = f"the op {eager.unrepeatable}"
-            text = f"{call.name} {eager.unrepeatable}, so none were compared."
-            add_unchecked(report.unchecked, [Unchecked("state", text)], EAGER)
         spec = replace(
             spec, tolerance=_by_dtype(spec.tolerance, call), autocast=call.autocast_dtype
         )
@@ -305,13 +343,31 @@ class Auditor:
     def finish(self, unchecked: str | None) -> AuditReport:
         """Returns the report of all that has been found so far."""
         found = (each for eager in self._in_eager for each in eager.faults(self.declaration))
-        failures = [*map(self._failure, rules.distinct(found)), *self.report.failures]
+        failures = [*map(self._failure, _merged(found)), *self.report.failures]
         if self.strict:
             failures += self.report.torch_faults
+        report = replace(self.report, failures=failures, unchecked=list(self.report.unchecked))
+        if (size := max(self._sizes, default=Size.TELLING)) is not Size.TELLING:
+            report.too_small = size.words
+            text = f"No call of {self._in_eager[0].call.name} could show much: {size.words}."
+            report.unchecked.append(Unchecked("variant", text, (EAGER,)))
+            report.has_no_elements = size is Size.EMPTY
         if unchecked == "fail":
-            gaps = (replace(each.finding, at_fault="case") for each in self.report.unchecked)
+            gaps = (replace(each.finding, at_fault="case") for each in report.unchecked)
             failures += [Failure.of([each]) for each in gaps]
-        return replace(self.report, failures=failures)
+        return report
+
+
+def _merged(found: Iterable[Finding]) -> Iterable[Finding]:
+    """Each fault once, as the first call shows it, with the variants of all."""
+    first: dict[Hashable, Finding] = {}
+    for each in found:
+        old = first.setdefault(each.identity, each)
+        words = [*old.variants, *each.variants] if old.variants and each.variants else []
+        first[each.identity] = replace(
+            old if old.variants == () or words else each, variants=tuple(dict.fromkeys(words))
+        )
+    return first.values()
 
 
 def _by_dtype(tolerance: Tolerance, call: FrozenCall) -> Tolerance:

@@ -1,31 +1,48 @@
 """The eager half of an audit: the call, its backward pass and each variant."""
 
 import functools
-import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from harness.auditing import eager_trials, vmap
-from harness.auditing.eager_trials import VariantTrial, eager_trial
+from harness.auditing import eager_trials, races, vmap
+from harness.auditing.deaths import at_guard_page
+from harness.auditing.eager_trials import eager_trial
 from harness.auditing.gradients import GradientAudit
 from harness.auditing.unsupported import BACKWARD, DECLARED, Unsupported
-from harness.auditing.varied_calls import VariedCall, args_of
+from harness.auditing.variant_audit import VariantAudit
+from harness.auditing.variant_trial import Checks, guard_pages_for, stray_reads
+from harness.auditing.varied_calls import VariedCall
 from harness.capture.frozen_call import FrozenCall
 from harness.checks.contracts import rules
+from harness.checks.contracts.guard_pages import has_guard_pages
 from harness.checks.contracts.rules import distinct
 from harness.checks.reference import ReferenceRaisedError, check_op_reference
 from harness.compare.tolerance import Tolerance
 from harness.execute.choosing import safest_executor
 from harness.execute.executor import Executor
-from harness.execute.trials import run_trial, run_trials
+from harness.execute.trials import run_trial
 from harness.model.findings import Finding
 from harness.model.outcome import Outcome, Status
 from harness.model.unchecked import Unchecked
-from harness.variants import variants_for
-from harness.variants.variant import FOR_AUDIT, CallArgs, Variant
+from harness.variants.dtypes import DTYPES
+from harness.variants.variant import Variant
 
-_MOST_BYTES_AT_ONCE = 1 << 27  # Of the variants' arguments.
+# A made-up value may keep a kernel busy for good. It gets this many times the given call's time.
+_PATIENCE, _LEAST_SECONDS = 300, 3
+_MOST_TITLES = 6
+_AT_OTHER_SIZES = (
+    "At other sizes, look at the last block and what pads it, at an index that stays 0, and at "
+    "the dtype in which it accumulates: a long sum needs float32."
+)
+# By the word of a variant, what mostly makes a kernel disagree with its reference only there.
+_LIKELY_CAUSES = {
+    **dict.fromkeys(["sizes", "inner_sizes", "ranks", "long_rows"], _AT_OTHER_SIZES),
+    "extremes": "At extreme values, look for an overflow, a maximum that starts at 0, and 0 / 0.",
+    **dict.fromkeys(["masks", "nonfinite"], "A row that is fully masked gives 0 / 0 or inf - inf."),
+    "indices": "Updates at a repeated index must add up, and a padding index must be skipped.",
+    "scalars": "See that both the forward and the backward pass use that number.",
+}
 # By the code of a finding, the word that declares it.
 _DECLARED_BY = {
     **{word: word for word in rules.DECLARABLE},
@@ -46,12 +63,15 @@ class EagerAudit:
     skipped: dict[str, str] = field(default_factory=dict)
     # Of its backward pass, its reference and its vmap rule, none of which forbids compiling it.
     others: Outcome = field(default_factory=Outcome)
+    crashed: dict[str, str] = field(default_factory=dict)
     taken: list[Variant] = field(default_factory=list)  # Those that the op took without a fault.
     unrepeatable: str = ""  # Why no values can be compared, in words that follow its name.
     unsent: str = ""  # Why nothing but the given call can be run.
     traced_ops: int = 1
     shown_by: dict[Hashable, FrozenCall] = field(default_factory=dict)  # A variant, by finding.
     _is_interpreted: bool = False
+    _seconds: float = 0.0
+    _guards: bool = True
     _derivatives: tuple[str, ...] = ()
     _in_variants: list[tuple[Finding, str, str]] = field(default_factory=list)  # Title and word.
 
@@ -78,6 +98,7 @@ class EagerAudit:
         if found := outcome.value:
             self.call = call.writing(found.written)
             self._is_interpreted, self.traced_ops = found.is_interpreted, found.traced_ops
+            self._seconds = found.seconds
             for each in outcome.findings:
                 (self.others.findings if each.code == rules.NO_FORMULA else self.findings).append(
                     each
@@ -86,33 +107,75 @@ class EagerAudit:
         return outcome
 
     def beyond_the_contract(self) -> None:
-        """The given call's backward pass, its reference and its vmap rule."""
+        """The given call's reads, repeats, backward pass, reference and vmap rule."""
         call, tolerance = self.call, self.tolerance
-        again = functools.partial(eager_trials.is_repeatable, call, tolerance)
-        repeated = run_trial(eager_trial(call, again, " when it is called again"))
-        self.others.add(repeated)
-        if not repeated.value:
-            self.unrepeatable = "gives other values each time"
-        if repeated.ending:
-            self.unrepeatable = f"cannot be called again ({repeated.reason or 'its process dies'})"
-        gradients = GradientAudit(call, self.unsupported, tolerance, self.is_repeatable)
-        gradients.run()
+        gradients = GradientAudit(call, self.unsupported, tolerance)
+        differentiated = gradients.differentiated()
+        self._check_reads(differentiated)
+        self._repeat(differentiated)
+        gradients.run(self.is_repeatable)
         self.call, self._derivatives = gradients.call, gradients.right
         self.others.add(gradients.found)
         self.ran += gradients.ran
         self.skipped |= gradients.skipped
         self.on_finding()
-        if reference := self.reference:
-            differentiated = self.call
-            if not self._take(
-                "the reference", lambda: _against(differentiated, reference, tolerance)
-            ):
-                self.reference = None  # Each variant would say the same.
+        self.check_reference(self.call)
         if vmap.has_rule(call):
             if self.unsupported.covers(rules.VMAP, []):
                 self.skipped["vmap"] = DECLARED
             elif self.is_repeatable:
                 self._take("vmap", lambda: vmap.check_vmap(call, tolerance))
+
+    def check_reference(self, call: FrozenCall) -> None:
+        if reference := self.reference:
+            task = functools.partial(_against, call, reference, self.tolerance)
+            if not self._take("the reference", task):
+                self.reference = None  # Each variant would say the same.
+
+    def _check_reads(self, call: FrozenCall) -> None:
+        title = "guard pages" if has_guard_pages(call) else "other bytes around the arguments"
+        if self.unsupported.covers(rules.STRAY_READ, []):
+            self.skipped[title], self._guards = DECLARED, False
+        elif not self._is_interpreted:
+            outcome = run_trial(eager_trial(call, lambda: Outcome(stray_reads(call))))
+            if outcome.status is Status.DIED:
+                stray = at_guard_page(call, guard_pages_for(None))
+                outcome = Outcome([stray]) if stray else outcome
+            if outcome.status is Status.DIED:
+                self.skipped[title], self._guards = "it dies on unaligned memory", False
+                text = f"{call.name} dies on unaligned memory, so no guard page was put behind it."
+                self.others.unchecked.append(Unchecked("contract", text))
+                return
+            self.ran.append(title)
+            self.others.findings += [
+                x for x in outcome.findings if not self.unsupported.covers(x.code, [x.subject])
+            ]
+            if outcome.findings:
+                self._guards = False
+                self.unrepeatable = "leaves its arguments" if self.others.findings else ""
+
+    def _repeat(self, call: FrozenCall) -> None:
+        if self.unrepeatable:
+            return
+        task = functools.partial(races.repeat, call)
+        repeated = run_trial(eager_trial(call, task, " when it is called again"))
+        if repeated.ending or not repeated.value:
+            self.others.add(repeated)
+            self.unrepeatable = f"cannot be called again ({repeated.reason or 'its process dies'})"
+        elif repeated.findings:
+            self.unrepeatable = "gives other values each time"
+            is_race = repeated.findings[0].code == rules.RACE
+            if not (
+                is_race
+                and (
+                    self.unsupported.covers(rules.RACE, [])
+                    or races.is_state(call, repeated.value.calls)
+                )
+            ):
+                self.others.add(repeated)
+                self.reference = None
+        else:
+            self.unrepeatable = repeated.value.why_unlike
 
     def _take(self, title: str, task: Callable[[], Outcome]) -> bool:
         outcome = run_trial(eager_trial(self.call, task, f" with {title}"))
@@ -127,46 +190,31 @@ class EagerAudit:
         return outcome.status is Status.PASSED
 
     def variants(self) -> None:
-        args = args_of(self.call)
-        args = replace(
-            args, is_interpreted=self._is_interpreted, is_declared=self.unsupported.covers
+        seconds = _LEAST_SECONDS + _PATIENCE * self._seconds
+        checks = Checks(
+            self.tolerance,
+            self.is_repeatable,
+            self.reference,
+            self._derivatives,
+            self._guards,
+            not self.unsupported.covers(DTYPES.word, self.call.views),
+            seconds if safest_executor().isolates else None,
         )
-        checks = self.tolerance, self.is_repeatable, self.reference, self._derivatives
-        pending = (VariedCall.of(self.call, each, args) for each in self._undeclared(args))
-        at_once = max(_MOST_BYTES_AT_ONCE // max(self.call.nbytes, 1), 1)
-        while batch := list(itertools.islice(pending, at_once)):
-            trials = [VariantTrial(self.call, each, *checks).trial for each in batch]
-            for varied, outcome in zip(batch, run_trials(trials), strict=True):
-                said = len(self._in_variants)
-                if self._passes(varied.variant, outcome):
-                    self.taken.append(varied.variant)
-                for each, _, _ in self._in_variants[said:]:
-                    self.shown_by.setdefault(each.identity, varied.call)
+        own = VariantAudit(self.call, self.unsupported, checks, self._is_interpreted, self._add)
+        own.run(self._seconds)
+        self.ran += own.ran
+        self.skipped |= own.skipped
+        self.crashed, self.taken = own.crashed, own.taken
+        self.others.unchecked += own.unchecked
+        for what, titles in own.doubts.items():
+            text = f"{self.call.name} gives {what} with: {'; '.join(titles)}."
+            self.others.notes.append(f"{text} Nothing shows that it should take those.")
 
-    def _undeclared(self, args: CallArgs) -> Iterator[Variant]:
-        for variant in variants_for(FOR_AUDIT, args):
-            if self.unsupported.covers(variant.word, variant.paths):
-                self.skipped[variant.title] = DECLARED
-            else:
-                yield variant
-
-    def _passes(self, variant: Variant, outcome: Outcome) -> bool:
-        title, word = variant.title, variant.word
-        if reason := outcome.reason or _excuse(outcome.findings, variant):
-            self.skipped[title] = reason
-            return False
-        self.ran.append(title)
-        self.others.unchecked += [
-            each for each in outcome.unchecked if each.code in ("reference", "contract")
-        ]
-        known = {each.identity for each in self.others.findings}
-        found = [
-            x for x in outcome.findings if x.code != rules.FAKE_REFUSES and x.identity not in known
-        ]
-        self._in_variants += [(each, title, word) for each in found]
-        if found:
+    def _add(self, fault: Finding, varied: VariedCall) -> None:
+        if fault.identity not in (each.identity for each in self.others.findings):
+            self._in_variants.append((fault, varied.variant.title, varied.variant.word))
+            self.shown_by.setdefault(fault.identity, varied.call)
             self.on_finding()
-        return not found
 
     def faults(self, declaration: Callable[[Sequence[str]], str]) -> Iterator[Finding]:
         """Each fault once, with all the variants that show it, and how to declare it."""
@@ -177,25 +225,20 @@ class EagerAudit:
             yield replace(each, remedy=(each.remedy + hint).strip())
         for first in distinct(each for each, _, _ in self._in_variants):
             alike = [entry for entry in self._in_variants if entry[0].identity == first.identity]
-            titles = "; ".join(title for _, title, _ in alike)
+            titles = "; ".join(title for _, title, _ in alike[:_MOST_TITLES])
+            titles += f"; and {len(alike) - _MOST_TITLES} more" if alike[_MOST_TITLES:] else ""
             words = list(dict.fromkeys(word for _, _, word in alike))
             hint = f" If the op is not meant to take these, declare them: {declaration(words)}."
             details = [f"seen with: {titles}", *first.details]
-            yield replace(first, details=details, remedy=first.remedy + hint)
+            if first.code == rules.REFERENCE and not first.observed:
+                causes = dict.fromkeys(filter(None, map(_LIKELY_CAUSES.get, words)))
+                first = replace(first, remedy=" ".join([*causes, first.remedy]))
+            yield replace(first, details=details, remedy=first.remedy + hint, variants=words)
 
 
 def _against(call: FrozenCall, reference: Callable[..., Any], tolerance: Tolerance) -> Outcome:
     try:
-        return check_op_reference(call, reference, tolerance, is_made_up=False)
+        found = check_op_reference(call, reference, tolerance)
+        return Outcome(found.findings, found.unchecked)
     except ReferenceRaisedError as error:
         return Outcome([error.finding])
-
-
-def _excuse(found: list[Finding], variant: Variant) -> str:
-    """Why these breaches are no fault of the op, if so."""
-    codes = {each.code for each in found}
-    if rules.FAKE_REFUSES in codes and (not variant.keeps_values or len(codes) == 1):
-        return next(each.headline for each in found if each.code == rules.FAKE_REFUSES)
-    if not variant.is_surely_valid and codes & {*rules.OUT_OF_BOUNDS, rules.RESHAPE}:
-        return f"the arguments may not fit together: {found[0].headline}"
-    return ""

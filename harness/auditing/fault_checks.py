@@ -6,6 +6,7 @@ They use `fn`, which calls the op with its tensors, and `make_inputs`, which mak
 from collections.abc import Iterator, Sequence
 
 from harness._torch.compiler.plain_source import FAKE_MODE_SOURCE
+from harness.capture.frozen_call import FrozenCall, argument_of
 from harness.checks.contracts import rules
 from harness.diagnose.reproducer.script import bounds_source
 from harness.model.findings import Finding
@@ -48,18 +49,6 @@ plain = tensors(fn(*make_inputs()))
 torch.use_deterministic_algorithms(True, warn_only=True)  # torch.empty now gives NaN.
 for one, other in zip(plain, tensors(fn(*make_inputs()))):
     assert not (other.isnan() & ~one.isnan()).any(), 'a result holds unwritten memory'"""
-_LAST = """\
-args = make_inputs()
-for each in args:
-    if each.is_floating_point():
-        each.detach()[(-1,) * each.dim()] = float('nan')
-results = [each for each in tensors(fn(*args)) if each.is_floating_point()]
-assert not results or any(each.isnan().any() for each in results), 'the last element is ignored'"""
-_WRITTEN_LAST = """\
-args = make_inputs()
-fn(*args)
-last = lambda tensors: [each[(-1,) * each.dim()].item() for each in tensors]
-assert last(args) != last(make_inputs()), 'the last element is not written'"""
 _GRADCHECK = """\
 args = [x.detach().{0}.requires_grad_() if x.requires_grad else x for x in make_inputs()]
 differentiable = lambda *args: [x for x in tensors(fn(*args)) if x.is_floating_point()]
@@ -96,6 +85,51 @@ args = make_inputs()
 before = [(each.shape, each.stride(), each.data_ptr()) for each in args]
 fn(*args)
 assert [(each.shape, each.stride(), each.data_ptr()) for each in args] == before"""
+_RACE = """\
+def results():
+    args = make_inputs()
+    return [each.detach() for each in tensors([fn(*args), args])]
+
+first = results()
+for _ in range(2000):
+    """ + _CLOSE.format("results()", "first", _NEAR)
+_NAN = """\
+wide = [x.detach().double() if x.is_floating_point() else x for x in make_inputs()]
+args = make_inputs()
+for one, other in zip(tensors([fn(*args), args]), tensors([fn(*wide), wide])):
+    assert not (one.isnan() & other.isfinite()).any(), 'NaN, where float64 gives a number'"""
+_GUARDED = """\
+import ctypes, mmap
+
+def before_guard_page(x):
+    size = x.untyped_storage().nbytes()
+    end = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = torch.frombuffer(mmap.mmap(-1, end + (1 << 20)), dtype=torch.uint8)
+    ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.data_ptr() + end), 1 << 20, 0)
+    storage = memory.untyped_storage()[end - size : end].copy_(x.untyped_storage())
+    return x.new_empty(0).set_(storage, x.storage_offset(), x.shape, x.stride())
+
+fn(*map(before_guard_page, make_inputs()))"""
+_FAR = """\
+import mmap
+
+def far_apart(x):
+    strides = [2**31 // (len(x) - 1) + 64, *x[0].contiguous().stride()]
+    size = (strides[0] * len(x) + 2**31) * x.element_size()
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | 0x4000)  # MAP_NORESERVE
+    whole = torch.frombuffer(memory, dtype=x.dtype, offset=2**31 * x.element_size())
+    return whole.as_strided(x.shape, strides).copy_(x)
+
+args, others = make_inputs(), make_inputs()
+args[{0}] = far_apart(args[{0}])
+sides = [[x.contiguous() for x in tensors([fn(*each), each])] for each in (args, others)]
+""" + _CLOSE.format("sides[0]", "sides[1]", _NEAR)
+_MISREAD = """\
+args, others = make_inputs(), make_inputs()
+others[{0}] = others[{0}].to({1})
+""" + _CLOSE.format(
+    "tensors(fn(*args))", "tensors(fn(*others))", ", rtol=0.1, atol=0.1, check_dtype=False"
+)
 _COMPILE = "torch.compile(fn, backend='aot_eager', fullgraph=True)(*make_inputs())"
 _BACKWARD = "assert all(x is not None for x in gradients(torch.rand_like)), 'no gradient'"
 _BY_RULE: dict[str, Sequence[str]] = {
@@ -104,8 +138,11 @@ _BY_RULE: dict[str, Sequence[str]] = {
     rules.UNDECLARED_ALIAS: [_ALIAS],
     rules.RESHAPE: [_RESHAPE],
     rules.DEATH: ["fn(*make_inputs())"],
+    rules.STRAY_READ: [_GUARDED],
+    rules.RACE: [_RACE],
+    rules.NAN: [_NAN],
     rules.GARBAGE: [_UNWRITTEN],
-    rules.TAIL: [_UNWRITTEN, _LAST, _WRITTEN_LAST],
+    rules.TAIL: [_UNWRITTEN],
     rules.DERIVATIVE: [
         _GRADCHECK.format("double()", "fast_mode=True"),
         _GRADCHECK.format("float()", "eps=1e-2, atol=5e-2, rtol=5e-2"),
@@ -130,16 +167,19 @@ GRADIENT_RULES = (
 )
 
 
-def checks_for(finding: Finding, read: list[int]) -> Iterator[tuple[str, bool]]:
-    """Yields scripts' ends, each with whether any exception of it shows the fault.
-
-    `read` are the places of the arguments that the op says it only reads.
-    """
+def checks_for(finding: Finding, call: FrozenCall, given: FrozenCall) -> Iterator[tuple[str, bool]]:
+    """Yields scripts' ends, each with whether any exception of it shows the fault."""
+    read = [at for at, path in enumerate(call.views) if path not in call.mutated]
+    named = [(at, x) for at, x in enumerate(call.views) if argument_of(x) == finding.subject]
     checks = _BY_RULE.get(finding.code, [])
     bounds = f", {bounds_source(finding)}" if any(finding.bounds) else _NEAR
     if finding.code == rules.UNDECLARED_WRITE:
         sides = (f"[{each}[index] for index in {read}]" for each in ("args", "make_inputs()"))
         checks = ["args = make_inputs()\nfn(*args)\n" + _CLOSE.format(*sides, _EXACT)]
+    elif finding.code == rules.LARGE_OFFSET:
+        checks = [_FAR.format(at) for at, _ in named]
+    elif finding.code == rules.MISREAD:
+        checks = [_MISREAD.format(at, given.views[path].dtype) for at, path in named]
     elif finding.code in (rules.LAYOUT, rules.REFERENCE):
         is_layout = finding.code == rules.LAYOUT
         plain = "[each.detach().contiguous().clone() for each in make_inputs()]"

@@ -43,6 +43,7 @@ _OF_REFERENCE = "fn_of_reference"
 _NAMES = (FUNCTION, FACTORY, _OF_REFERENCE, "tensors", "gradients", "args", "described")
 _READY = "The op is defined, and its arguments can be made."
 _MOST_TRIALS = 60
+_FATAL = (rules.DEATH, rules.STRAY_READ)
 
 
 @dataclass(frozen=True)
@@ -61,8 +62,8 @@ class FaultScript:
 
     def _write(self, folder: Callable[[], Path]) -> Minimal:
         program = self._program()
-        read = [at for at, x in enumerate(self.call.views) if x not in self.call.mutated]
-        checks = list(checks_for(self.finding, read)) if self.finding.op == self.call.name else []
+        is_own = self.finding.op == self.call.name
+        checks = list(checks_for(self.finding, self.call, self.given)) if is_own else []
         found = next((each for each in checks if self._fails(program, *each)), None)
         if not found:
             raise UnportableError("no few lines of plain torch were seen to show this")
@@ -87,7 +88,7 @@ class FaultScript:
         return Minimal(str(path), shown_script(path, program.factory_source(), remarks))
 
     def _is_alike(self, done: Any, may_raise: bool) -> bool:
-        if done.returncode <= 0 or self.finding.code == rules.DEATH:
+        if done.returncode <= 0 or self.finding.code in _FATAL:
             return bool(done.returncode < 0)
         return may_raise or "AssertionError" in done.stderr
 
@@ -160,7 +161,7 @@ class FaultScript:
     def _fails(self, program: Program, check: str, may_raise: bool) -> bool:
         trial = Trial(functools.partial(self._run, program, check, may_raise), cell_death)
         outcome = run_trial(trial)
-        is_death = self.finding.code == rules.DEATH
+        is_death = self.finding.code in _FATAL
         return outcome.status is Status.DIED if is_death else bool(outcome.value)
 
     def _run(self, program: Program, check: str, may_raise: bool) -> Outcome[bool]:

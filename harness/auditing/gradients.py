@@ -15,7 +15,7 @@ from harness.checks.contracts.examining import examine
 from harness.checks.contracts.rules import breach
 from harness.compare.tolerance import Tolerance
 from harness.compare.values import is_inexact
-from harness.execute.trials import run_trial
+from harness.execute.trials import run_trial, run_trials
 from harness.model.outcome import Outcome, Status
 from harness.model.raising import UserCodeError
 from harness.model.unchecked import Unchecked
@@ -30,48 +30,50 @@ class GradientAudit:
     call: FrozenCall  # Afterwards its `grads` are those that the other checks can ask for.
     unsupported: Unsupported
     tolerance: Tolerance
-    is_repeatable: bool
     found: Outcome = field(default_factory=Outcome)
     ran: list[str] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
     right: tuple[str, ...] = ()  # The paths whose gradients are the derivative.
+    _guessed: list[str] = field(default_factory=list)  # Those that the call did not ask for.
 
-    def run(self) -> None:
+    def differentiated(self) -> FrozenCall:
+        """Returns the call with as many gradients as its formula gives."""
         given, self.call = self.call, replace(self.call, grads=())
         if not formula_rules.may_have_formula(given.op):
-            return
+            return self.call
         if self.unsupported.covers(BACKWARD, []):
             self.skipped["the backward pass"] = DECLARED
-            return
+            return self.call
         wanted = [path for path in given.views if not self.unsupported.covers(BACKWARD, [path])]
         outcome = self._run("the backward pass", given, lambda: _differentiate(given, wanted))
         if outcome.value is None:
             self._take("the backward pass", outcome)
-            return
-        call = replace(given, grads=outcome.value)
-        self.found.add(outcome)
-        if call.grads:
-            self._check(call, [path for path in call.grads if path not in given.grads])
+        else:
+            self.call = replace(given, grads=outcome.value)
+            self._guessed = [path for path in outcome.value if path not in given.grads]
+            self.found.add(outcome)
+        return self.call
 
-    def _check(self, call: FrozenCall, guessed: list[str]) -> None:
-        any_layout = not self.unsupported.covers(rules.COTANGENT, [])
-        self._step("the backward pass", call, lambda: formula_rules.check_formula(call))
-        if self.is_repeatable:
-            self._derivative(call, guessed)
-            if not any_layout:
-                self.skipped["other incoming gradients"] = DECLARED
-            else:
-                others = formula_rules.cotangent_breaches
-                self._step(
-                    "other incoming gradients",
-                    call,
-                    lambda: Outcome([*others(call, self.tolerance)]),
-                )
+    def run(self, is_repeatable: bool) -> None:
+        call, any_layout = self.call, not self.unsupported.covers(rules.COTANGENT, [])
+        if not call.grads:
+            return
+        steps = {"the backward pass": lambda: formula_rules.check_formula(call)}
+        if is_repeatable and any_layout:
+            others = formula_rules.cotangent_breaches
+            steps["other incoming gradients"] = lambda: Outcome([*others(call, self.tolerance)])
+        elif is_repeatable:
+            self.skipped["other incoming gradients"] = DECLARED
         inner = formula_rules.inner_breaches
-        self._step("the ops of the backward pass", call, lambda: Outcome(inner(call, any_layout)))
+        steps["the ops of the backward pass"] = lambda: Outcome(inner(call, any_layout))
+        trials = [eager_trial(call, task, f" in {title}") for title, task in steps.items()]
+        for title, outcome in zip(steps, run_trials(trials), strict=True):
+            self._take(title, outcome)
+        if is_repeatable:
+            self._derivative(call, self._guessed)
         # A formula that is wrong in any layout would only say so again in each variant.
-        if not {each.code for each in self.found.findings} & {rules.DEATH, rules.STRAY_WRITE}:
-            self.call = call
+        if {each.code for each in self.found.findings} & {rules.DEATH, rules.STRAY_WRITE}:
+            self.call = replace(call, grads=())
 
     def _derivative(self, call: FrozenCall, guessed: list[str]) -> None:
         title = "the numerical derivative"
@@ -108,9 +110,6 @@ class GradientAudit:
 
     def _run(self, title: str, call: FrozenCall, task: Callable[[], Outcome[_T]]) -> Outcome[_T]:
         return run_trial(eager_trial(call, task, f" in {title}"))
-
-    def _step(self, title: str, call: FrozenCall, task: Callable[[], Outcome]) -> None:
-        self._take(title, self._run(title, call, task))
 
     def _take(self, title: str, outcome: Outcome[Any]) -> None:
         if outcome.reason:

@@ -20,6 +20,7 @@ from harness.engine.scenario import Inputs
 from harness.engine.target import Target
 from harness.variants.dimensions import DIMENSIONS
 from harness.variants.inner_sizes import INNER_SIZES
+from harness.variants.layouts import UNALIGNED
 from harness.variants.leading_sizes import SIZES
 from harness.variants.placing import in_buffer
 from harness.variants.variant import PATHS, CallArgs, VariantKind, combined
@@ -118,7 +119,7 @@ def programs_for(eager: EagerAudit) -> Iterator[AuditProgram]:
     if call.views:
         offsets = [path for each in valid if each.word == "offset" for path in each.paths]
         yield from _in_other_places(call, args, offsets)
-    for each in combined(each for each in valid if each.keeps_values):
+    for each in combined(x for x in valid if x.keeps_values and x.word != UNALIGNED.word):
         title = f"{each.word} inputs" if each.combines else each.title
         yield AuditProgram(title, [VariedCall.of(call, each, args).call])
     for kind, title, most in (

@@ -106,15 +106,18 @@ class FrozenArgs:
 
     def guarded_tensors(self) -> tuple[Tensors, dict[int, Guarded]]:
         """Makes fresh tensors, each with its own version counter, and the memory around them."""
-        blocks: dict[int, Guarded] = {}
-        tensors = {}
         with torch.inference_mode(False):
-            for path, view in self.views.items():
-                if view.storage not in blocks:
-                    blocks[view.storage] = Guarded(self.memory.storage(view), view.device)
-                tensor = _in_storage(blocks[view.storage].storage, view)
-                tensors[path] = self._dressed(tensor, path)
-        return tensors, blocks
+            views = {view.storage: view for view in self.views.values()}
+            blocks = {at: Guarded(self.memory.storage(x), x.device) for at, x in views.items()}
+        return self.tensors_in({at: each.storage for at, each in blocks.items()}), blocks
+
+    def tensors_in(self, storages: Mapping[int, torch.UntypedStorage]) -> Tensors:
+        """Makes the tensors on these storages, which stand for its own."""
+        with torch.inference_mode(False):
+            return {
+                path: self._dressed(_in_storage(storages[view.storage], view), path)
+                for path, view in self.views.items()
+            }
 
     def twins(self) -> tuple[dict[str, object], Tensors]:
         """Makes arguments that autograd and subclasses cannot tell from the first ones.

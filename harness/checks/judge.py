@@ -91,7 +91,8 @@ class _Judging:
                 Side(self.actual.name, other, self.reruns[1]),
                 self.tolerance,
                 policy.autocast,
-                policy.skips_overflow,
+                policy.skipped,
+                policy.wider,
             )
             outcome.add(comparison.run(self._paths(one, other, True)))
         return outcome

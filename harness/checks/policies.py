@@ -1,7 +1,7 @@
 """The table of what `judge` compares, and what it excuses, for each way in."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -24,9 +24,10 @@ class Policy:
     values_only: bool = False
     excuses: Sequence[Excuse] = ()
     wanted: Callable[[str, Call, Call], bool] = lambda path, expected, actual: True
-    # These two are for values only.
-    autocast: torch.dtype | None = None  # With it, the sides may choose other floating dtypes.
-    skips_overflow: bool = False  # Whether to leave out what is not finite in the expected side.
+    # These are for values only.
+    autocast: torch.dtype | None = None  # With it, the sides may choose other dtypes.
+    skipped: Mapping[str, torch.Tensor] = field(default_factory=dict)  # Elements, by path.
+    wider: Callable[[], Call | None] = lambda: None  # The expected side, in a wider dtype.
 
 
 def _memo(finding: Finding, eager: Call, compiled: Call, state: State) -> Unchecked | None:

@@ -1,9 +1,13 @@
 """`reference=`: holds a case's eager run, or one call of an op, against a plain implementation."""
 
+import functools
 import inspect
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
+
+import torch
 
 from harness._torch.pytree import tree_map
 from harness._torch.tensors import detached
@@ -11,6 +15,7 @@ from harness.capture.captured import owner_of
 from harness.capture.frozen_call import FrozenCall
 from harness.checks.contracts.rules import REFERENCE
 from harness.checks.judge import judge
+from harness.checks.made_up import MadeUp
 from harness.checks.policies import SAME_VALUES, Policy
 from harness.compare.elements import BIAS
 from harness.compare.memory import equal
@@ -28,6 +33,7 @@ from harness.subjects.eager_cell import EagerCell
 from harness.subjects.eager_op_call import EagerOpCall
 from harness.subjects.subject import Replaceable, Subject
 from harness.system.origins import Origin, frames_of
+from harness.variants.dtypes import in_dtype
 
 _REMEDY = (
     "This is in eager, so the compiler has no part in it. If the difference is meant, as in an "
@@ -44,17 +50,36 @@ class ReferenceRaisedError(UserCodeError):
 
 
 def check_op_reference(
-    call: FrozenCall, reference: Target, tolerance: Tolerance, is_made_up: bool
-) -> Outcome:
-    """Holds the call against the reference. Raises UserCodeError, or ReferenceRaisedError."""
+    call: FrozenCall, reference: Target, tolerance: Tolerance, made_up: MadeUp | None = None
+) -> Outcome[tuple[Call, Call]]:
+    """Holds the call against the reference, and gives what each left, the reference first.
+
+    Raises UserCodeError, or ReferenceRaisedError.
+    """
     own = EagerOpCall(call, "op", arguments=list(call.views))
-    policy = replace(SAME_VALUES, autocast=call.autocast_dtype, skips_overflow=is_made_up)
-    outcome = _check_reference(call.name, own, lambda _: reference, policy, tolerance)
-    outcome.findings = [
+    plain = _that_runs(own, lambda _: reference)
+
+    @functools.cache
+    def wider() -> Call | None:
+        wide = EagerOpCall(in_dtype(call, torch.float64), "op", arguments=list(call.views))
+        with suppress(UserCodeError):
+            return wide.with_function(lambda _: reference, "").with_roots([roots]).calls[0]
+        return None
+
+    roots = plain.calls[0].roots
+    own = own if set(own.calls[0].roots) == set(roots) or not roots else own.with_roots([roots])
+    sides = plain.calls[0], own.calls[0]
+    policy = replace(SAME_VALUES, autocast=call.autocast_dtype, wider=wider)
+    if made_up:
+        policy = replace(policy, skipped=made_up.skipped(*sides, wider, tolerance))
+        if made_up.may_cast:
+            policy = replace(policy, autocast=policy.autocast or torch.float32)
+    outcome = _check_reference(call.name, own, plain, policy, tolerance)
+    found = [
         replace(each, details=[*each.details, f"call: {call}"], op=call.name)
         for each in outcome.findings
     ]
-    return outcome
+    return Outcome(found, outcome.unchecked, value=sides)
 
 
 def check_case_reference(cell: Cell, reference: Target) -> Outcome:
@@ -66,7 +91,8 @@ def check_case_reference(cell: Cell, reference: Target) -> Outcome:
     policy = replace(SAME_VALUES, wanted=reach.is_wanted, autocast=cell.spec.autocast)
     own = EagerCell(cell, eager, "case")
     try:
-        outcome = _check_reference(cell.name, own, reach.wrap, policy, cell.spec.tolerance)
+        plain = _that_runs(own, reach.wrap)
+        outcome = _check_reference(cell.name, own, plain, policy, cell.spec.tolerance)
     except ReferenceRaisedError as error:
         return Outcome([error.finding])
     except UserCodeError as error:
@@ -80,10 +106,10 @@ def check_case_reference(cell: Cell, reference: Target) -> Outcome:
 
 
 def _check_reference(
-    name: str, own: Replaceable, wrap: Wrap, policy: Policy, tolerance: Tolerance
+    name: str, own: Replaceable, plain: Subject, policy: Policy, tolerance: Tolerance
 ) -> Outcome:
-    """Compares what the reference can give. `wrap` puts it in the place of the function."""
-    plain, listed, wanted = _that_runs(own, wrap), [], policy.wanted
+    """Compares what the reference can give."""
+    listed, wanted = [], policy.wanted
     if any(x.roots for x in own.calls) and not any(x.roots for x in plain.calls):
         text = f"The reference has no gradients, so those of {name} were not held against it."
         listed.append(Unchecked(REFERENCE, text))
@@ -91,6 +117,8 @@ def _check_reference(
     elif any(set(x.roots) - set(y.roots) for x, y in zip(own.calls, plain.calls, strict=True)):
         own = own.with_roots([each.roots for each in plain.calls])
     outcome = judge(plain, own, policy, tolerance)
+    if policy.skipped:  # The elements that are left are no fair sample.
+        outcome.findings = [each for each in outcome.findings if each.code != BIAS]
     if outcome.findings and _draws(own) and _draws(plain):
         why = "Both it and the reference draw random numbers, in ways that need not match"
         return Outcome([], [Unchecked(REFERENCE, f"{name} was not compared. {why}.")])

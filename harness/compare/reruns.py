@@ -88,7 +88,7 @@ class Reruns:
         for index, noise in enumerate(self._noises(faithful)):
             if number == _IDLE:
                 pairs = zip(self.eager[index:], calls[index:][:1], strict=False)
-                noise.disturbed = {path for pair in pairs for path in _unrepeatable(*pair)}
+                noise.disturbed = {path for pair in pairs for path in unrepeatable(*pair)}
             if noise.attempts != number:
                 continue
             noise.attempts, noise.problem = number + 1, noise.problem or problem
@@ -96,7 +96,7 @@ class Reruns:
                 _add(noise, self.eager[index], calls[index], faithful)
                 noise.is_exact = not has_rounded
             elif index < len(calls):
-                noise.unrepeatable = set(_unrepeatable(self.eager[index], calls[index]))
+                noise.unrepeatable = set(unrepeatable(self.eager[index], calls[index]))
 
 
 def moved(eager: Call, rerun: Call) -> Iterator[str]:
@@ -122,7 +122,7 @@ def _add(noise: Noise, eager: Call, rerun: Call, faithful: bool) -> None:
             spread.add(one, other, eager.numbers_before(path))
 
 
-def _unrepeatable(eager: Call, again: Call) -> Iterator[str]:
+def unrepeatable(eager: Call, again: Call) -> Iterator[str]:
     """The values that vary by more than the order of atomic adds explains."""
     for path in moved(eager, again):
         one, other = eager.after.numbers(path), again.after.numbers(path)

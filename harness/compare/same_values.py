@@ -1,6 +1,6 @@
 """Compares two ways to compute one call's values. Layouts and sharing may differ."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,14 +12,14 @@ from harness.compare.noise import Drift
 from harness.compare.reruns import Reruns
 from harness.compare.snapshot import Call, Plain, View
 from harness.compare.tolerance import Tolerance
-from harness.compare.values import is_inexact, widened
+from harness.compare.values import is_inexact
 from harness.model.findings import Finding
 from harness.model.outcome import Outcome
 from harness.model.unchecked import Unchecked
 
-# In steps of the call's coarsest dtype. A kernel whose own rounding does more is less precise than
-# its dtypes say.
-_MOST_OWN_NOISE = 256
+# A kernel's own rounding excuses an error of so many times the expected side's, or else of so many
+# steps of float32. Rounding each op of a norm in half precision gives four times.
+_TIMES_AS_WRONG, _STEPS_OF_FLOAT32 = 8, 256
 
 
 class Side(NamedTuple):
@@ -30,13 +30,17 @@ class Side(NamedTuple):
 
 @dataclass
 class ValueComparison:
-    """A difference passes within the tolerance, or within the rounding noise of either side."""
+    """A difference passes within the tolerance, or within the rounding noise of either side.
+
+    The actual side's noise counts only if its error is like the other's, or it would excuse itself.
+    """
 
     expected: Side
     actual: Side
     tolerance: Tolerance
-    autocast: torch.dtype | None = None  # With it, the sides may choose other floating dtypes.
-    skips_overflow: bool = False  # Whether to leave out what is not finite in `expected`.
+    autocast: torch.dtype | None = None  # With it, the sides may choose other dtypes.
+    skipped: Mapping[str, torch.Tensor] = field(default_factory=dict)  # Elements, by path.
+    wider: Callable[[], Call | None] = lambda: None  # The expected side, in a wider dtype.
     unchecked: list[Unchecked] = field(default_factory=list)
 
     def run(self, paths: Iterable[str]) -> Outcome:
@@ -59,10 +63,12 @@ class ValueComparison:
         if values[0] is None or values[1] is None:
             return None if one == other else unlike
         dtypes = values[0].dtype, values[1].dtype
-        may_cast = self.autocast and all(map(is_inexact, dtypes))
+        may_cast = self.autocast and is_inexact(dtypes[0]) == is_inexact(dtypes[1])
         if values[0].shape != values[1].shape or (dtypes[0] != dtypes[1] and not may_cast):
             return unlike
         if not values[0].numel():
+            return None
+        if path in self.skipped and self.skipped[path].all():
             return None
         found = self._elements(path, expected, values[0], values[1])
         if found is None or found.code == ROUNDING:
@@ -73,7 +79,7 @@ class ValueComparison:
             text = f"`{path}` has other values each time, so it was not held against the"
             self.unchecked.append(Unchecked("state", f"{text} {expected.name}."))
             return None
-        if self._is_near(values[0], values[1]):
+        if self._is_as_precise(path, values[0], values[1]):
             own = self._elements(path, actual, values[1], values[0])
             return found if own and own.code != ROUNDING else None
         return found
@@ -85,19 +91,24 @@ class ValueComparison:
         other = other.to(own.dtype)
         if equal(own, other):
             return None
-        expected = own if side is self.expected else other
-        skipped = ~widened(expected).isfinite() if self.skips_overflow else None
         names = self.expected.name, self.actual.name
-        context = side.call, side.reruns, self.unchecked, dtype, skipped
+        context = side.call, side.reruns, self.unchecked, dtype, self.skipped.get(path)
         return Elements(path, own, other, None, *context, sides=names).judge(self.tolerance)
 
-    def _is_near(self, expected: torch.Tensor, actual: torch.Tensor) -> bool:
+    def _is_as_precise(self, path: str, expected: torch.Tensor, actual: torch.Tensor) -> bool:
         if not is_inexact(actual.dtype):
             return True
+        right = wider.after.numbers(path) if (wider := self.wider()) else None
+        right = right if right is not None and right.shape == expected.shape else expected
         views = self.actual.call.after.views.values()
         dtypes = [self.autocast or actual.dtype, *(each.dtype for each in views)]
         step = max(torch.finfo(each).eps for each in dtypes if is_inexact(each))
-        return Drift.of(expected, actual, None).distance <= _MOST_OWN_NOISE * step
+        assert self.expected.reruns
+        spread = next(self.expected.reruns.stages(self.expected.call)).spreads.get(path)
+        errors = [step / 2, Drift.of(right, expected, None).distance]
+        errors += [each.distance for each in spread.drifts] if spread else []
+        least = _STEPS_OF_FLOAT32 * min(step, torch.finfo(torch.float32).eps)
+        return Drift.of(right, actual, None).distance <= max(_TIMES_AS_WRONG * max(errors), least)
 
 
 def _values(call: Call, path: str) -> torch.Tensor | None:

@@ -27,5 +27,8 @@ class Executor:
         """Runs the task meanwhile, if it can. It gives a function that waits for the result."""
         return nullcontext(lambda: self.run(task))
 
+    def close(self) -> None:
+        """Ends any process that it keeps, so that the next task finds no state of the last."""
+
     def warm_up(self, task: Callable[..., object], *args: Hashable) -> None:
         """Does once, here, what each new process would otherwise spend seconds on."""

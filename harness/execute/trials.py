@@ -36,7 +36,7 @@ def run_trials(
 ) -> Iterator[Outcome[_T]]:
     """Yields each trial's outcome. An internal error of one is raised here.
 
-    They share a process until one may have harmed it. After a death, each has its own.
+    They share a process until one has findings. After a death, ever more of them share one again.
     """
     done, most = 0, len(trials)
     while rest := trials[done:][:most]:
@@ -44,6 +44,7 @@ def run_trials(
         if isinstance(answer, Died) and rest[1:]:
             most = 1
             continue
+        most = 1 if isinstance(answer, Died) else 2 * most
         for outcome in (
             [outcome_of(answer, rest[0].if_it_dies)] if isinstance(answer, Died) else answer
         ):
@@ -52,10 +53,14 @@ def run_trials(
 
 
 def _until_harm(trials: Sequence[Trial[_T]]) -> list[Outcome[_T]]:
-    outcomes = []
+    outcomes, may_be_harmed = [], False
     for trial in trials:
-        outcomes.append(outcome := attempt(trial.task))
-        if outcome.findings or trial.may_harm or is_poisoned():
+        outcome = attempt(trial.task)
+        if outcome.findings and may_be_harmed:  # It gets a new process.
+            break
+        outcomes.append(outcome)
+        may_be_harmed |= trial.may_harm
+        if outcome.findings or is_poisoned():
             break
     return outcomes
 

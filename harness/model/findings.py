@@ -77,6 +77,7 @@ class Finding:
     depths: tuple[Depth, ...] = ()
     stretch: Sequence[tuple[str, str, int]] = ()  # The module, file and line of each of its ops.
     changed: Sequence[str] = ()  # The Python values that differ from when its graph was traced.
+    variants: Sequence[str] = ()  # In an audit, the words of those that show it.
 
     def __str__(self) -> str:
         remedy = [f"remedy: {self.remedy}"] if self.remedy else []

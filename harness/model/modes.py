@@ -9,6 +9,7 @@ from typing import NamedTuple
 from harness.model.errors import DeclarationError, did_you_mean
 
 EAGER = "eager"
+ONLY_EAGER = "TORCH_OP_HARNESS_ONLY_EAGER"  # With it set, an audit with no modes= compiles nothing.
 # The runners of a selector or a golden heading that names none. Released goldens rely on it.
 STANDARD = ("aot_eager", "inductor")
 PRODUCTION = ("stock", "restart", "export", "aoti")
@@ -110,6 +111,10 @@ def select(selector: object, default: Sequence[Mode], others: Sequence[Mode] = (
                 raise DeclarationError(
                     f"There is no mode {word!r} here: compile= and backend= take the place of "
                     f"torch's own way to compile. The runners are {', '.join(runners)}."
+                )
+            if word == EAGER and word not in known:
+                raise DeclarationError(
+                    "'eager' is a mode of audits only. A case compares its modes with eager."
                 )
             if word not in known:
                 raise DeclarationError(

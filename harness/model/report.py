@@ -15,6 +15,7 @@ TRITON_NOTES = {
     REPLAYED: "This is a replay of the post-grad graph, with Triton's interpreter. Inductor made "
     "no code.",
 }
+COMPILED_PROGRAMS, ONLY_IN_EAGER = "the compiled programs", "the audit's mode is eager"
 VARIANTS_HEADING = "torch miscompiles later calls that differ"
 
 
@@ -98,10 +99,15 @@ class AuditReport(Report):
 
     variants: list[str] = field(default_factory=list)  # Those that ran.
     skipped: dict[str, str] = field(default_factory=dict)  # With the reason.
+    # Those that may be invalid calls, and in which the op did not raise but left its memory.
+    crashed: dict[str, str] = field(default_factory=dict)
+    too_small: str = ""  # Why none of its calls could show much.
+    has_no_elements: bool = False
 
     @property
     def ok(self) -> bool:
-        return not self.failures and (not self.not_run or bool(self.variants))
+        is_idle = self.has_no_elements or (self.not_run and not self.variants)
+        return not (self.failures or is_idle)
 
     def _verdict(self) -> str:
         verdict = "No fault was found in the op." if self.ok else "Nothing was audited."
@@ -109,8 +115,11 @@ class AuditReport(Report):
         if uses := [each for each in self.torch_faults if each not in self.failures]:
             lines.append("torch miscompiles these uses of any op (see .torch_faults):")
             lines += [f"  {line}" for line in self._in_brief(uses)]
-        ran = f"{count(len(self.variants), 'variant')} ran, {len(self.skipped)} skipped."
-        return "\n".join([*lines, ran])
+        lines += [f"note: {each}" for each in self.notes.get(EAGER, ())]
+        crashed = f", {len(self.crashed)} crashed (see .crashed)" if self.crashed else ""
+        ran = f"{count(len(self.variants), 'variant')} ran, {len(self.skipped)} skipped{crashed}."
+        only = " Nothing was compiled." if ONLY_IN_EAGER in self.skipped.values() else ""
+        return "\n".join([*lines, ran + only])
 
     def _torchs(self) -> list[str]:
         return []  # The verdict has them.

@@ -103,7 +103,8 @@ class JournalSession:
         terminal, capture = map(plugins.get_plugin, ("terminalreporter", "capturemanager"))
         if terminal:
             with capture.global_and_fixture_disabled() if capture else nullcontext():
-                terminal.write("\n".join(["", *lines, ""]), flush=True)
+                start = [""] if self._config.get_terminal_writer().width_of_current_line else []
+                terminal.write("\n".join([*start, *lines, ""]), flush=True)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:

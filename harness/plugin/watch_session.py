@@ -13,12 +13,12 @@ import wrapt
 from harness.goldens.updating import record_goldens
 from harness.goldens.watch_goldens import golden_file
 from harness.model.watch_options import WatchOptions, number_or_all
+from harness.plugin.baseline_option import baseline_file, read_baseline
 from harness.plugin.journal_session import WayIn
 from harness.plugin.stash import RECORD, WATCHED
 from harness.plugin.update_goldens import is_update, runs_whole
 from harness.reporting.watch_lines import sections
 from harness.reporting.watched_run import WatchedRun, variables_for_children
-from harness.results.baseline import Baseline, BaselineError
 from harness.results.record import Record
 from harness.system.files import unused_folder
 from harness.watching.start import Watch
@@ -37,7 +37,7 @@ class WatchSession(WayIn):
         self._run = WatchedRun(
             config.getoption("--harness-unchecked") == "fail",
             required=config.getoption("--harness-watch-require"),
-            baseline=_baseline(self._options),
+            baseline=read_baseline(config),
         )
         patch = self._cleanup.enter_context(pytest.MonkeyPatch.context())
         for name, text in variables_for_children(self._options).items():
@@ -107,7 +107,6 @@ def _options(config: pytest.Config, folder: str) -> WatchOptions:
                 chosen[name] = text if name == "memory" else number_or_all(text)
             except argparse.ArgumentTypeError as error:
                 raise pytest.UsageError(f"--harness-watch-{name}: {error}.") from None
-    baseline = config.getoption("--harness-baseline")
     return WatchOptions(
         folder,
         str(
@@ -116,18 +115,7 @@ def _options(config: pytest.Config, folder: str) -> WatchOptions:
         has_intervals="calls" not in chosen,
         blame=not config.getoption("--harness-no-blame"),
         goldens=config.getoption("--harness-watch-goldens"),
-        baseline=str(config.invocation_params.dir / baseline) if baseline else "",
+        baseline=str(baseline_file(config) or ""),
         accepts_all=config.getoption("--harness-update-baseline"),
         **chosen,
     )
-
-
-def _baseline(options: WatchOptions) -> Baseline:
-    if not options.baseline:
-        if options.accepts_all:
-            raise pytest.UsageError("--harness-update-baseline needs --harness-baseline FILE.")
-        return Baseline()
-    try:
-        return Baseline.read(Path(options.baseline), options.accepts_all)
-    except BaselineError as error:
-        raise pytest.UsageError(f"--harness-baseline: {error}.") from None

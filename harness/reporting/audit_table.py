@@ -5,15 +5,25 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from harness.model.report import count
+from harness.model.report import ONLY_IN_EAGER, count
 from harness.results.audit_record import AuditRecord
 from harness.results.record import Record
 
-_COLUMNS = ("op", "audited", "contract only", "variants", "skipped", "op's faults", "torch's", "")
+_COLUMNS = (
+    "op",
+    "audited",
+    "contract only",
+    "variants",
+    "skipped",
+    "crashed",
+    "op's faults",
+    "torch's",
+    "",
+)
 
 
 def audit_sections(
-    ops: Sequence[AuditRecord], problems: Sequence[Record], verbose: bool
+    ops: Sequence[AuditRecord], problems: Sequence[Record], verbose: bool, baseline: Sequence[str]
 ) -> Iterator[tuple[str, str]]:
     for op in ops:
         texts = _faults(op)
@@ -21,6 +31,8 @@ def audit_sections(
             texts += op.explained(op.torch_faults)
         if verbose:
             texts += [f"skipped: {title}: {why}" for title, why in op.skipped.items()]
+            texts += [f"crashed: {title}: {why}" for title, why in op.crashed.items()]
+            texts += [f"note: {each}" for each in op.notes]
         if texts:
             yield f"audit of {op.case}", "\n".join(texts)
     lines = _table([each for each in ops if each.was_tested or each.reason])
@@ -28,10 +40,25 @@ def audit_sections(
         lines += ["", f"{count(len(idle), 'op')} that no test called:"]
         lines += textwrap.wrap(" ".join(idle), 100, initial_indent="  ", subsequent_indent="  ")
     lines += [f"not checked in {each.case}: {entry}" for each in ops for entry in each.unchecked]
-    if not verbose and any(each.torch_faults or each.skipped for each in ops):
-        lines += ["", "-v shows what was skipped, and what torch miscompiles for any op."]
+    lines += _scope([each for each in ops if each.audited])
+    if not verbose and any(x.torch_faults or x.skipped or x.crashed or x.notes for x in ops):
+        lines += ["-v shows the notes, what was skipped or crashed, and what torch miscompiles."]
+    lines += baseline
     lines += [failure.message for each in problems for failure in each.failures]
     yield "audit by op", "\n".join(lines)
+
+
+def _scope(audited: Sequence[AuditRecord]) -> Iterator[str]:
+    yield ""
+    if any(ONLY_IN_EAGER in each.skipped.values() for each in audited):
+        yield "Nothing was compiled. Without --harness-modes=eager, each op is compiled too."
+    if unaided := sum(not each.has_reference for each in audited):
+        yield (
+            f"{unaided} of {count(len(audited), 'op')} had no reference, so most wrong values "
+            "would not show. The hook pytest_harness_references() gives them."
+        )
+    if noted := sum(bool(each.notes) for each in audited):
+        yield f"{count(noted, 'op')} gave NaN for made-up values, which may be invalid."
 
 
 def _faults(op: AuditRecord) -> list[str]:
@@ -41,11 +68,11 @@ def _faults(op: AuditRecord) -> list[str]:
 def _table(ops: Sequence[AuditRecord]) -> list[str]:
     rows: list[tuple[str, ...]] = [_COLUMNS]
     for each in ops:
-        verdict = "ok" if each.was_tested else f"not audited: {each.reason}"
-        verdict = "FAILED" if each.failed else verdict
-        counts = map(len, (each.skipped, _faults(each), each.explained(each.torch_faults)))
+        counts = map(
+            len, (each.skipped, each.crashed, _faults(each), each.explained(each.torch_faults))
+        )
         numbers = each.audited, each.checked, each.variants, *counts
-        rows.append((each.case, *map(str, numbers), verdict))
+        rows.append((each.case, *map(str, numbers), each.verdict))
     widths = [max(len(row[column]) for row in rows) for column in range(len(_COLUMNS))]
     lines = [
         "  ".join(

@@ -19,7 +19,7 @@ from harness.model.report import Coverage
 from harness.model.unchecked import Unchecked
 from harness.model.watch_options import VARIABLE, WatchOptions
 from harness.reporting.watched_functions import function_table, unmet_requirements
-from harness.results.baseline import Baseline
+from harness.results.baseline import Baseline, BaselineError, is_of_audit
 from harness.results.graph_record import BREAKS, COMPILATIONS, UNWATCHED, GraphRecord
 from harness.results.journal import Journal
 from harness.results.record import Record
@@ -147,11 +147,13 @@ class WatchedRun:
             self.errors.append(f"{display_path(file)} was not written: this run is incomplete.")
             return
         checked = tuple(f"{each.function}: " for each in self.records if each.checked)
-        others = (x for x in self.baseline.entries if not (is_whole or x.startswith(checked)))
-        entries = {*self.accepted, *others}
         try:
-            self.baseline.write(file, entries)
-        except OSError as error:
+            entries = Baseline.update(
+                file,
+                self.accepted,
+                lambda x: is_of_audit(x) or not (is_whole or x.startswith(checked)),
+            )
+        except (OSError, BaselineError) as error:
             self.errors.append(f"{display_path(file)} could not be written: {error}")
             return
         self.baseline = Baseline({each: [] for each in entries})
@@ -203,7 +205,9 @@ class WatchedRun:
             "functions": function_table(records),
             "cut_short": self.cut_short,
             "accepted": sorted(self.accepted),
-            "no_longer_found": sorted(self.baseline.entries.keys() - self.accepted),
+            "no_longer_found": sorted(
+                x for x in self.baseline.entries.keys() - self.accepted if not is_of_audit(x)
+            ),
         }
 
 

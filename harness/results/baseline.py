@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from harness.model.findings import Finding
+from harness.model.findings import Failure, Finding
 from harness.system.files import write_atomically
 
 _HEADING = "# Findings that torch-op-harness accepts. Lines that start with # are yours, and stay."
+_OF_AUDIT, COMPILED = "audit of ", ", compiled in "
 
 
 class BaselineError(Exception):
@@ -29,6 +30,28 @@ def entry_of(function: str, finding: Finding) -> str:
         check = "" if finding.code in ("values", "rounding", "bias", "stretch") else finding.code
         text = f"{function}: {finding.kind}, {check} {finding.subject}"
     return " ".join(text.split()).removesuffix(",")
+
+
+def audit_entries(op: str, failure: Failure) -> list[str]:
+    """Names each finding once for each kind of variant, so that one in a new kind is new."""
+    if any(each.at_fault in ("harness", "setup") for each in failure.findings):
+        return []
+    entries = []
+    for each in failure.findings:
+        inner = each.op if each.op and each.op not in op and not failure.use else ""
+        what = " ".join(dict.fromkeys([each.kind, each.code, inner, each.subject]))
+        places = [f", with {word}" for word in each.variants] or [""]
+        places = [f"{COMPILED}{failure.use.partition(', ')[2]}"] if failure.use else places
+        entries += [" ".join(f"{of_audit(op)}{what.strip()}{place}".split()) for place in places]
+    return entries
+
+
+def of_audit(op: str) -> str:
+    return f"{_OF_AUDIT}{op}: "
+
+
+def is_of_audit(entry: str) -> bool:
+    return entry.startswith(_OF_AUDIT)
 
 
 @dataclass
@@ -59,6 +82,14 @@ class Baseline:
                 raise BaselineError(f"{file}:{number} is neither a finding nor a comment: {line}")
         baseline.last_comments = comments
         return baseline
+
+    @classmethod
+    def update(cls, file: Path, found: Iterable[str], is_kept: Callable[[str], bool]) -> set[str]:
+        """Writes what was found, and the file's other entries that are to be kept."""
+        old = cls.read(file, may_be_missing=True)  # A watch and an audit may share it.
+        entries = {*found, *filter(is_kept, old.entries)}
+        old.write(file, entries)
+        return entries
 
     def write(self, file: Path, entries: Iterable[str]) -> None:
         """Writes these entries. The comments of one that has gone move to the end."""

@@ -1,8 +1,10 @@
-"""Ties a child process's life to its parent's."""
+"""Ends a child process with its parent, or when its time is up."""
 
 import ctypes
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _PR_SET_PDEATHSIG = 1
 
@@ -11,3 +13,16 @@ def end_with_parent() -> None:
     """Has Linux kill this process when the thread that started it ends, even in native code."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+
+
+@contextmanager
+def ending_after(seconds: float) -> Iterator[None]:
+    """Has this process killed by SIGPROF if it uses that much CPU time, even in native code."""
+    if not hasattr(signal, "setitimer"):
+        yield
+        return
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)

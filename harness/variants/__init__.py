@@ -7,10 +7,15 @@ from harness.variants.autocast import AUTOCAST
 from harness.variants.channels_last import CHANNELS_LAST
 from harness.variants.dimensions import DIMENSIONS
 from harness.variants.dtypes import DTYPES
+from harness.variants.edges import MASKS
 from harness.variants.floats import FLOATS
+from harness.variants.indices import INDICES
 from harness.variants.inner_sizes import INNER_SIZES
-from harness.variants.layouts import LAYOUT_KINDS
+from harness.variants.large_offsets import LARGE_OFFSETS
+from harness.variants.layouts import LAYOUT_KINDS, UNALIGNED
 from harness.variants.leading_sizes import EMPTY, SIZES
+from harness.variants.long_rows import LONG_ROWS
+from harness.variants.mixed_dtypes import MIXED_DTYPES
 from harness.variants.optional import OPTIONAL
 from harness.variants.overlapping import OVERLAP
 from harness.variants.pieces import PIECES
@@ -24,9 +29,10 @@ __all__ = ["CallArgs", "Variant", "VariantKind", "register"]
 VARIANT_KINDS: dict[str, VariantKind] = {
     kind.word: kind
     for kind in (
-        *(FLOATS, *LAYOUT_KINDS, CHANNELS_LAST, PIECES, OVERLAP),
-        *(SIZES, EMPTY, DIMENSIONS, INNER_SIZES, DTYPES, OPTIONAL, AUTOCAST),
+        *(FLOATS, *LAYOUT_KINDS, UNALIGNED, CHANNELS_LAST, PIECES, OVERLAP),
+        *(SIZES, EMPTY, DIMENSIONS, INNER_SIZES, DTYPES, MIXED_DTYPES, OPTIONAL, AUTOCAST),
         *(*VALUE_KINDS, SCALARS, VECTOR_SIZES),  # Those that need no new compile come first.
+        *(MASKS, INDICES, LONG_ROWS, LARGE_OFFSETS),
     )
 }
 

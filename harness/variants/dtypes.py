@@ -2,9 +2,13 @@
 
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
+from harness._torch.pytree import tree_map
+from harness.capture.frozen_args import with_tensors
+from harness.capture.frozen_call import FrozenCall
 from harness.variants.variant import FOR_AUDIT, PATHS, CallArgs, Variant, VariantKind
 
 FLOAT_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
@@ -28,3 +32,19 @@ def _cast(old: torch.dtype, new: torch.dtype, args: CallArgs) -> CallArgs:
 
 
 DTYPES = VariantKind("dtypes", _make, [FOR_AUDIT])
+
+
+def in_dtype(call: FrozenCall, dtype: torch.dtype) -> FrozenCall:
+    """Returns the call with all its narrower floating tensors in that dtype."""
+
+    def widen(value: object) -> object:
+        if isinstance(value, torch.Tensor) and value.dtype in FLOAT_DTYPES:
+            return value.to(torch.promote_types(value.dtype, dtype))
+        return dtype if any(value is each for each in FLOAT_DTYPES[1:]) else value
+
+    values = tree_map(
+        widen,
+        with_tensors(call.values, call.tensors().get),
+        is_leaf=lambda x: isinstance(x, torch.Size),
+    )
+    return replace(call.with_values(values), autocast_dtype=None)

@@ -25,10 +25,15 @@ def _make(args: CallArgs) -> Iterator[Variant]:
         yield from affordable(args, _in_place_of(args, group, size))
 
 
-def _in_place_of(args: CallArgs, group: Tensors, size: int) -> Iterator[Variant]:
+def is_free(args: CallArgs, group: Tensors, size: int) -> bool:
+    """Returns whether nothing outside the group can count on that size."""
     known = {length for tensor in group.values() for length in tensor.shape}
     others = {x for path, each in args.tensors.items() if path not in group for x in each.shape}
-    is_valid = is_untied(args, size) and others - known <= {1}
+    return is_untied(args, size) and others - known <= {1}
+
+
+def _in_place_of(args: CallArgs, group: Tensors, size: int) -> Iterator[Variant]:
+    is_valid = is_free(args, group, size)
 
     def resized(new: int) -> Reshape:
         return lambda x: tiled_to(x, [at for at, each in enumerate(x.shape) if each == size], new)

@@ -1,4 +1,4 @@
-"""`transposed`, `strided`, `padded` and `offset`: the same values with other strides or offset."""
+"""`transposed`, `strided`, `padded`, `offset` and `unaligned`: the same values, laid out anew."""
 
 import functools
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ import torch
 
 from harness.compare.overlap import span
 from harness.variants.placing import aligned, dense_strides, new_buffer, order_of
-from harness.variants.variant import VariantKind
+from harness.variants.variant import FOR_AUDIT, VariantKind
 
 _Layout = tuple[Sequence[int], int]  # Strides and offset.
 
@@ -45,9 +45,14 @@ LAYOUTS = {"transposed": _transposed, "strided": _strided, "padded": _padded, "o
 
 def laid_out(tensor: torch.Tensor, word: str) -> torch.Tensor | None:
     """A copy in that layout, or None if the tensor has no such layout."""
-    if not (layout := LAYOUTS[word](tensor)):
-        return None
-    strides, offset = layout
+    return (layout := LAYOUTS[word](tensor)) and _in_layout(tensor, *layout)
+
+
+def _unaligned(tensor: torch.Tensor) -> torch.Tensor:
+    return _in_layout(tensor, dense_strides(tensor.shape, order_of(tensor)), 1)
+
+
+def _in_layout(tensor: torch.Tensor, strides: Sequence[int], offset: int) -> torch.Tensor:
     reach = span(torch.empty_strided(tensor.shape, strides, device="meta"))
     buffer = new_buffer(tensor, offset + reach + aligned(tensor, 1))
     return buffer.as_strided(tensor.shape, strides, offset).copy_(tensor)
@@ -62,3 +67,6 @@ LAYOUT_KINDS = [
     )
     for word in LAYOUTS
 ]
+UNALIGNED = VariantKind.of_tensors(
+    "unaligned", _unaligned, keeps_values=True, used_by=[FOR_AUDIT], covered_by="offset"
+)

@@ -29,7 +29,8 @@ def _no_rows(args: CallArgs) -> Iterator[Variant]:
 def _with_rows(group: LeadingGroup, new: int, words: str) -> Variant:
     paths = list(group.tensors)
     change = functools.partial(reshaped, paths, lambda x: tiled_to(x, [0], new), {group.size: new})
-    is_valid = group.is_untied and (group.is_everything or new < group.size)
+    # A later tensor may be a table, or have a scale for each block of the first.
+    is_valid = group.is_untied and (group.is_everything or (group.is_first and new < group.size))
     return Variant(f"{words} for {PATHS}", paths, change, is_surely_valid=is_valid, size=new)
 
 

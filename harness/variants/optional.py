@@ -18,7 +18,7 @@ def _make(args: CallArgs) -> Iterator[Variant]:
         name, value = argument.name, args.values.get(argument.name, argument.default)
         if isinstance(value, bool):
             if argument.has_default:
-                yield _with(name, not value, str(not value))
+                yield replace(_with(name, not value, str(not value)), tries_derivative=True)
         elif value is None:
             yield from _given(args, argument)
         elif argument.type.startswith("Optional["):

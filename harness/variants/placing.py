@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from harness.capture.filling import fill_with_pattern
+from harness.compare.overlap import repeats
 
 _ALIGNMENT = 64  # Bytes. Kernels may count on aligned arguments, so an offset keeps to this.
 
@@ -42,3 +43,9 @@ def in_buffer(tensor: torch.Tensor) -> torch.Tensor:
     buffer = new_buffer(tensor, 3 * size).as_strided([3, *tensor.shape], strides)
     buffer[1].copy_(tensor)
     return buffer
+
+
+def with_values(like: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """The values in a new tensor with the dtype and, unless it is expanded, strides of `like`."""
+    strides = dense_strides(like.shape, order_of(like)) if repeats(like) else like.stride()
+    return like.new_empty_strided(like.shape, strides).copy_(values)

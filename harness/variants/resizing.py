@@ -29,6 +29,7 @@ class LeadingGroup:
     size: int
     is_untied: bool  # Nothing else in the call has that size, or counts on it.
     is_everything: bool
+    is_first: bool
 
 
 def leading_groups(args: CallArgs) -> Iterator[LeadingGroup]:
@@ -42,7 +43,8 @@ def leading_groups(args: CallArgs) -> Iterator[LeadingGroup]:
             shapes = (x.shape[1:] if path in each else x.shape for path, x in args.tensors.items())
             is_alone = not any(size in shape for shape in shapes)
             is_everything = all(path in each or x.numel() <= 1 for path, x in args.tensors.items())
-            yield LeadingGroup(each, size, is_untied(args) and is_alone, is_everything)
+            is_first = next(iter(free)) in each
+            yield LeadingGroup(each, size, is_untied(args) and is_alone, is_everything, is_first)
 
 
 def is_untied(args: CallArgs, followed: int = 1) -> bool:

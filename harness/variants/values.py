@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from harness.variants import edges
 from harness.variants.dtypes import FLOAT_DTYPES
+from harness.variants.placing import with_values
 from harness.variants.variant import FOR_STOCK, PATHS, CallArgs, Variant, VariantKind
 
 _Fill = Callable[[Tensor, torch.Generator], Tensor]
@@ -61,7 +63,7 @@ def _filled(paths: Sequence[str], fill: _Fill, args: CallArgs) -> CallArgs:
     generator, new = torch.Generator().manual_seed(0), {}
     for path in paths:
         old = args.tensors[path]
-        new[path] = old.new_empty_strided(old.shape, old.stride()).copy_(fill(old, generator))
+        new[path] = with_values(old, fill(old, generator))
     return args.replacing(new)
 
 
@@ -95,7 +97,9 @@ _INFINITIES = [math.inf, -math.inf]
 VALUE_KINDS = (
     _kind("zeros", "zeros", [functools.partial(_zeros, x) for x in (0.5, 1)], True),
     _kind("ties", "ties", [_with_ties], False),
-    _kind("extremes", "extremes", [functools.partial(_extremes, x) for x in (_FEW, _MANY)], True),
+    _kind(
+        "extremes", "extremes", [functools.partial(_extremes, x) for x in (_FEW, _MANY)], True
+    ).in_audits(edges.extremes),
     _kind(
         "nonfinite",
         "infinities and NaN",
@@ -105,5 +109,5 @@ VALUE_KINDS = (
             functools.partial(_nonfinite, [-math.inf], 1),  # As a mask leaves a row.
         ],
         False,
-    ),
+    ).in_audits(edges.nonfinite),
 )

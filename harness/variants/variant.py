@@ -70,6 +70,13 @@ class Variant:
     is_guess: bool = False
     fallback: Variant | None = None  # To try if eager refuses this one.
     size: int | None = None  # The new one, if it changes a size.
+    # Whether it has equal or infinite values, at which sound kernels may choose other indices
+    # and other gradients.
+    has_ties: bool = False
+    tries_derivative: bool | None = None  # By default, if it is surely valid and has no ties.
+    padding: int | None = None  # The index that it has put in to mean "none".
+    # Moves the tensor just before each call, to memory that is too large to copy.
+    place: Callable[[torch.Tensor], torch.Tensor] | None = None
     word: str = ""  # That of its kind.
 
     @property
@@ -105,6 +112,14 @@ class VariantKind:
                     yield Variant(f"{word} {PATHS}", [path], own, (), keeps_values, combines=True)
 
         return cls(word, make, **options)
+
+    def in_audits(self, make: Callable[[CallArgs], Iterable[Variant]]) -> VariantKind:
+        """Returns the kind with other variants for audits, which compile none and can try more."""
+        return replace(
+            self,
+            make=lambda args: (make if args.schema else self.make)(args),
+            used_by=(*self.used_by, FOR_AUDIT),
+        )
 
     def variants(self, args: CallArgs) -> Iterator[Variant]:
         return map(self._with_word, self.make(args))

@@ -7,7 +7,6 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from types import SimpleNamespace
 from typing import Any
 
 import numpy
@@ -15,6 +14,7 @@ import torch
 
 from harness._torch.ops.interception import without_modes
 from harness._torch.patches import Patch
+from harness._torch.triton.bounds import Bounds, Overrun
 from harness._torch.triton.building import FixedDriver, build
 from harness._torch.triton.libdevice import with_libdevice
 from harness.model.moved_names import causes
@@ -27,7 +27,7 @@ class Interpreted:
     launches: int = 0
     unsound: str = ""  # Why what it computed, if anything, is not what a GPU would.
     not_built: set[str] = field(default_factory=set)  # Why no build for a GPU could be tried.
-    overruns: set[str] = field(default_factory=set)  # Kernels whose stray stores were held back.
+    overruns: set[Overrun] = field(default_factory=set)
 
 
 _open: list[Interpreted] = []
@@ -48,39 +48,40 @@ def _has_triton() -> bool:
 
 
 @contextmanager
-def interpreting_triton(device: str) -> Iterator[Interpreted]:
+def interpreting_triton(device: str, builds: bool = True) -> Iterator[Interpreted]:
     """Sends launches to the interpreter, and tells torch that Triton can be used.
 
     TRITON_INTERPRET would have to be set before Triton is imported, and hides kernels from Dynamo.
+    With `builds`, each kernel is first built for a GPU, which takes a second or more.
     """
     seen = Interpreted()
     with ExitStack() as stack:
         if device == "cpu" and _has_triton():
             _open.append(seen)
             stack.callback(_open.pop)
-            for patch, value in _patches(seen):
+            for patch, value in _patches(seen, builds):
                 stack.enter_context(patch.replace(value))
         yield seen
 
 
-def _patches(seen: Interpreted) -> Iterator[tuple[Patch, object]]:
+def _patches(seen: Interpreted, builds: bool) -> Iterator[tuple[Patch, object]]:
     try:
         triton, interpreter = map(importlib.import_module, ["triton", "triton.runtime.interpreter"])
     except ImportError:
         return  # A folder of that name, or a Triton that cannot load. Its kernels will say so.
     launch = _real_launch()
-    make_value, store = Patch.VALUE.original, Patch.STORE.original
-    convert = Patch.SCALAR.original
-    running = SimpleNamespace(name="", extents=[])
+    make_value, convert, bounds = Patch.VALUE.original, Patch.SCALAR.original, Bounds(seen.overruns)
 
     def run(kernel: Any, *args: Any, **kwargs: Any) -> Any:
         values = (*args, *kwargs.values())
         if any(isinstance(each, torch.Tensor) and each.is_cuda for each in values):
             return launch(kernel, *args, **kwargs)
         seen.launches += 1
-        running.name, running.extents = kernel.fn.__name__, _extents(values)
-        with without_modes():
-            problem = build(launch, kernel, args, kwargs)
+        name, problem = kernel.fn.__name__, ""
+        bounds.launch(name, dict(zip(kernel.arg_names, args, strict=False)) | kwargs)
+        if builds:
+            with without_modes():
+                problem = build(launch, kernel, args, kwargs)
         seen.not_built.update(filter(None, [problem]))
         try:
             with _language_restored(triton.language), with_libdevice(kernel.fn, interpreter):
@@ -90,7 +91,7 @@ def _patches(seen: Interpreted) -> Iterator[tuple[Patch, object]]:
             cause = causes(error)[-1]
             if not (problem or isinstance(cause, AssertionError)):
                 said = f"{type(cause).__name__}: {cause}".partition("\n")[0]
-                seen.unsound = f"Triton's interpreter cannot run {running.name} ({said})"
+                seen.unsound = f"Triton's interpreter cannot run {name} ({said})"
             raise
 
     def call(kernel: Any, *args: Any, **kwargs: Any) -> Any:
@@ -105,18 +106,6 @@ def _patches(seen: Interpreted) -> Iterator[tuple[Patch, object]]:
         handle = interpreter.TensorHandle(numpy.array([value], numpy.float32), float32)
         return triton.language.tensor(handle, float32)
 
-    def guarded_store(
-        builder: Any, places: Any, value: Any, mask: Any, *rest: Any, **more: Any
-    ) -> Any:
-        inside = numpy.zeros(places.data.shape, dtype=bool)
-        for start, end in running.extents:
-            inside |= (places.data >= start) & (places.data < end)
-        # A store that is wholly elsewhere may follow a pointer that the kernel has loaded.
-        if (mask.data & inside).any() and (mask.data & ~inside).any():
-            seen.overruns.add(running.name)
-            mask = interpreter.TensorHandle(mask.data & inside, mask.dtype)
-        return store(builder, places, value, mask, *rest, **more)
-
     def noting_dtype(value: Any, *args: Any, **kwargs: Any) -> None:
         make_value(value, *args, **kwargs)
         if str(value.dtype).startswith(("bf16", "fp8")):
@@ -125,7 +114,7 @@ def _patches(seen: Interpreted) -> Iterator[tuple[Patch, object]]:
     yield Patch.LAUNCH, run
     yield Patch.DEVICE_CALL, call
     yield Patch.VALUE, noting_dtype
-    yield Patch.STORE, guarded_store
+    yield from bounds.patches()
     yield Patch.SCALAR, as_scalar
     yield Patch.AUTOTUNE, lambda *args, **kwargs: [0.0] * 3
     yield Patch.HAS_TRITON, lambda *args, **kwargs: True
@@ -160,14 +149,6 @@ def _language_restored(language: Any) -> Iterator[None]:
                         delattr(owner, name)
                 elif members[name] is not value:
                     setattr(owner, name, members[name])
-
-
-def _extents(values: tuple[Any, ...]) -> list[tuple[int, int]]:
-    """Where the arguments' storages lie. A contract's copies have margins to catch stray writes."""
-    storages = [each.untyped_storage() for each in values if isinstance(each, torch.Tensor)]
-    if not all(each.resizable() for each in storages):
-        return []
-    return [(each.data_ptr(), each.data_ptr() + each.nbytes()) for each in storages]
 
 
 @functools.cache

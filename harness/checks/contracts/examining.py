@@ -65,6 +65,13 @@ def examine(call: FrozenCall, under: kernel_run.UnderKernel = nullcontext) -> li
         return _of_op(call, under)
 
 
+def examine_writes(call: FrozenCall) -> list[Finding]:
+    """Checks only what the call writes, in one run. Raises UserCodeError."""
+    found = kernel_run.write_breaches(kernel_run.KernelRun.of(call))
+    is_function = isinstance(call.op, FunctionOp)
+    return [each for each in found if each.code == rules.STRAY_WRITE or not is_function]
+
+
 def _of_function(call: FrozenCall) -> list[Finding]:
     """Checks that a function, which has no schema, stays in its arguments and calls sound ops."""
     inner = InnerCalls(call.name)

@@ -10,6 +10,7 @@ import torch
 from harness._torch.autograd import RawGradient, watch_formulas
 from harness._torch.ops.definitions import has_backward_formula
 from harness._torch.ops.library import Op, is_composite
+from harness._torch.pytree import plain_tensors
 from harness._torch.tensors import is_plain
 from harness.capture.backward import BackwardError
 from harness.capture.frozen_args import Tensors
@@ -38,6 +39,7 @@ from harness.subjects.subject import Subject
 from harness.system.origins import Origin, frames_of
 from harness.variants.layouts import LAYOUTS, laid_out
 from harness.variants.placing import new_buffer
+from harness.variants.variant import listed
 
 _MOST_ALONE = 4  # Of the results, and of the arguments, that are tried by themselves.
 _ANY_LAYOUT = (
@@ -99,24 +101,25 @@ def _overwritten_saves(call: FrozenCall) -> list[Finding]:
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda each: each):
         forward = Forward.of(call)
         named = {f"its `{p}`": each for p, each in forward.results(call.views).items()}
-        named |= {f"its saved tensor {at}": x for at, x in enumerate(saved) if is_plain(x)}
+        known = {x.untyped_storage() for x in plain_tensors(named)}
+        others = [x for x in saved if is_plain(x) and x.untyped_storage() not in known]
+        named |= {f"its saved tensor {at}": x for at, x in enumerate(others)}
         before = Snapshot.of(named.items())
         forward.backward(random_cotangents(forward.roots))
     changed = list(unstable_bytes([before, Snapshot.of(named.items())]))
     victim = "a second backward pass, or another user"
-    return [_overwrites(call, rules.SAVED, name, victim) for name in changed[:1]]
+    return [_overwrites(call, rules.SAVED, " and ".join(changed), victim)] if changed else []
 
 
 def _formula_breaches(call: FrozenCall) -> Iterator[Finding]:
-
     forward, raw = Forward.of(call), list[RawGradient]()
     yield from _unmarked_writes(forward)
     watch_formulas(forward.roots.values(), raw.append)
     cotangents = random_cotangents(forward.roots)
     before = Snapshot.of(cotangents.items())
     forward.backward(cotangents)
-    for path in unstable_bytes([before, Snapshot.of(cotangents.items())]):
-        what = f"the incoming gradient of `{path}`"
+    if paths := list(unstable_bytes([before, Snapshot.of(cotangents.items())])):
+        what = f"the incoming gradient of {listed(paths)}"
         yield _overwrites(call, rules.INCOMING, what, "the other branch of a residual sum")
     for each in raw:
         yield from _misfit(forward, each)

@@ -23,6 +23,7 @@ from harness.compare.memory import unequal
 from harness.model.findings import Finding
 from harness.model.raising import UserCodeError, users_code
 from harness.model.report import count
+from harness.variants.variant import listed
 
 # Gets the kernel's tensors, and gives a context for just its run.
 UnderKernel = Callable[[Tensors], AbstractContextManager[object]]
@@ -104,12 +105,12 @@ def _writes_to_storage(run: KernelRun, storage: int) -> Iterator[Finding]:
         "past the end of its storage": int((margins[1] != GUARD_BYTE).sum()),
     }
     if found := [f"{count(size, 'byte')} {where}" for where, size in places.items() if size]:
-        path = (mutated or list(views))[0]
+        paths = mutated or list(views)
         yield breach(
             call,
             rules.STRAY_WRITE,
-            argument_of(path),
-            f"writes outside the view of `{path}`",
+            argument_of(paths[0]),
+            f"writes outside the view of {listed(paths)}",
             "Follow the argument's sizes and strides, or refuse those that the kernel cannot "
             "handle, as with TORCH_CHECK(x.is_contiguous()).",
             f"It changed {', and '.join(found)}.",

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from harness._torch.triton.bounds import Overrun
 from harness.capture.frozen_call import FrozenCall
 from harness.graphs.canonical import display_op_name
 from harness.model.findings import Finding
@@ -17,6 +18,9 @@ FAKE_LIES = "fake_lies"
 LAYOUT = "layout"  # Other values for another layout.
 GARBAGE = "garbage"  # Uninitialised memory in a result.
 TAIL = "tail"  # Elements that it skips at some sizes.
+NAN = "nan"  # From numbers, where a wider dtype gives a number.
+MISREAD = "misread"  # An argument's bytes, as another dtype.
+LARGE_OFFSET = "large_offset"
 DEATH = "death"
 REFERENCE = "reference"
 NO_FORMULA = "no_formula"
@@ -31,7 +35,9 @@ INCOMING = "shared_cotangent"  # The formula overwrites it.
 SAVED = "retain_graph"  # The formula overwrites what the forward has left.
 UNMARKED_WRITE = "mark_dirty"
 VMAP = "vmap"
-DECLARABLE = (DERIVATIVE, COTANGENT, INCOMING, SAVED, UNMARKED_WRITE, VMAP)
+STRAY_READ = "stray_read"  # Outside an argument.
+RACE = "race"
+DECLARABLE = (DERIVATIVE, COTANGENT, INCOMING, SAVED, UNMARKED_WRITE, VMAP, STRAY_READ, RACE)
 
 # Even eager cannot safely make such a call.
 OUT_OF_BOUNDS = {STRAY_WRITE, DEATH}
@@ -47,10 +53,18 @@ def breach(
     return Finding("contract", rule, headline, lines, remedy, "op", subject, op=call.name)
 
 
-def triton_overrun(kernel: str) -> Finding:
-    headline = f"The Triton kernel {kernel} stores outside the memory of its arguments"
-    remedy = "Mask the store. Compiled code may give it a copy that holds only the view."
-    return Finding("contract", STRAY_WRITE, headline, (), remedy, "op", op=kernel)
+def triton_overrun(overrun: Overrun) -> Finding:
+    kernel, verb, where = (
+        overrun.kernel,
+        *(("stores", "store") if overrun.writes else ("loads", "load")),
+    )
+    headline = f"The Triton kernel {kernel} {verb} outside the memory of its arguments"
+    remedy = (
+        f"Mask the {where}, follow the strides, and compute offsets in tl.int64. Compiled code "
+        "may give the kernel a copy that holds only the view."
+    )
+    code = STRAY_WRITE if overrun.writes else STRAY_READ
+    return Finding("contract", code, headline, [overrun.place], remedy, "op", op=kernel)
 
 
 def distinct(breaches: Iterable[Finding]) -> list[Finding]:

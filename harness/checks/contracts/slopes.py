@@ -41,7 +41,6 @@ class Slope:
     size: float  # The norm of the terms of `numerical`.
     bend: float  # That of the second differences: curvature, kinks, jumps and rounding.
     noise: float
-    own_noise: float  # In the elements that moved.
 
     @property
     def error(self) -> float:
@@ -60,40 +59,30 @@ class Slope:
         return is_idle or abs(self.gap) <= self.error <= largest_error
 
 
-def fit_of(slopes: Sequence[Slope]) -> tuple[Fit, Slope | None]:
-    """Takes the slopes at all steps, largest first.
+def limit_of(slopes: Sequence[Slope]) -> Slope | None:
+    """Returns the best estimate if they converge. Takes the slopes at all steps, largest first.
 
-    Rounding errs less at a larger step, and curvature more. Only a wrong formula stays as wrong.
+    They do if the forward is straight at two steps in a row, and one value lies within the error
+    of all. Curvature errs at large steps, and rounding at small ones.
     """
-    moving = [each for each in slopes if each.size]
     reaches = [(x.numerical, x.error + 4 * x.step * x.size) for x in slopes]
-    low = max((centre - reach for centre, reach in reaches), default=0)
-    is_smooth = low <= min((centre + reach for centre, reach in reaches), default=0)
-    if moving and not any(each.analytic for each in slopes):
-        is_smooth &= not _has_stairs(moving, slopes[-1])  # Zero is right for those.
-    for one, other in reversed(list(itertools.pairwise(slopes))):
-        if not math.isfinite(one.analytic):
-            if not moving or (is_smooth and one.is_straight and other.is_straight):
-                return Fit.DIFFERS, one
-        elif (
-            is_smooth
-            and all(each.is_straight and abs(each.gap) > each.error for each in (one, other))
-            and abs(one.gap - other.gap) <= 0.3 * min(abs(one.gap), abs(other.gap))
-        ):
-            return Fit.DIFFERS, min(one, other, key=lambda each: each.error)
-    if any(not each.size and abs(each.analytic) > 4 * each.error for each in slopes):
+    pairs = [pair for pair in itertools.pairwise(slopes) if all(x.is_straight for x in pair)]
+    if not pairs or max(at - by for at, by in reaches) > min(at + by for at, by in reaches):
+        return None
+    one, other = min(pairs, key=lambda pair: max(each.error for each in pair))
+    return max(one, other, key=lambda each: each.error)
+
+
+def fit_of(slopes: Sequence[Slope]) -> tuple[Fit, Slope | None]:
+    """A formula differs only where the estimates converge, and not on what it gives."""
+    if (limit := limit_of(slopes)) and not abs(limit.gap) <= limit.error:
+        return Fit.DIFFERS, limit
+    if any(not each.size and not abs(each.analytic) <= 4 * each.error for each in slopes):
         return Fit.FLAT, None
+    moving = [each for each in slopes if each.size]
     is_telling = any(each.agrees(abs(each.numerical) / 3) for each in moving or slopes)
     is_doubted = any(each.is_straight and abs(each.gap) > each.error for each in slopes)
     return Fit.AGREES if is_telling and not is_doubted else Fit.UNKNOWN, None
-
-
-def _has_stairs(moving: Sequence[Slope], finest: Slope) -> bool:
-    """Whether what looks like a ramp jumps or stands still up close, more than rounding does."""
-    closer = itertools.dropwhile(lambda each: not each.is_straight, moving)
-    jumps = any(not each.is_straight and each.bend > 8 * each.own_noise for each in closer)
-    missed = 0 if finest.size else moving[-1].size * finest.step / moving[-1].step
-    return jumps or missed > 8 * moving[-1].own_noise
 
 
 def flat(values: Tensor) -> Tensor:
@@ -180,11 +169,28 @@ class Slopes:
             _norm(weights * each.values[root][counted] - middle) + _norm(terms(each) - own)
             for each in self._reruns or ()
         ]
-        jitter = [weights * each.values[root][counted] - middle for each in self._reruns or ()]
-        own_noise = max(_norm(each[high != low]) for each in (middle * eps / 2, *jitter))
         sums = (high - low).sum(), own.sum(), (high - low).norm(), (high + low - 2 * middle).norm()
-        figures = (*sums, max([noise, *spreads]), own_noise)
+        figures = (*sums, max([noise, *spreads]))
         return Slope(step, *(float(each) / (2 * step) for each in figures))
+
+    def stands_still(self, root: str, path: str, direction: Tensor) -> bool:
+        """Returns whether a step that is far beyond the rounding of its dtype changes nothing."""
+        slope = self.at(root, path, direction, self._fine_step(path))
+        return bool(slope and not slope.size)
+
+    def _fine_step(self, path: str) -> float:
+        return max(8 * torch.finfo(self._arguments[path].dtype).eps, _STEPS[-1])
+
+    def has_stairs(self, root: str, path: str, direction: Tensor) -> bool:
+        """Returns whether the forward, which is flat here, is flat at another level a step away."""
+        for step in (1.0, -1.0):
+            (_, one), (_, other) = (
+                self._move(path, direction, step * x) for x in (1, 1 + self._fine_step(path))
+            )
+            here = self.point.values[root]
+            if one and other and one[root].equal(other[root]) and not one[root].equal(here):
+                return True
+        return False
 
     def _move(self, path: str, direction: Tensor, step: float) -> tuple[Tensor, Tensors | None]:
         """The argument after the step, as its dtype holds it, and the results there."""

@@ -1,0 +1,69 @@
+"""Audits the entries of torch's own op_db in eager, as functions, to count false alarms.
+
+    python bench/op_db_audit.py [--derivative] [--every N] [--dtype NAME] [NAME ...]
+
+It takes each entry's largest sample. --derivative checks only that, which is much quicker.
+Otherwise each entry is its own reference, in float64.
+"""
+
+import argparse
+import collections
+import warnings
+
+import torch
+from torch.utils._pytree import tree_map_only
+from torch_databases import op_case, op_db
+
+from harness import audit
+from harness.variants import kinds_for
+
+FORMULA = ["cotangent_layouts", "shared_cotangent", "retain_graph", "stray_read"]
+
+
+def outcome(entry, dtype, is_brief):
+    try:
+        torch.manual_seed(0)
+        case = op_case(entry, dtype)
+    except Exception:
+        case = None
+    if case is None or (is_brief and not entry.supports_autograd):
+        return "not supported", ""
+    function, inputs = case
+
+    def reference(*args):
+        own = function(*tree_map_only(torch.Tensor, torch.clone, args))
+        wide = tree_map_only(torch.Tensor, lambda x: x.double() if x.dtype == dtype else x, args)
+        result = function(*wide)
+        return result.to(own.dtype) if isinstance(own, torch.Tensor) else own
+
+    options = {"reference": reference}
+    if is_brief:
+        options = {"unsupported": [*(each.word for each in kinds_for("audit")), *FORMULA]}
+    try:
+        report = audit(function, inputs, modes="eager", blame=False, **options)
+    except ValueError as error:
+        return "not supported", str(error)[:100]
+    findings = [each for failure in report.failures for each in failure.findings]
+    if any(each.at_fault == "case" for each in findings):
+        return "eager or the reference raises", ""
+    if findings:
+        return "FAILED", str(report)
+    is_vague = any(each.code == "derivative" for each in report.unchecked)
+    return "passed, with a gradient unchecked" if is_vague else "passed", ""
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--derivative", action="store_true")
+    parser.add_argument("--every", type=int, default=1)
+    parser.add_argument("--dtype", default="float32")
+    arguments = parser.parse_args()
+    warnings.simplefilter("ignore")
+    counts = collections.Counter()
+    chosen = [each for each in op_db if each.full_name in arguments.names]
+    for entry in chosen or op_db[:: arguments.every]:
+        word, text = outcome(entry, getattr(torch, arguments.dtype), arguments.derivative)
+        counts[word] += 1
+        print(f"{entry.full_name}: {word}. {text}", flush=True)
+    print(dict(counts))

@@ -1,0 +1,134 @@
+"""Audits the calls that a project's tests have made, op by op, into the run's journal."""
+
+import fnmatch
+import functools
+import time
+import uuid
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from harness._torch import devices
+from harness._torch.compiler.settings import torch_version
+from harness._torch.ops.library import find_op, ops_in
+from harness.api.options import parse_options
+from harness.auditing.auditing import Auditor
+from harness.auditing.pooled_calls import CallPool, Offer
+from harness.auditing.references import Reference
+from harness.auditing.unsupported import Unsupported
+from harness.capture.frozen_call import FrozenCall
+from harness.capture.function_op import FunctionOp
+from harness.capture.op_calls import AnyOp
+from harness.model.errors import DeclarationError
+from harness.model.findings import Failure
+from harness.model.modes import AUDIT
+from harness.results.audit_record import PLANNED, AuditRecord
+from harness.results.baseline import audit_entries
+
+
+@dataclass(frozen=True)
+class LibraryAudit:
+    pool: CallPool
+    references: Mapping[str, Reference]
+    unsupported: Sequence[str]  # The ini file's lines.
+    strict: bool
+    blame: bool
+    unchecked: str
+    compiles: bool
+    baseline: Collection[str] | None  # None accepts all.
+    on_saved: Callable[[], None]
+
+    def run(self) -> None:
+        recorder, journal = self.pool.recorder, self.pool.journal
+        for calls in recorder.calls.values():
+            if calls.frozen and not _is_callable(next(iter(calls.frozen.values())).op):
+                calls.frozen, calls.left_out = {}, "it was unregistered before the audit"
+        for name in recorder.ops():
+            reason = recorder.calls[name].left_out if name in recorder.calls else ""
+            journal.add(AuditRecord(name, AUDIT, reason=reason, key=uuid.uuid4().hex))
+        plan = self.pool.plan()
+        for name, offers in plan.items():
+            journal.note(PLANNED, name, len(offers))
+        for taken in self.pool.take(plan):
+            self._audit(taken[0][0].sighting.op, taken)
+
+    def _accepted(self, op: str, failure: Failure) -> list[str]:
+        entries = audit_entries(op, failure)
+        return entries if self.baseline is None or all(x in self.baseline for x in entries) else []
+
+    def _audit(self, name: str, taken: Sequence[tuple[Offer, FrozenCall]]) -> None:
+        calls, saved, start = [call for _, call in taken], 0, time.monotonic()
+        accepted = functools.partial(self._accepted, name)
+        auditor = Auditor(
+            declared_unsupported(calls, self.unsupported),
+            self.strict,
+            compiles=self.compiles,
+            declaration=functools.partial(_ini_line, name),
+            needs_script=lambda failure: not accepted(failure),
+        )
+        record = AuditRecord(
+            name, AUDIT, key=uuid.uuid4().hex, has_reference=name in self.references
+        )
+        record.torch, record.ran_on = str(torch_version()), devices.name_of(calls[0].device)
+
+        def save() -> None:
+            self.pool.journal.add(record.with_report(auditor.finish(self.unchecked), accepted))
+            self.on_saved()
+
+        def save_news() -> None:
+            nonlocal saved
+            report = auditor.finish(None)
+            if (found := len(report.failures) + len(report.torch_faults)) > saved:
+                saved = found
+                save()
+
+        auditor.on_finding, places = save_news, 0
+        for offer, call in taken:
+            places += offer.is_whole
+            is_whole = bool(places and (offer.is_whole or offer.is_spare))
+            if self._audit_call(auditor, call, offer.sighting.test, is_whole):
+                places -= is_whole
+                record.audited += is_whole
+                record.checked += not is_whole
+        record.finished, record.seconds = len(taken), time.monotonic() - start
+        save()
+
+    def _audit_call(self, auditor: Auditor, call: FrozenCall, test: str, is_whole: bool) -> bool:
+        name = call.op.name()
+        reference, tolerance = self.references.get(name, Reference())
+        options = {
+            "blame": self.blame,
+            "device": call.device,
+            "reference": reference,
+            "tolerance": tolerance,
+        }
+        options |= {"graph_breaks": "any"} if isinstance(call.op, FunctionOp) else {}
+        (spec,) = parse_options(lambda: (), options, extra=())
+        # Weights require grad by default. That asks for a formula only if a test went backward.
+        call = call if name in self.pool.recorder.differentiated else replace(call, grads=())
+        return auditor.audit(call, spec, f"the call from {test}", is_whole)
+
+
+def _is_callable(op: AnyOp) -> bool:
+    if isinstance(op, FunctionOp):
+        return True
+    return op.name() in ops_in(op.namespace) and find_op(op.name().replace("::", ".")) is op
+
+
+def _ini_line(name: str, words: Sequence[str]) -> str:
+    return f"`{name} {' '.join(words)}` in harness_audit_unsupported, in pytest's ini file"
+
+
+def declared_unsupported(calls: Sequence[FrozenCall], lines: Sequence[str]) -> Unsupported:
+    """Reads the ini lines: a pattern of op names, then words such as `out:strided`."""
+    arguments = [argument.name for call in calls for argument in call.schema.arguments]
+    by_argument: dict[str, list[str]] = {}
+    for pattern, *words in map(str.split, lines):
+        if fnmatch.fnmatchcase(calls[0].op.name(), pattern):
+            for argument, _, word in (each.rpartition(":") for each in words):
+                # A pattern may also cover ops that have no such argument.
+                if not argument or argument in arguments:
+                    by_argument.setdefault(argument, []).append(word)
+    try:
+        return Unsupported.parse(by_argument, arguments)
+    except DeclarationError as error:
+        raise DeclarationError(f"harness_audit_unsupported: {error}") from None
