@@ -11,13 +11,32 @@ import collections
 import warnings
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_flatten, tree_map_only
 from torch_databases import op_case, op_db
 
 from harness import audit
 from harness.variants import kinds_for
 
 FORMULA = ["cotangent_layouts", "shared_cotangent", "retain_graph", "stray_read"]
+
+
+def passes_gradcheck(function, inputs):
+    """Asks plain torch about the same sample, in float64."""
+    torch.manual_seed(0)
+    leaves, layout = tree_flatten(inputs())
+    places = [at for at, each in enumerate(leaves) if getattr(each, "requires_grad", False)]
+
+    def seeded(*values):
+        torch.manual_seed(0)
+        new = dict(zip(places, values, strict=True))
+        return function(*layout.unflatten([new.get(at, x) for at, x in enumerate(leaves)]))
+
+    wide = [leaves[at].detach().double().requires_grad_() for at in places]
+    try:
+        return torch.autograd.gradcheck(seeded, wide, raise_exception=False)
+    except RuntimeError as error:
+        print(f"gradcheck raises {error}"[:150])
+        return True
 
 
 def outcome(entry, dtype, is_brief):
@@ -46,6 +65,8 @@ def outcome(entry, dtype, is_brief):
     findings = [each for failure in report.failures for each in failure.findings]
     if any(each.at_fault == "case" for each in findings):
         return "eager or the reference raises", ""
+    if findings and is_brief and not passes_gradcheck(function, inputs):
+        return "failed, as gradcheck does", ""
     if findings:
         return "FAILED", str(report)
     is_vague = any(each.code == "derivative" for each in report.unchecked)

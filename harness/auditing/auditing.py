@@ -32,6 +32,7 @@ from harness.auditing.fault_scripts import FaultScript
 from harness.auditing.programs import PLAIN, WITH_BACKWARD, AuditProgram, programs_for
 from harness.auditing.telling import Size, size_of
 from harness.auditing.unsupported import Unsupported
+from harness.auditing.varied_calls import with_fewer_rows
 from harness.capture.frozen_args import CannotFreezeError
 from harness.capture.frozen_call import FrozenCall
 from harness.capture.function_op import FunctionOp
@@ -55,6 +56,8 @@ from harness.model.report import COMPILED_PROGRAMS, ONLY_IN_EAGER, AuditReport
 from harness.model.unchecked import Unchecked, add_unchecked
 from harness.runners.torch_compile import AOT_EAGER, INDUCTOR
 from harness.subjects.eager_op_call import EagerOpCall
+from harness.variants.inner_sizes import INNER_SIZES
+from harness.variants.leading_sizes import SIZES
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -202,12 +205,18 @@ class Auditor:
         def task() -> Outcome:
             eager = self._examine(call, spec, label)
             self.on_finding()
-            if eager and is_whole:
+            if eager and is_whole and (smaller := self._smaller(eager, spec)):
+                eager.check_repeats_and_reference()
+                add_unchecked(self.report.unchecked, eager.others.unchecked, EAGER)
+                self._in_eager.append(smaller)
+                self._audit(smaller, spec, ", ".join(filter(None, [label, "fewer rows"])))
+                self._write_scripts(smaller, spec)
+            elif eager and is_whole:
                 self._audit(eager, spec, label)
             elif eager and not eager.findings:
                 eager.check_reference(replace(eager.call, grads=()))
                 add_unchecked(self.report.unchecked, eager.others.unchecked, EAGER)
-            if eager and spec.blame:
+            if eager:
                 self._write_scripts(eager, spec)
             return Outcome()
 
@@ -215,9 +224,23 @@ class Auditor:
         self.on_finding()
         return self._not_run == not_run
 
+    def _smaller(self, eager: EagerAudit, spec: Spec) -> EagerAudit | None:
+        """Returns a part of a large call to go on with, in an audit that is meant to be quick."""
+        is_fixed = any(
+            self.unsupported.covers(x.word, eager.call.views) for x in (SIZES, INNER_SIZES)
+        )
+        if self.compiles or eager.findings or eager.unsent or is_fixed:
+            return None
+        if not (call := with_fewer_rows(eager.call, eager.is_interpreted)):
+            return None
+        smaller = EagerAudit(
+            call, self.unsupported, spec.tolerance, spec.reference, self.on_finding
+        )
+        return smaller if smaller.examine_given().status is Status.PASSED else None
+
     def _write_scripts(self, eager: EagerAudit, spec: Spec) -> None:
         like = next(iter(spec.cells(eager.call.op, eager.call.name).values()))
-        for each in eager.faults(self.declaration) if can_shrink(like) else ():
+        for each in eager.faults(self.declaration) if spec.blame and can_shrink(like) else ():
             is_wanted = each.is_verdict and self.needs_script(Failure.of([each]))
             if is_wanted and each.identity not in self._scripts:
                 call = eager.shown_by.get(each.identity, eager.call)

@@ -69,7 +69,7 @@ class EagerAudit:
     unsent: str = ""  # Why nothing but the given call can be run.
     traced_ops: int = 1
     shown_by: dict[Hashable, FrozenCall] = field(default_factory=dict)  # A variant, by finding.
-    _is_interpreted: bool = False
+    is_interpreted: bool = False
     _seconds: float = 0.0
     _guards: bool = True
     _derivatives: tuple[str, ...] = ()
@@ -97,7 +97,7 @@ class EagerAudit:
             outcome = run_trial(trial, Executor())  # It is the user's own call, so it can run here.
         if found := outcome.value:
             self.call = call.writing(found.written)
-            self._is_interpreted, self.traced_ops = found.is_interpreted, found.traced_ops
+            self.is_interpreted, self.traced_ops = found.is_interpreted, found.traced_ops
             self._seconds = found.seconds
             for each in outcome.findings:
                 (self.others.findings if each.code == rules.NO_FORMULA else self.findings).append(
@@ -126,6 +126,12 @@ class EagerAudit:
             elif self.is_repeatable:
                 self._take("vmap", lambda: vmap.check_vmap(call, tolerance))
 
+    def check_repeats_and_reference(self) -> None:
+        """What a large call can show and a part of it cannot."""
+        call = replace(self.call, grads=())
+        self._repeat(call)
+        self.check_reference(call)
+
     def check_reference(self, call: FrozenCall) -> None:
         if reference := self.reference:
             task = functools.partial(_against, call, reference, self.tolerance)
@@ -136,7 +142,7 @@ class EagerAudit:
         title = "guard pages" if has_guard_pages(call) else "other bytes around the arguments"
         if self.unsupported.covers(rules.STRAY_READ, []):
             self.skipped[title], self._guards = DECLARED, False
-        elif not self._is_interpreted:
+        elif not self.is_interpreted:
             outcome = run_trial(eager_trial(call, lambda: Outcome(stray_reads(call))))
             if outcome.status is Status.DIED:
                 stray = at_guard_page(call, guard_pages_for(None))
@@ -192,7 +198,7 @@ class EagerAudit:
     def variants(self) -> None:
         seconds = _LEAST_SECONDS + _PATIENCE * self._seconds
         checks = Checks(
-            self.tolerance,
+            replace(self.tolerance, is_brief=True),
             self.is_repeatable,
             self.reference,
             self._derivatives,
@@ -200,7 +206,7 @@ class EagerAudit:
             not self.unsupported.covers(DTYPES.word, self.call.views),
             seconds if safest_executor().isolates else None,
         )
-        own = VariantAudit(self.call, self.unsupported, checks, self._is_interpreted, self._add)
+        own = VariantAudit(self.call, self.unsupported, checks, self.is_interpreted, self._add)
         own.run(self._seconds)
         self.ran += own.ran
         self.skipped |= own.skipped

@@ -31,7 +31,7 @@ from harness.subjects.eager_op_call import Forward
 
 _T = TypeVar("_T")
 # With 48 calls, a race in one call of ten is missed once in 150 times.
-CALLS, CALLS_IN_DOUBT = 48, 400
+FEW_CALLS, CALLS, CALLS_IN_DOUBT = 12, 48, 400
 _LEAST_CALLS, _SECONDS_FOR_A_CALL, _THREADS = 3, 0.005, 4
 _REMEDY = (
     "Look for threads that write one element, a missing barrier or atomic, and memory that is read "

@@ -135,18 +135,17 @@ class VariantTrial:
     def _steady_values(self, call: FrozenCall) -> Outcome:
         """Checks the values. What a race has caused is told as that race."""
         found, variant = self._values(call), self.varied.variant
-        is_in_doubt = found.findings or any(each.code == "state" for each in found.unchecked)
+        varies = any(each.code == "state" for each in found.unchecked)
         # Threads meet where there is enough work for several, or at one index.
-        is_contended = variant.word in (LONG_ROWS.word, INDICES.word) and variant.padding is None
-        if has_launched() or not (is_in_doubt or (is_contended and variant.is_surely_valid)):
+        is_contended = variant.word in (LONG_ROWS.word, INDICES.word) and variant.is_surely_valid
+        if has_launched() or not (varies or found.findings or is_contended):
             return found
-        repeated = races.repeat(call, races.CALLS_IN_DOUBT if is_in_doubt else races.CALLS // 4)
-        if repeated.findings:
-            return Outcome(repeated.findings)
+        calls = races.CALLS_IN_DOUBT if varies else races.FEW_CALLS
+        if raced := races.repeat(call, calls).findings:
+            return Outcome(raced)
         if found.findings and not self._values(call).findings:
-            return Outcome(
-                [races.race(call, f"Once, and not again: {found.findings[0].headline}.")]
-            )
+            evidence = f"Once, and not again: {found.findings[0].headline}."
+            return Outcome([races.race(call, evidence)])
         return found
 
     def _values(self, call: FrozenCall) -> Outcome:

@@ -6,13 +6,11 @@ from collections.abc import Iterator
 from harness.capture.frozen_args import Tensors
 from harness.variants.resizing import (
     MOST_GROUPS,
-    Reshape,
     affordable,
     block_edges,
+    in_place_of,
     is_untied,
-    reshaped,
     resizable,
-    tiled_to,
 )
 from harness.variants.variant import FOR_AUDIT, PATHS, CallArgs, Variant, VariantKind
 
@@ -35,12 +33,9 @@ def is_free(args: CallArgs, group: Tensors, size: int) -> bool:
 def _in_place_of(args: CallArgs, group: Tensors, size: int) -> Iterator[Variant]:
     is_valid = is_free(args, group, size)
 
-    def resized(new: int) -> Reshape:
-        return lambda x: tiled_to(x, [at for at, each in enumerate(x.shape) if each == size], new)
-
     edges = block_edges(group, size, lambda tensor: tensor.shape.count(size))
     for new in sorted({1, size - 1, size + 1 + size % 2, *edges}):
-        change = functools.partial(reshaped, list(group), resized(new), {size: new})
+        change = functools.partial(in_place_of, list(group), size, new)
         label = f"inner size {new} in place of {size} for {PATHS}"
         yield Variant(label, list(group), change, is_surely_valid=is_valid, size=new)
 

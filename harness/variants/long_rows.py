@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from harness.variants.inner_sizes import INNER_SIZES, is_free
-from harness.variants.resizing import leading_groups, reshaped, resizable, tiled_to
+from harness.variants.resizing import in_place_of, leading_groups, reshaped, resizable, tiled_to
 from harness.variants.variant import FOR_AUDIT, PATHS, CallArgs, Variant, VariantKind
 
 _BLOCKS = (1 << 12, 1 << 16)  # Triton kernels commonly stop at the second.
@@ -36,12 +36,7 @@ def _with_few_rows(args: CallArgs) -> CallArgs:
 
 
 def _longer(paths: list[str], size: int, new: int, args: CallArgs) -> CallArgs:
-    return reshaped(
-        paths,
-        lambda x: tiled_to(x, [at for at, each in enumerate(x.shape) if each == size], new),
-        {size: new},
-        _with_few_rows(args),
-    )
+    return in_place_of(paths, size, new, _with_few_rows(args))
 
 
 LONG_ROWS = VariantKind("long_rows", _make, [FOR_AUDIT], covered_by=INNER_SIZES.word)

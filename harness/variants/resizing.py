@@ -85,6 +85,15 @@ def reshaped(
     return args.replacing({name: follow(each) for name, each in args.values.items()}).replacing(new)
 
 
+def in_place_of(paths: Iterable[str], size: int, new: int, args: CallArgs) -> CallArgs:
+    """Returns the call with another size wherever that one stands in these tensors."""
+
+    def reshape(tensor: torch.Tensor) -> torch.Tensor:
+        return tiled_to(tensor, [at for at, each in enumerate(tensor.shape) if each == size], new)
+
+    return reshaped(paths, reshape, {size: new}, args)
+
+
 def block_edges(group: Tensors, size: int, times: Callable[[torch.Tensor], int]) -> Iterator[int]:
     """Yields the sizes just past a block's edge that keep the tensors small."""
     for new in (block + 1 for block in _BLOCKS if block > size):

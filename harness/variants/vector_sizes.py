@@ -3,9 +3,7 @@
 import functools
 from collections.abc import Iterator, Sequence
 
-import torch
-
-from harness.variants.resizing import MOST_GROWN, reshaped, resizable, tiled_to
+from harness.variants.resizing import MOST_GROWN, in_place_of, resizable
 from harness.variants.values import with_zeros
 from harness.variants.variant import FOR_STOCK, PATHS, CallArgs, Change, Variant, VariantKind
 
@@ -36,7 +34,7 @@ def _in_place_of(size: int, args: CallArgs, fallback: Variant | None) -> Variant
     ]
     if size == 1 or not news:  # A 1 is there to be broadcast.
         return None
-    first, *later = (functools.partial(_resized, list(group), size, new) for new in news)
+    first, *later = (functools.partial(in_place_of, list(group), size, new) for new in news)
     # What is left after the last whole vector has code of its own, which must meet zeros too.
     later.append(functools.partial(_zeros_after, first, list(group)))
     label = f"other sizes than {size} for {PATHS}"
@@ -45,13 +43,6 @@ def _in_place_of(size: int, args: CallArgs, fallback: Variant | None) -> Variant
 
 def _zeros_after(change: Change, paths: Sequence[str], args: CallArgs) -> CallArgs:
     return with_zeros(paths, change(args))
-
-
-def _resized(paths: Sequence[str], size: int, new: int, args: CallArgs) -> CallArgs:
-    def reshape(tensor: torch.Tensor) -> torch.Tensor:
-        return tiled_to(tensor, [at for at, each in enumerate(tensor.shape) if each == size], new)
-
-    return reshaped(paths, reshape, {size: new}, args)
 
 
 VECTOR_SIZES = VariantKind("vector_sizes", _make, [FOR_STOCK], covered_by="sizes")
