@@ -20,6 +20,10 @@ from harness.variants import kinds_for
 FORMULA = ["cotangent_layouts", "shared_cotangent", "retain_graph", "stray_read"]
 
 
+def widened(tensor):
+    return tensor.to(torch.float64 if tensor.is_floating_point() else tensor.dtype, copy=True)
+
+
 def passes_gradcheck(function, inputs):
     """Asks plain torch about the same sample, in float64."""
     torch.manual_seed(0)
@@ -45,14 +49,15 @@ def outcome(entry, dtype, is_brief):
         case = op_case(entry, dtype)
     except Exception:
         case = None
-    if case is None or (is_brief and not entry.supports_autograd):
+    # Such an entry seeds and restores the generator, which hides that it draws from it.
+    is_random = "wrapper_set_seed" in getattr(getattr(entry.op, "__code__", None), "co_names", ())
+    if case is None or (not entry.supports_autograd if is_brief else is_random):
         return "not supported", ""
     function, inputs = case
 
     def reference(*args):
-        own = function(*tree_map_only(torch.Tensor, torch.clone, args))
-        wide = tree_map_only(torch.Tensor, lambda x: x.double() if x.dtype == dtype else x, args)
-        result = function(*wide)
+        wide = tree_map_only(torch.Tensor, widened, args)
+        own, result = function(*args), function(*wide)
         return result.to(own.dtype) if isinstance(own, torch.Tensor) else own
 
     options = {"reference": reference}

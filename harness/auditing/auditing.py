@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import os
+import re
 import textwrap
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -27,7 +29,7 @@ from harness.api.check import TemporaryFolder
 from harness.api.options import Options, parse_options, require_device
 from harness.auditing.compiling import ProgramRun
 from harness.auditing.eager_audit import EagerAudit
-from harness.auditing.eager_trials import warm_up
+from harness.auditing.eager_trials import eager_trial, examine_given, warm_up
 from harness.auditing.fault_scripts import FaultScript
 from harness.auditing.programs import PLAIN, WITH_BACKWARD, AuditProgram, programs_for
 from harness.auditing.telling import Size, size_of
@@ -37,12 +39,14 @@ from harness.capture.frozen_args import CannotFreezeError
 from harness.capture.frozen_call import FrozenCall
 from harness.capture.function_op import FunctionOp
 from harness.checks.contracts import rules
+from harness.checks.reference import check_op_reference
 from harness.compare.tolerance import Tolerance
 from harness.diagnose.kernel_blame import OP
 from harness.diagnose.minimal import Minimal, can_shrink
 from harness.engine.cell import Spec
 from harness.engine.scenario import INPUT_SEEDS, Inputs, making_tensors
 from harness.execute.choosing import safest_executor, start_compiler
+from harness.execute.trials import run_trials
 from harness.model.errors import (
     DeclarationError,
     did_you_mean,
@@ -224,6 +228,16 @@ class Auditor:
         self.on_finding()
         return self._not_run == not_run
 
+    def screen(self, calls: Sequence[tuple[FrozenCall, Spec]]) -> list[bool]:
+        """Returns which calls keep their contract and agree with the reference, in one process."""
+        safest_executor().warm_up(warm_up)
+        trials = [eager_trial(x, functools.partial(_screen, x, spec)) for x, spec in calls]
+        passed = [x.status is Status.PASSED and not x.unchecked for x in run_trials(trials)]
+        self._sizes += [
+            size_of(x) for (x, _), is_sound in zip(calls, passed, strict=True) if is_sound
+        ]
+        return passed
+
     def _smaller(self, eager: EagerAudit, spec: Spec) -> EagerAudit | None:
         """Returns a part of a large call to go on with, in an audit that is meant to be quick."""
         is_fixed = any(
@@ -372,7 +386,7 @@ class Auditor:
         report = replace(self.report, failures=failures, unchecked=list(self.report.unchecked))
         if (size := max(self._sizes, default=Size.TELLING)) is not Size.TELLING:
             report.too_small = size.words
-            text = f"No call of {self._in_eager[0].call.name} could show much: {size.words}."
+            text = f"No call of the op could show much: {size.words}."
             report.unchecked.append(Unchecked("variant", text, (EAGER,)))
             report.has_no_elements = size is Size.EMPTY
         if unchecked == "fail":
@@ -381,13 +395,22 @@ class Auditor:
         return report
 
 
+def _screen(call: FrozenCall, spec: Spec) -> Outcome[Any]:
+    found = examine_given(call)
+    if spec.reference and not found.findings:
+        found.add(check_op_reference(replace(call, grads=()), spec.reference, spec.tolerance))
+    return found
+
+
 def _merged(found: Iterable[Finding]) -> Iterable[Finding]:
     """Each fault once, as the first call shows it, with the variants of all."""
     first: dict[Hashable, Finding] = {}
     for each in found:
-        old = first.setdefault(each.identity, each)
+        is_item = each.code == rules.FAKE_LIES and re.search(r"\[\d+\]", each.subject)
+        key = replace(each, subject=re.sub(r"\[\d+\]", "", each.subject)) if is_item else each
+        old = first.setdefault(key.identity, each)
         words = [*old.variants, *each.variants] if old.variants and each.variants else []
-        first[each.identity] = replace(
+        first[key.identity] = replace(
             old if old.variants == () or words else each, variants=tuple(dict.fromkeys(words))
         )
     return first.values()

@@ -18,6 +18,7 @@ from harness.auditing.unsupported import Unsupported
 from harness.capture.frozen_call import FrozenCall
 from harness.capture.function_op import FunctionOp
 from harness.capture.op_calls import AnyOp
+from harness.engine.cell import Spec
 from harness.model.errors import DeclarationError
 from harness.model.findings import Failure
 from harness.model.modes import AUDIT
@@ -82,17 +83,23 @@ class LibraryAudit:
                 save()
 
         auditor.on_finding, places = save_news, 0
-        for offer, call in taken:
+        prepared = [self._prepared(call) for call in calls]
+        brief = [at for at, (x, _) in enumerate(taken) if not (x.is_whole or x.is_spare)]
+        is_sound = dict(zip(brief, auditor.screen([prepared[at] for at in brief]), strict=True))
+        for at, (offer, _) in enumerate(taken):
             places += offer.is_whole
-            is_whole = bool(places and (offer.is_whole or offer.is_spare))
-            if self._audit_call(auditor, call, offer.sighting.test, is_whole):
+            is_whole, label = (
+                bool(places and at not in brief),
+                f"the call from {offer.sighting.test}",
+            )
+            if is_sound.get(at) or auditor.audit(*prepared[at], label, is_whole):
                 places -= is_whole
                 record.audited += is_whole
                 record.checked += not is_whole
         record.finished, record.seconds = len(taken), time.monotonic() - start
         save()
 
-    def _audit_call(self, auditor: Auditor, call: FrozenCall, test: str, is_whole: bool) -> bool:
+    def _prepared(self, call: FrozenCall) -> tuple[FrozenCall, Spec]:
         name = call.op.name()
         reference, tolerance = self.references.get(name, Reference())
         options = {
@@ -105,7 +112,7 @@ class LibraryAudit:
         (spec,) = parse_options(lambda: (), options, extra=())
         # Weights require grad by default. That asks for a formula only if a test went backward.
         call = call if name in self.pool.recorder.differentiated else replace(call, grads=())
-        return auditor.audit(call, spec, f"the call from {test}", is_whole)
+        return call, spec
 
 
 def _is_callable(op: AnyOp) -> bool:

@@ -143,6 +143,8 @@ class VariantAudit:
         found = [each for each in outcome.findings if each not in refusals]
         if wild and not self._is_surely_valid(varied, wild):
             self.crashed[title] = f"the arguments may not fit together: {wild[0].headline}"
+        elif found and variant.size == 0 and not variant.is_surely_valid:  # A shortcut for no work.
+            self.skipped[title] = f"the arguments may not fit together: {found[0].headline}"
         elif outcome.reason or (refusals and not (found and variant.keeps_values)):
             self.skipped[title] = outcome.reason or refusals[0].headline
         else:

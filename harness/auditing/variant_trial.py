@@ -25,13 +25,14 @@ from harness.checks.policies import SAME_VALUES
 from harness.checks.reference import ReferenceRaisedError, check_op_reference
 from harness.compare.snapshot import GRADIENT
 from harness.compare.tolerance import Tolerance
+from harness.execute.choosing import safest_executor
 from harness.execute.trials import Trial
 from harness.model.findings import Finding
 from harness.model.outcome import Outcome
 from harness.model.raising import UserCodeError
 from harness.model.unchecked import Unchecked
 from harness.subjects.eager_op_call import EagerOpCall, Forward, random_cotangents
-from harness.system.processes import ending_after
+from harness.system.processes import close_stderr, ending_after
 from harness.variants.dtypes import DTYPES
 from harness.variants.indices import INDICES
 from harness.variants.long_rows import LONG_ROWS
@@ -85,6 +86,8 @@ class VariantTrial:
 
     def _check(self) -> Outcome[float]:
         call, variant, seconds = self.varied.call, self.varied.variant, self.checks.seconds
+        if seconds and not variant.is_surely_valid and safest_executor().copies_process:
+            close_stderr()
         if variant.place:
             return Outcome(
                 [*check_far(call, variant.paths[0], variant.place, self.checks.tolerance)]

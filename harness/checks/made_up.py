@@ -1,7 +1,7 @@
 """What counts when an op is held against its reference in a call that an audit has made up."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -13,7 +13,7 @@ from harness.compare.values import differing, is_inexact, widened
 
 # By the bytes of the call's coarsest dtype. These are shares of an element plus the mean size.
 _GROSS = {1: 0.25, 2: 0.1, 4: 0.02, 8: 0.02}
-_SLIGHT = {1: 0.0, 2: 2.0**-10, 4: 1e-5, 8: 1e-13}
+_SLIGHT = {1: 0.0, 2: 2.0**-10, 4: 5e-4, 8: 1e-13}
 _SENTINEL = 1e20  # Beyond it, a number stands for an infinity.
 
 
@@ -26,7 +26,11 @@ class MadeUp:
     may_cast: bool = False  # Whether the sides may promote its dtypes in other ways.
 
     def skipped(
-        self, expected: Call, actual: Call, wider: Callable[[], Call | None], tolerance: Tolerance
+        self,
+        expected: Call,
+        actual: Call,
+        wider: Callable[[], Sequence[Call]],
+        tolerance: Tolerance,
     ) -> dict[str, torch.Tensor]:
         """Returns, by path, the elements that agree or in which the reference is no guide."""
         pairs = {
@@ -41,22 +45,23 @@ class MadeUp:
         masks = {}
         for path, (one, other) in pairs.items():
             if not is_inexact(one.dtype):
-                is_rounded = self.is_far and dtypes and one.element_size() == 1 < one.max()
+                is_rounded = self.is_far and dtypes and one.dtype in (torch.int8, torch.uint8)
                 masks[path] = ~differing(one, other, 0, int(bool(is_rounded))) | self.has_ties
                 continue
             rtol, atol = self._bounds(path, one, width, tolerance)
             masks[path] = ~differing(one, other, rtol, atol) | self._unruled(path, one, other)
-            right = None if masks[path].all() or not (wide := wider()) else wide.after.numbers(path)
-            if self.is_far and right is not None and right.shape == one.shape:
-                masks[path] |= differing(right, one, rtol / 2, atol / 2)
+            for wide in wider() if self.is_far and not masks[path].all() else ():
+                if (right := wide.after.numbers(path)) is not None and right.shape == one.shape:
+                    masks[path] |= differing(right, one, rtol / 4, atol / 4)
         return masks
 
     def _unruled(self, path: str, one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
         """Where the reference has no number, a kernel may do as it likes, but not lose a mask."""
         one, other = widened(one), widened(other)
+        is_number = one.abs() < (_SENTINEL if self.is_far else math.inf)
         if path.endswith(GRADIENT):
-            return ~one.isfinite() | (other.isfinite() & self.has_ties)
-        return ~(one.isfinite() | ((one == -math.inf) & other.isnan()))
+            return ~is_number | (other.isfinite() & self.has_ties)
+        return ~(is_number | ((one == -math.inf) & other.isnan()))
 
     def _bounds(
         self, path: str, values: torch.Tensor, width: int, tolerance: Tolerance

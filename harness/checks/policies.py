@@ -27,7 +27,7 @@ class Policy:
     # These are for values only.
     autocast: torch.dtype | None = None  # With it, the sides may choose other dtypes.
     skipped: Mapping[str, torch.Tensor] = field(default_factory=dict)  # Elements, by path.
-    wider: Callable[[], Call | None] = lambda: None  # The expected side, in a wider dtype.
+    wider: Callable[[], Sequence[Call]] = tuple  # As in `ValueComparison`.
 
 
 def _memo(finding: Finding, eager: Call, compiled: Call, state: State) -> Unchecked | None:

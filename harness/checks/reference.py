@@ -60,11 +60,15 @@ def check_op_reference(
     plain = _that_runs(own, lambda _: reference)
 
     @functools.cache
-    def wider() -> Call | None:
-        wide = EagerOpCall(in_dtype(call, torch.float64), "op", arguments=list(call.views))
+    def wider() -> list[Call]:
+        found: list[Call] = []
         with suppress(UserCodeError):
-            return wide.with_function(lambda _: reference, "").with_roots([roots]).calls[0]
-        return None
+            for seed in (None, 0, 1):
+                wide = EagerOpCall(
+                    in_dtype(call, torch.float64, seed), "", arguments=list(call.views)
+                )
+                found += wide.with_function(lambda _: reference, "").with_roots([roots]).calls
+        return found
 
     roots = plain.calls[0].roots
     own = own if set(own.calls[0].roots) == set(roots) or not roots else own.with_roots([roots])

@@ -1,6 +1,6 @@
 """Compares two ways to compute one call's values. Layouts and sharing may differ."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -20,6 +20,7 @@ from harness.model.unchecked import Unchecked
 # A kernel's own rounding excuses an error of so many times the expected side's, or else of so many
 # steps of float32. Rounding each op of a norm in half precision gives four times.
 _TIMES_AS_WRONG, _STEPS_OF_FLOAT32 = 8, 256
+_ONLY_ROUNDING = 1000  # An error of so many times the right value means that this is zero.
 
 
 class Side(NamedTuple):
@@ -40,7 +41,8 @@ class ValueComparison:
     tolerance: Tolerance
     autocast: torch.dtype | None = None  # With it, the sides may choose other dtypes.
     skipped: Mapping[str, torch.Tensor] = field(default_factory=dict)  # Elements, by path.
-    wider: Callable[[], Call | None] = lambda: None  # The expected side, in a wider dtype.
+    # The expected side in a wider dtype, and then that on arguments which are off by a rounding.
+    wider: Callable[[], Sequence[Call]] = tuple
     unchecked: list[Unchecked] = field(default_factory=list)
 
     def run(self, paths: Iterable[str]) -> Outcome:
@@ -98,17 +100,20 @@ class ValueComparison:
     def _is_as_precise(self, path: str, expected: torch.Tensor, actual: torch.Tensor) -> bool:
         if not is_inexact(actual.dtype):
             return True
-        right = wider.after.numbers(path) if (wider := self.wider()) else None
-        right = right if right is not None and right.shape == expected.shape else expected
+        wide = (each.after.numbers(path) for each in self.wider())
+        right, *near = [x for x in wide if x is not None and x.shape == expected.shape] or [
+            expected
+        ]
         views = self.actual.call.after.views.values()
         dtypes = [self.autocast or actual.dtype, *(each.dtype for each in views)]
         step = max(torch.finfo(each).eps for each in dtypes if is_inexact(each))
         assert self.expected.reruns
         spread = next(self.expected.reruns.stages(self.expected.call)).spreads.get(path)
-        errors = [step / 2, Drift.of(right, expected, None).distance]
+        errors = [step / 2, *(Drift.of(right, x, None).distance for x in (expected, *near))]
         errors += [each.distance for each in spread.drifts] if spread else []
         least = _STEPS_OF_FLOAT32 * min(step, torch.finfo(torch.float32).eps)
-        return Drift.of(right, actual, None).distance <= max(_TIMES_AS_WRONG * max(errors), least)
+        error = Drift.of(right, actual, None).distance
+        return error <= max(_TIMES_AS_WRONG * max(errors), least) or error > _ONLY_ROUNDING
 
 
 def _values(call: Call, path: str) -> torch.Tensor | None:

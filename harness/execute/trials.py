@@ -1,10 +1,12 @@
 """`run_trials`: runs tasks that may take their process down, and gives each an `Outcome`."""
 
 import functools
+import pickle
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import IO, Any, Generic, TypeVar
 
 from harness._torch.devices import is_poisoned
 from harness.execute.choosing import safest_executor
@@ -36,32 +38,49 @@ def run_trials(
 ) -> Iterator[Outcome[_T]]:
     """Yields each trial's outcome. An internal error of one is raised here.
 
-    They share a process until one has findings. After a death, ever more of them share one again.
+    They share a process until one has findings or dies. That one is run again if another may have
+    caused it.
     """
-    done, most = 0, len(trials)
+    executor, done, most = executor or safest_executor(), 0, len(trials)
     while rest := trials[done:][:most]:
-        answer = (executor or safest_executor()).run(functools.partial(_until_harm, rest), timeout)
-        if isinstance(answer, Died) and rest[1:]:
-            most = 1
-            continue
-        most = 1 if isinstance(answer, Died) else 2 * most
-        for outcome in (
-            [outcome_of(answer, rest[0].if_it_dies)] if isinstance(answer, Died) else answer
-        ):
+        keeps_log = executor.isolates and executor.copies_process and len(rest) > 1
+        with tempfile.TemporaryFile(buffering=0) if keeps_log else nullcontext() as log:
+            answer = executor.run(functools.partial(_until_harm, rest, log), timeout)
+            outcomes = _read(log) if isinstance(answer, Died) else answer
+        if isinstance(answer, Died) and not outcomes:
+            if rest[1:] and not keeps_log:  # It is not known which has died.
+                most = 1
+                continue
+            outcomes = [outcome_of(answer, rest[0].if_it_dies)]
+        most *= 1 if isinstance(answer, Died) or most >= len(trials) else 2
+        for outcome in outcomes:
             done += 1
             yield unless_internal(outcome)
 
 
-def _until_harm(trials: Sequence[Trial[_T]]) -> list[Outcome[_T]]:
+def _until_harm(trials: Sequence[Trial[_T]], log: IO[bytes] | None) -> list[Outcome[_T]]:
     outcomes, may_be_harmed = [], False
     for trial in trials:
         outcome = attempt(trial.task)
-        if outcome.findings and may_be_harmed:  # It gets a new process.
+        if outcome.findings and may_be_harmed:
             break
         outcomes.append(outcome)
+        if log:
+            log.write(pickle.dumps(outcome))
         may_be_harmed |= trial.may_harm
         if outcome.findings or is_poisoned():
             break
+    return outcomes
+
+
+def _read(log: IO[bytes] | None) -> list[Outcome[Any]]:
+    """Returns the outcomes that a process has left before its death."""
+    outcomes = []
+    if log:
+        log.seek(0)
+        with suppress(EOFError, pickle.UnpicklingError):
+            while True:
+                outcomes.append(pickle.load(log))
     return outcomes
 
 

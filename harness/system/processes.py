@@ -1,10 +1,12 @@
-"""Ends a child process with its parent, or when its time is up."""
+"""For a child process: ends it with its parent or when its time is up, and keeps it quiet."""
 
 import ctypes
+import os
 import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
 
@@ -26,3 +28,9 @@ def ending_after(seconds: float) -> Iterator[None]:
         yield
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+def close_stderr() -> None:
+    """Has this process print no more errors, such as the C library's words on a corrupted heap."""
+    with Path(os.devnull).open("wb") as nowhere:
+        os.dup2(nowhere.fileno(), 2)

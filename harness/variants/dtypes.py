@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 
 from harness._torch.pytree import tree_map
+from harness._torch.tensors import is_plain
 from harness.capture.frozen_args import with_tensors
 from harness.capture.frozen_call import FrozenCall
 from harness.variants.variant import FOR_AUDIT, PATHS, CallArgs, Variant, VariantKind
@@ -34,12 +35,20 @@ def _cast(old: torch.dtype, new: torch.dtype, args: CallArgs) -> CallArgs:
 DTYPES = VariantKind("dtypes", _make, [FOR_AUDIT])
 
 
-def in_dtype(call: FrozenCall, dtype: torch.dtype) -> FrozenCall:
-    """Returns the call with all its narrower floating tensors in that dtype."""
+def in_dtype(call: FrozenCall, dtype: torch.dtype, seed: int | None = None) -> FrozenCall:
+    """Returns the call with all its narrower floating tensors in that dtype.
+
+    With a seed, each element is off by as much as a rounding in its old dtype could make it.
+    """
+    generator = torch.Generator().manual_seed(seed or 0)
 
     def widen(value: object) -> object:
         if isinstance(value, torch.Tensor) and value.dtype in FLOAT_DTYPES:
-            return value.to(torch.promote_types(value.dtype, dtype))
+            wide = value.to(torch.promote_types(value.dtype, dtype))
+            if seed is None or not is_plain(value):
+                return wide
+            shares = torch.rand(value.shape, generator=generator, device="cpu").to(wide) - 0.5
+            return wide * (1 + torch.finfo(call.autocast_dtype or value.dtype).eps * shares)
         return dtype if any(value is each for each in FLOAT_DTYPES[1:]) else value
 
     values = tree_map(

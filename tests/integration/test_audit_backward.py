@@ -83,10 +83,9 @@ def test_a_kernel_of_one_dtype_is_judged_by_its_own_noise(dtype, factor):
     assert codes(in_eager(wrong, needing_grad(dtype))) == {"derivative"}
 
 
-def test_gradcheck_sees_a_formula_that_is_not_linear_in_its_cotangent():
-    # Random cotangents are never near zero, and gradcheck's are.
+def test_a_formula_that_is_not_linear_in_its_cotangent():
     wrong = trained(square, lambda g, x: 2 * x * torch.where(g == 0, 1, g))
-    assert "fails torch's gradcheck" in faults(in_eager(wrong, needing_grad()))
+    assert "where the incoming gradient is all zeros" in faults(in_eager(wrong, needing_grad()))
 
 
 def test_a_tiny_gradient_is_judged_at_its_own_size():
@@ -178,6 +177,18 @@ def assumes_dense(g, x):
 )
 def test_what_a_formula_returns_and_writes(formula, text):
     assert text in faults(in_eager(trained(square, formula), needing_grad()))
+
+
+def test_every_overwritten_argument_is_named():
+    def formula(g, x, w):
+        gradients = g * w, g * x
+        x.data.zero_(), w.data.zero_()
+        return gradients
+
+    wrong = trained(lambda x, w: (x * w).contiguous(), formula, TWO_IN)
+    assert "overwrites its `x` and its `w`\n" in faults(
+        in_eager(wrong, lambda: matrix() + matrix())
+    )
 
 
 def test_a_gradient_may_be_summed_only_in_part():

@@ -179,10 +179,9 @@ def test_all():
 
 def test_a_package_is_recorded_with_its_gradients_and_autocast(project, monkeypatch):
     monkeypatch.setattr("harness.auditing.eager_audit.EagerAudit.variants", lambda self: None)
-    monkeypatch.setattr("harness.auditing.auditing.Auditor._compile", lambda *args: None)
     project.write("shipped.py", PACKAGE, prelude="")
     project.write("test_shipped.py", TESTS, prelude="")
-    result = project.run("--harness-audit=shipped")
+    result = project.run("--harness-audit=shipped", "--harness-modes=eager")
     result.assert_outcomes(passed=1)
     result.stdout.re_match_lines(
         [

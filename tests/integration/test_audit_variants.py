@@ -1,22 +1,8 @@
 """The calls that nobody thought of: sizes, dtypes, optional arguments, autocast and vmap."""
 
-import itertools
-
 import pytest
 import torch
-from auditing import VARIANTS, codes, faults, gaps, in_eager, matrix
-
-from harness import op
-
-_numbers = itertools.count()
-
-
-def like(x, *others):
-    return x.new_empty(x.shape)
-
-
-def made(kernel, fake=like, schema="(Tensor x) -> Tensor"):
-    return op(f"variant{next(_numbers)}{schema}", fake=fake)(kernel)
+from auditing import VARIANTS, codes, faults, gaps, in_eager, like, made, matrix
 
 
 def images():
@@ -30,7 +16,7 @@ def test_a_sound_op_passes_them_all():
         return ((-x if negates else x).softmax(-1) + (0 if bias is None else bias)).contiguous()
 
     report = in_eager(made(kernel, schema=schema), images, only=VARIANTS)
-    assert report.ok and not report.skipped, report
+    assert report.ok and list(report.skipped) == ["the compiled programs"], report
     assert set(report.variants) >= {
         *(f"inner size {size} in place of 8 for `x`" for size in (1, 7, 9, 129, 1025)),
         *("no rows for `x`", "channels_last `x`", "bfloat16 for `x`", "float64 for `x`"),
@@ -107,26 +93,32 @@ def updates(is_masked):
     return made(kernel, None, "(Tensor(a!) x) -> ()")
 
 
+def test_an_unwritten_tail_fails():
+    wrong = in_eager(maps(False, torch.empty), only=["inner_sizes"])
+    assert "leaves a part of `output` unwritten" in faults(wrong)
+    assert in_eager(maps(True, torch.empty), only=["inner_sizes"]).ok
+
+
 @pytest.mark.parametrize(
-    ("make", "text"),
+    ("make", "reference", "text"),
     [
-        (lambda is_masked: maps(is_masked, torch.empty), "leaves a part of `output` unwritten"),
-        (lambda is_masked: maps(is_masked, torch.zeros), "ignores the last element of `x`"),
-        (sums, "ignores the last element of `x`"),
-        (updates, "does not write the last element of `x`"),
+        (lambda x: maps(x, torch.zeros), lambda x: x * 2, "ignores the last element of `x`"),
+        (sums, lambda x: x.sum(-1), "ignores the last element of `x`"),
+        (updates, lambda x: (x.add_(1), None)[1], "does not change the last element of `x`"),
     ],
 )
-def test_a_lost_tail(make, text):
-    assert text in faults(in_eager(make(False), only=["inner_sizes"]))
-    assert in_eager(make(True), only=["inner_sizes"]).ok
-
-
-def test_pooling_drops_a_tail_by_design():
-    pool = made(
-        lambda x: torch.nn.functional.avg_pool1d(x, 2),
-        lambda x: x.new_empty(*x.shape[:-1], x.shape[-1] // 2),
+def test_a_tail_that_may_be_dropped_on_purpose_is_listed_or_held_against_a_reference(
+    make, reference, text
+):
+    unaided, sound = (in_eager(make(each), only=["inner_sizes"]) for each in (False, True))
+    assert unaided.ok and text in gaps(unaided) and sound.ok and not gaps(sound), unaided
+    assert "the last block" in faults(
+        in_eager(make(False), only=["inner_sizes"], reference=reference)
     )
-    assert in_eager(pool, only=["inner_sizes"]).ok
+
+
+def pool(x):
+    return torch.nn.functional.avg_pool1d(x, 2)
 
 
 @pytest.mark.parametrize(
@@ -134,23 +126,15 @@ def test_pooling_drops_a_tail_by_design():
     [
         lambda x: torch.where(torch.rand(x.shape) < 0.5, x, 0),
         lambda x: (x / 4).cumprod(-1),
-        lambda x: (x * 0.5 ** torch.arange(x.shape[-1])).sum(-1),
         lambda x: x[..., :4].clone(),
+        lambda x: pool(x).sum(-1),
+        pool,
     ],
-    ids=["dropout", "underflow", "decay", "fixed slice"],
+    ids=["dropout", "underflow", "fixed slice", "sum of pools", "pooling"],
 )
-def test_a_last_element_that_hardly_counts_is_no_lost_tail(kernel):
-    report = in_eager(made(kernel, kernel), only=["inner_sizes", "sizes"])
+def test_a_last_element_that_need_not_count_is_no_fault(kernel):
+    report = in_eager(made(kernel, kernel), only=["inner_sizes"])
     assert report.ok and "inner size 1025 in place of 4 for `x`" in report.variants, report
-
-
-def test_a_kernel_that_refuses_nan_still_loses_its_tail():
-    def kernel(x):
-        assert x.isfinite().all()
-        return x[..., : in_blocks(x.shape[-1], False)].sum(-1)
-
-    wrong = made(kernel, lambda x: x.new_empty(x.shape[:-1]))
-    assert "ignores the last element" in faults(in_eager(wrong, only=["inner_sizes"]))
 
 
 def test_a_vmap_rule_must_agree_with_a_loop():

@@ -59,24 +59,25 @@ class Slope:
         return is_idle or abs(self.gap) <= self.error <= largest_error
 
 
-def limit_of(slopes: Sequence[Slope]) -> Slope | None:
-    """Returns the best estimate if they converge. Takes the slopes at all steps, largest first.
-
-    They do if the forward is straight at two steps in a row, and one value lies within the error
-    of all. Curvature errs at large steps, and rounding at small ones.
-    """
-    reaches = [(x.numerical, x.error + 4 * x.step * x.size) for x in slopes]
-    pairs = [pair for pair in itertools.pairwise(slopes) if all(x.is_straight for x in pair)]
-    if not pairs or max(at - by for at, by in reaches) > min(at + by for at, by in reaches):
-        return None
-    one, other = min(pairs, key=lambda pair: max(each.error for each in pair))
-    return max(one, other, key=lambda each: each.error)
+def _are_consistent(slopes: Sequence[Slope]) -> bool:
+    """Returns whether one value is within the error of all, and of what curvature may add."""
+    reaches = [(each.numerical, each.error + 4 * each.step * each.size) for each in slopes]
+    return all(at - by <= other + its for at, by in reaches for other, its in reaches)
 
 
 def fit_of(slopes: Sequence[Slope]) -> tuple[Fit, Slope | None]:
-    """A formula differs only where the estimates converge, and not on what it gives."""
-    if (limit := limit_of(slopes)) and not abs(limit.gap) <= limit.error:
-        return Fit.DIFFERS, limit
+    """Takes the slopes at all steps, largest first.
+
+    A formula differs only if the estimates converge, and not on what it gives: two in a row are far
+    nearer to each other than to it, and none contradicts them.
+    """
+    for at, pair in enumerate(itertools.pairwise(slopes if _are_consistent(slopes) else ())):
+        apart = abs(pair[0].numerical - pair[1].numerical)
+        stays_straight = all(x.is_straight or x.bend <= x.noise for x in slopes[at:])
+        if stays_straight and all(
+            x.is_straight and not abs(x.gap) <= max(x.error, 4 * apart) for x in pair
+        ):
+            return Fit.DIFFERS, min(pair, key=lambda each: each.error)
     if any(not each.size and not abs(each.analytic) <= 4 * each.error for each in slopes):
         return Fit.FLAT, None
     moving = [each for each in slopes if each.size]
