@@ -43,10 +43,14 @@ class MadeUp:
         dtypes = [x.dtype for pair in pairs.values() for x in pair if is_inexact(x.dtype)]
         width = min((x.to_real().itemsize for x in dtypes if x.itemsize > 1), default=4)
         masks = {}
+        has_no_slope = not all(pairs[x][0].isfinite().all() for x in expected.roots if x in pairs)
         for path, (one, other) in pairs.items():
             if not is_inexact(one.dtype):
                 is_rounded = self.is_far and dtypes and one.dtype in (torch.int8, torch.uint8)
                 masks[path] = ~differing(one, other, 0, int(bool(is_rounded))) | self.has_ties
+                continue
+            if self.is_far and has_no_slope and path.endswith(GRADIENT):
+                masks[path] = torch.ones_like(one, dtype=torch.bool)
                 continue
             rtol, atol = self._bounds(path, one, width, tolerance)
             masks[path] = ~differing(one, other, rtol, atol) | self._unruled(path, one, other)

@@ -27,17 +27,15 @@ def test_a_read_past_the_end_that_changes_no_result():
     assert in_eager(in_blocks(False), only=["inner_sizes"], unsupported="stray_read").ok
 
 
-@pytest.mark.parametrize(
-    ("beyond", "text"), [(1, "writes past the end"), (99, "writes past the end")]
-)
-def test_a_write_past_the_end_of_its_own_result(beyond, text):
+@pytest.mark.parametrize("beyond", [1, 99])
+def test_a_write_past_the_end_of_its_own_result(beyond):
     def kernel(x):
-        out = torch.empty(1024)[:0].new_empty(x.shape)
+        out = x.new_empty(x.shape)
         # Only where it is harmless: the other checks give it memory of the heap.
         raw(out, x.numel() + beyond * (not out.untyped_storage().resizable())).zero_()
         return out
 
-    assert f"{text} of a tensor that it has made" in faults(in_eager(made(kernel)))
+    assert "writes past the end of a tensor that it has made" in faults(in_eager(made(kernel)))
 
 
 def test_a_backward_pass_that_reads_past_the_incoming_gradient():

@@ -14,10 +14,6 @@ def rows(dtype=torch.float32):
     return lambda: (torch.randn(4, 48).to(dtype),)
 
 
-def dense(kernel):
-    return lambda *args: kernel(*args).contiguous()
-
-
 def softmax(x, subtracts):
     powers = (x - subtracts(x)).exp()
     return powers / powers.sum(-1, keepdim=True)
@@ -265,12 +261,7 @@ def test_a_kernels_own_noise_does_not_excuse_it():
 @pytest.mark.parametrize("block", [4096, 65536, None])
 def test_a_row_that_is_longer_than_the_largest_block(block, monkeypatch):
     monkeypatch.setattr("harness.auditing.variant_audit._QUICK", 10)
-    own = made(
-        lambda x: (
-            (x - largest(x[..., :block]) * 0).cumsum(-1)
-            * (torch.arange(x.shape[-1]) < (block or 1e9))
-        )
-    )
+    own = made(lambda x: x.cumsum(-1) * (torch.arange(x.shape[-1]) < (block or math.inf)))
     report = in_eager(own, rows(), ["long_rows"], reference=lambda x: x.cumsum(-1))
     assert report.ok == (block is None) and "rows of 4128 for `x`" in report.variants, report
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from auditing import in_eager
 from planting import check, only_failure
 
 from harness import calls, op
@@ -61,6 +62,34 @@ def test_a_raw_kernel_that_writes_past_its_view():
     report = check(program, rows, modes=AOT)
     assert [failure.kind for failure in report.failures] == ["contract", "mutation"]
     assert "unmasked_kernel stores outside the memory of its arguments" in str(report)
+
+
+@triton.jit
+def reading_kernel(y, x, n, stride, HOW: tl.constexpr, BLOCK: tl.constexpr):
+    row, at = tl.program_id(0), tl.arange(0, BLOCK)
+    start = row * stride if HOW == "int32" else row.to(tl.int64) * stride
+    values = tl.load(x + start + at, mask=at < (BLOCK if HOW == "load" else n))
+    tl.atomic_add(y + row * n + at, values, mask=at < (BLOCK if HOW == "atomic" else n))
+
+
+@pytest.mark.parametrize(
+    ("how", "text"),
+    [
+        ("load", "loads outside the memory of its arguments\n  The first such place is just past"),
+        ("atomic", "stores outside the memory of its arguments"),
+        ("int32", "seen with: offsets past 2^31"),
+        ("sound", ""),
+    ],
+)
+def test_each_load_and_atomic_stays_in_its_storage(how, text):
+    def copy(x):
+        y = torch.zeros(x.shape)
+        reading_kernel[(len(x),)](y, x, x.shape[1], x.stride(0), how, 8)
+        return y
+
+    only = ["padded", "large_offsets"]
+    report = in_eager(copy, lambda: (torch.randn(4, 6),), only, unsupported="backward")
+    assert report.ok == (not text) and text in str(report), report
 
 
 def test_a_replay_is_not_called_inductor_and_still_catches_a_wrong_pass():

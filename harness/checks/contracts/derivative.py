@@ -125,8 +125,10 @@ def _outcome(
 
 
 def _rounds(slopes: Slopes, root: str, path: str) -> bool:
-    """Returns whether the forward has stairs. What the formula should then give is a choice."""
-    values = slopes.argument(path)
+    """Returns whether the forward may have stairs. What the formula then gives is a choice."""
+    values, gradient = slopes.argument(path), slopes.point.gradients[root][path]
+    if slopes.call.views[path].dtype.itemsize < 4 and gradient is not None and not gradient.any():
+        return True  # Half precision has no step that is fine enough to see them.
     return any(
         slopes.has_stairs(root, path, _alone(values, probe.element, _typical(values)))
         for probe in _probes(slopes, path, is_brief=False)

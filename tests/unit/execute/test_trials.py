@@ -42,11 +42,11 @@ def test_a_death_costs_only_its_own_trial():
 
 
 @needs_fork
-def test_trials_share_a_process_until_one_may_have_harmed_it():
+def test_trials_share_a_process_until_one_has_findings_that_another_may_have_caused():
     wrong = in_which_process([Finding("output", "values", "wrong")])
-    trials = [in_which_process(), wrong, in_which_process(may_harm=True), in_which_process()]
-    first, second, third, fourth = (each.value for each in outcomes(*trials))
-    assert first == second and len({os.getpid(), second, third, fourth}) == 4
+    trials = [in_which_process(), wrong, in_which_process(may_harm=True), in_which_process(), wrong]
+    first, second, third, fourth, fifth = (each.value for each in outcomes(*trials))
+    assert (first, third) == (second, fourth) and len({os.getpid(), second, third, fifth}) == 4
 
 
 @needs_fork
