@@ -258,7 +258,9 @@ class Auditor:
             is_wanted = each.is_verdict and self.needs_script(Failure.of([each]))
             if is_wanted and each.identity not in self._scripts:
                 call = eager.shown_by.get(each.identity, eager.call)
-                script = FaultScript(each, call, eager.call, spec.reference, like)
+                script = FaultScript(
+                    each, call, eager.call, spec.reference, like, eager.is_interpreted
+                )
                 self._scripts[each.identity] = script.write(self._folder)
 
     def _failure(self, finding: Finding) -> Failure:

@@ -39,21 +39,21 @@ def check_far(
 ) -> Iterator[Finding]:
     def function(*args: Any, **kwargs: Any) -> Any:
         names = (each.name for each in call.schema.arguments)
-        moved: list[tuple[torch.Tensor, torch.Tensor]] = []
+        moved: list[tuple[torch.Tensor, torch.Tensor, object]] = []
 
         def move(at: str, value: Any) -> object:
             if at == path:
-                moved.append((value, place(value)))
-                return moved[0][1]
+                moved.append((value, far := place(value), far.grad_fn))
+                return far
             return value
 
         args = tuple(map_leaves(move, x, name) for x, name in zip(args, names, strict=False))
         kwargs = {name: map_leaves(move, x, name) for name, x in kwargs.items()}
         with users_code():
             result = call.op(*args, **kwargs)
-        ((near, far),) = moved
-        if path in call.mutated:
-            near.copy_(far)
+        ((near, far, history),) = moved
+        if path in call.mutated:  # Autograd learns of the write only if it has seen the op's.
+            (near.data if far.grad_fn is history else near).copy_(far)
         return tree_map(lambda x: near if x is far else _dense(x), result)
 
     sides = EagerOpCall(call, "as given"), _FarCall(call, "far apart", function=function)

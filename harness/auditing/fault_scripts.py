@@ -15,7 +15,7 @@ import torch
 from harness._torch.isolation import isolated
 from harness._torch.ops.definitions import Definition
 from harness._torch.ops.library import Op
-from harness._torch.triton.interpreter import has_launched, interpreting_triton
+from harness._torch.triton.interpreter import interpreting_triton
 from harness.auditing.fault_checks import GRADIENT_RULES, checks_for
 from harness.capture.frozen_call import FrozenCall, Verbatim
 from harness.capture.function_op import FunctionOp
@@ -53,9 +53,12 @@ class FaultScript:
     given: FrozenCall
     reference: Callable[..., Any] | None
     like: Cell
+    is_interpreted: bool
 
     def write(self, folder: Callable[[], Path]) -> Minimal:
         try:
+            if self.is_interpreted:
+                raise UnportableError("plain torch needs a GPU for Triton")
             return self._write(folder)
         except (UnportableError, OSError) as error:
             return Minimal("", f"No minimal script was written: {error}.")
@@ -131,8 +134,6 @@ class FaultScript:
                 args, kwargs = self.given.bind(self.given.tensors())
                 with suppress(UserCodeError), seeing_definitions(seen), users_code():
                     op(*args, **kwargs)
-            if has_launched():
-                return Outcome.refused("plain torch needs a GPU for Triton")
             source = Source([*_NAMES, *program.calls[0]], seen, True, False)
             try:
                 callee = (

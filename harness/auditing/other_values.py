@@ -22,6 +22,7 @@ from harness.model.outcome import Outcome
 from harness.model.raising import UserCodeError
 from harness.subjects.eager_op_call import EagerOpCall
 from harness.variants.dtypes import in_dtype
+from harness.variants.indices import INDEX_DTYPES
 from harness.variants.placing import with_values
 
 _OVERFLOW = (
@@ -144,3 +145,33 @@ def is_meant(given: FrozenCall, varied: VariedCall, reference: Callable[..., Any
                 ):
                     return Outcome(value=False)
     return Outcome(value=True)
+
+
+def overwrites_at_repeats(
+    given: FrozenCall, varied: VariedCall, reference: Callable[..., Any]
+) -> bool:
+    """Returns whether the variant repeats an index at which the last write wins.
+
+    No kernel need keep that order. It shows as a reference that minds the order of the rows only
+    in the variant.
+    """
+    call = varied.call
+    for path in (x for x in varied.variant.paths if x in call.views and x in given.views):
+        indices = call.memory.values(view := call.views[path])
+        if view.dtype in INDEX_DTYPES and view.shape and len(indices.unique()) < indices.numel():
+            with suppress(UserCodeError):
+                return _minds_order(call, path, reference) and not _minds_order(
+                    given, path, reference
+                )
+    return False
+
+
+def _minds_order(call: FrozenCall, path: str, reference: Callable[..., Any]) -> bool:
+    tensors = args_of(call).tensors
+    rows = {at: x.flip(0) for at, x in tensors.items() if x.shape[:1] == tensors[path].shape[:1]}
+    own, other = (_floats(_with(call, each, reference)) for each in ({}, rows))
+    return any(
+        min(distance(x, other[at]), distance(x, other[at].flip(0))) > SAME_CALL / 5
+        for at, x in own.items()
+        if at in other
+    )

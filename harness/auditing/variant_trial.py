@@ -185,6 +185,10 @@ class VariantTrial:
                 compared = check_op_reference(call, reference, self.checks.tolerance, made_up)
                 assert compared.value
                 expected, left = compared.value
+                if compared.findings and other_values.overwrites_at_repeats(
+                    given, varied, reference
+                ):
+                    compared.findings = []
                 found.findings += compared.findings or other_values.swallowed_nan(
                     varied, expected, left
                 )

@@ -45,15 +45,15 @@ class MadeUp:
         masks = {}
         has_no_slope = not all(pairs[x][0].isfinite().all() for x in expected.roots if x in pairs)
         for path, (one, other) in pairs.items():
-            if not is_inexact(one.dtype):
+            if is_inexact(one.dtype):
+                rtol, atol = self._bounds(path, one, width, tolerance)
+                is_free = self._unruled(path, one, other)
+                is_free |= self.is_far and has_no_slope and path.endswith(GRADIENT)
+            else:
                 is_rounded = self.is_far and dtypes and one.dtype in (torch.int8, torch.uint8)
-                masks[path] = ~differing(one, other, 0, int(bool(is_rounded))) | self.has_ties
-                continue
-            if self.is_far and has_no_slope and path.endswith(GRADIENT):
-                masks[path] = torch.ones_like(one, dtype=torch.bool)
-                continue
-            rtol, atol = self._bounds(path, one, width, tolerance)
-            masks[path] = ~differing(one, other, rtol, atol) | self._unruled(path, one, other)
+                rtol, atol = 0, int(bool(is_rounded))
+                is_free = torch.full_like(one, self.has_ties, dtype=torch.bool)
+            masks[path] = ~differing(one, other, rtol, atol) | is_free
             for wide in wider() if self.is_far and not masks[path].all() else ():
                 if (right := wide.after.numbers(path)) is not None and right.shape == one.shape:
                     masks[path] |= differing(right, one, rtol / 4, atol / 4)

@@ -10,9 +10,9 @@ from harness.compare.elements import ROUNDING, UNREPEATABLE, Difference, Element
 from harness.compare.memory import equal
 from harness.compare.noise import Drift
 from harness.compare.reruns import Reruns
-from harness.compare.snapshot import Call, Plain, View
+from harness.compare.snapshot import GRADIENT, Call, Plain, View
 from harness.compare.tolerance import Tolerance
-from harness.compare.values import is_inexact
+from harness.compare.values import is_inexact, widened
 from harness.model.findings import Finding
 from harness.model.outcome import Outcome
 from harness.model.unchecked import Unchecked
@@ -20,7 +20,8 @@ from harness.model.unchecked import Unchecked
 # A kernel's own rounding excuses an error of so many times the expected side's, or else of so many
 # steps of float32. Rounding each op of a norm in half precision gives four times.
 _TIMES_AS_WRONG, _STEPS_OF_FLOAT32 = 8, 256
-_ONLY_ROUNDING = 1000  # An error of so many times the right value means that this is zero.
+# An error of so many times the right value means that this is zero, but for rounding.
+_ONLY_ROUNDING, _ALL_CANCELLED = 1000, 0.95
 
 
 class Side(NamedTuple):
@@ -113,7 +114,12 @@ class ValueComparison:
         errors += [each.distance for each in spread.drifts] if spread else []
         least = _STEPS_OF_FLOAT32 * min(step, torch.finfo(torch.float32).eps)
         error = Drift.of(right, actual, None).distance
-        return error <= max(_TIMES_AS_WRONG * max(errors), least) or error > _ONLY_ROUNDING
+        limit = max(_TIMES_AS_WRONG * max(errors), least)
+        if not path.endswith(GRADIENT):
+            return error <= limit or error > _ONLY_ROUNDING
+        # Its terms often cancel, as in a norm. They are as large as the cotangent, which is near 1.
+        size = float(widened(right).abs().nan_to_num(0, 0).square().mean().sqrt())
+        return error * min(size, 1) <= limit or error > _ALL_CANCELLED
 
 
 def _values(call: Call, path: str) -> torch.Tensor | None:

@@ -85,7 +85,9 @@ class JournalSession:
         lines = []
         for record in (*self.journal.records(AuditRecord), *self.journal.records(FuzzRecord)):
             for failure in (*record.failures, *record.torch_faults):
-                if (key := (record.case, replace(failure, label="").identity)) in self._printed:
+                if (
+                    key := (record.case, replace(failure, label="", blame=None).identity)
+                ) in self._printed:
                     continue
                 self._printed.add(key)
                 if failure in record.failures:

@@ -59,12 +59,14 @@ def extremes(args: CallArgs) -> Iterator[Variant]:
         yield changing("large values", [path], large, tries_derivative=not index)
         yield changing("zeros", [path], _with_zeros, has_ties=True)
     for path in paths[:1]:
-        for words, size in (("huge values", _HUGE), ("tiny values", _TINY)):
-            if args.tensors[path].dtype != torch.float16:  # Any sum or square leaves its range.
-                scaled = functools.partial(_scaled, size)
-                yield changing(words, [path], scaled, tries_derivative=False)
+        dtype = args.tensors[path].dtype
+        if dtype != torch.float16:  # Any sum or square would leave its range.
+            yield changing("huge values", [path], functools.partial(_scaled, _HUGE), has_ties=True)
+            tiny = functools.partial(_scaled, _TINY)
+            yield changing("tiny values", [path], tiny, tries_derivative=False)
         for words, sign in (("values far above zero", 1), ("values far below zero", -1)):
-            yield changing(words, [path], functools.partial(_shifted, sign), has_ties=True)
+            shifted, is_coarse = functools.partial(_shifted, sign), dtype.itemsize < 4
+            yield changing(words, [path], shifted, has_ties=is_coarse, tries_derivative=False)
         yield changing("only zeros", [path], torch.zeros_like, has_ties=True)
 
 

@@ -89,6 +89,19 @@ def test_an_offset_in_32_bits(offset):
     assert report.ok or "Compute offsets in 64 bits" in faults(report)
 
 
+@pytest.mark.parametrize("is_seen", [False, True])
+def test_a_function_that_writes_its_argument_passes_at_large_offsets(is_seen):
+    def doubles(x, scratch):
+        (scratch if is_seen else scratch.data).mul_(2)
+        return x * scratch
+
+    def inputs():
+        return torch.randn(4, 4, requires_grad=True), torch.randn(4, 4, requires_grad=True) + 0
+
+    report = in_eager(doubles, inputs, ["padded", "large_offsets"], unsupported="derivative")
+    assert report.ok and "offsets past 2^31 in `scratch`" in report.variants, report
+
+
 def racing(one_in, when=lambda x: True):
     def kernel(x):
         out = (2 * x).contiguous()

@@ -142,8 +142,13 @@ def test_a_scatter_may_overwrite_at_a_repeated_index():
     def scatter(x, index):
         return x.new_zeros(9, 4).index_copy(0, index, x)
 
+    def backwards(x, index):
+        return scatter(x.flip(0), index.flip(0))
+
     inputs = lambda: (torch.randn(4, 4), indexed()[1])  # noqa: E731
-    assert (report := in_eager(scatter, inputs, ["indices"], reference=scatter)).ok, report
+    assert (report := in_eager(backwards, inputs, ["indices", "sizes"], reference=scatter)).ok, (
+        report
+    )
 
 
 def test_a_padding_index_may_not_overwrite_other_memory():
@@ -282,6 +287,10 @@ SOUND = {
         lambda x: x.logsumexp(-1),
     ),
     "gelu": (lambda x: x * (1 + (x / 2**0.5).erf()) / 2, F.gelu),
+    "rms norm": (
+        lambda x: x * ((x * x).mean(-1, keepdim=True) + 1e-6).rsqrt(),
+        lambda x: F.rms_norm(x, x.shape[-1:], eps=1e-6),
+    ),
     "leaky": (lambda x: x.where(x >= 0, x / 100), F.leaky_relu),
 }
 

@@ -1,6 +1,7 @@
 """A fault of the op itself gets a script, whose check the mended op passes."""
 
 import itertools
+import os
 import subprocess
 import sys
 from dataclasses import replace
@@ -8,19 +9,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from auditing import VARIANTS, in_eager, matrix
+from auditing import VARIANTS, in_eager, like, matrix, raw
 
 from harness import audit
-from harness.auditing.auditing import Auditor
 from harness.auditing.fault_checks import checks_for
 from harness.auditing.fault_scripts import FaultScript
 from harness.diagnose.minimal import Minimal
 
 NUMBERS = itertools.count()
-
-
-def like(x):
-    return x.new_empty(x.shape)
 
 
 def twice(x: torch.Tensor) -> torch.Tensor:
@@ -53,6 +49,23 @@ def dies(x: torch.Tensor) -> torch.Tensor:
     return twice(x) if x.is_contiguous() else __import__("os").abort()
 
 
+def races(x: torch.Tensor) -> torch.Tensor:
+    return twice(x) * bool(os.urandom(1)[0] % 2)
+
+
+def overflows(x: torch.Tensor) -> torch.Tensor:
+    return (twice(x) * (x.exp() / x.exp())).contiguous()
+
+
+def reads_on(x: torch.Tensor) -> torch.Tensor:
+    raw(x, x.numel() + 1).sum()
+    return twice(x)
+
+
+def wraps_round(x: torch.Tensor) -> torch.Tensor:
+    return twice(x) * (x.stride(0) * (len(x) - 1) < 2**31)
+
+
 def registered(kernel, backward=lambda ctx, grad: 2 * grad):
     made = torch.library.custom_op(f"scripts::op{next(NUMBERS)}", kernel, mutates_args=())
     made.register_fake(like)
@@ -71,6 +84,10 @@ FAULTS = {
     "tail": (skips_a_tail, {}, ["inner_sizes"]),
     "reference": (thrice, {}, []),
     "death": (dies, {}, ["transposed"]),
+    "race": (races, {}, []),
+    "nan": (overflows, {}, ["extremes"]),
+    "stray_read": (reads_on, {}, []),
+    "large_offset": (wraps_round, {}, ["padded", "large_offsets"]),
     "derivative": (twice, {"backward": lambda ctx, grad: 3 * grad}, []),
     "shared_cotangent": (twice, {"backward": lambda ctx, grad: grad.mul_(2)}, []),
     "cotangent_layouts": (twice, {"backward": dense_only}, []),
@@ -86,15 +103,18 @@ def test_the_check_fails_for_the_op_and_not_for_its_mended_form(code, shrinking,
     in_eager(registered(kernel, **options), only=variants, reference=reference, blame=True)
     script = next(each for each in scripts if each.finding.code == code)
     program = script._program()
-    check = next(x for x in checks_for(script.finding, [0]) if script._fails(program, *x))
+    check = next(
+        x
+        for x in checks_for(script.finding, script.call, script.given)
+        if script._fails(program, *x)
+    )
     call = replace(script.call, op=registered(twice)._opoverload)
     assert not replace(script, call=call)._fails(program, *check)
 
 
-def test_the_script_stands_alone_and_holds_no_data(shrinking, tmp_path, monkeypatch):
-    monkeypatch.setattr(Auditor, "_compile", lambda *args: None)
+def test_the_script_stands_alone_and_holds_no_data(shrinking, tmp_path):
     others = [each for each in VARIANTS if each != "transposed"]
-    report = audit(registered(ignores_strides), matrix, unsupported=others)
+    report = audit(registered(ignores_strides), matrix, unsupported=others, modes="eager")
     (failure,) = report.failures
     assert failure.blame.stage == "op" and "minimal script" in failure.message, report
     script = Path(failure.blame.minimal).read_text()
