@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from auditing import ONE, audited, codes, faults, flat, gaps, in_eager, matrix
+from auditing import ALL, ONE, audited, codes, faults, flat, gaps, in_eager, matrix
 
 from harness import check
 
@@ -288,3 +288,16 @@ def test_a_case_lists_a_wrong_formula_and_passes():
     assert "gives a wrong gradient for `x`" in listed(lambda g, x: g * x)
     assert not listed(lambda g, x: g * x, unsupported="derivative")
     assert not listed(lambda g, x: 2 * g * x)
+
+
+def test_a_result_in_fp8():
+    class Rounds(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.to(torch.float8_e4m3fn)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad.float()
+
+    assert (report := in_eager(Rounds, needing_grad(), ALL)).ok, report

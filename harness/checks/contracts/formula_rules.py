@@ -268,6 +268,7 @@ def _mapped(cotangents: Cotangents, change: Callable[[torch.Tensor], torch.Tenso
 def _only(root: str, is_missing: bool) -> Cotangents:
     def cotangents(roots: Tensors) -> Tensors:
         drawn = random_cotangents(roots)
-        return {root: drawn[root]} if is_missing else {p: x * (p == root) for p, x in drawn.items()}
+        zeros = {} if is_missing else {path: torch.zeros_like(x) for path, x in drawn.items()}
+        return zeros | {root: drawn[root]}
 
     return cotangents
