@@ -106,8 +106,10 @@ class _Point:
             mode = None if rerun is None else EveryOp(Nudging(rerun), fill_with_zeros)
             forward = Forward.of(call, mode)
             point.values[root] = flat(forward.roots[root])
+            # Copies, since a formula may overwrite them.
             alone = {
-                path: x if path == root else torch.zeros_like(x) for path, x in cotangents.items()
+                path: x.clone() if path == root else torch.zeros_like(x)
+                for path, x in cotangents.items()
             }
             found = forward.backward(alone).items()
             point.gradients[root] = {p: None if each is None else flat(each) for p, each in found}
