@@ -21,6 +21,7 @@ from harness.subjects.eager_op_call import Forward, signed_ones
 
 MOST_ELEMENTS = 1 << 22  # In a call's arguments. Each step keeps them, and the results, in float64.
 _DIRECTIONS, _ELEMENTS = 4, 8
+_MOST_IF_BRIEF = 4  # Results, and arguments.
 _REMEDY = (
     "Mend the formula. For a result that has no gradient, call ctx.mark_non_differentiable, and "
     "for an argument that has none, raise if ctx.needs_input_grad asks for it."
@@ -51,10 +52,10 @@ def check_derivative(
     paths = [path for path in call.grads if path in paths and not call.views[path].is_empty]
     if not paths:
         return Outcome()
-    slopes, found = Slopes(call), Outcome()
+    slopes, found = Slopes(call, _MOST_IF_BRIEF if is_brief else None), Outcome()
     gradients = slopes.point.gradients.values()
     given = [p for p in call.grads if any(x[p] is not None and x[p].any() for x in gradients)]  # type: ignore[union-attr]
-    for path in paths:
+    for path in paths[: _MOST_IF_BRIEF if is_brief else None]:
         if given and path in guessed and path not in given:
             found.unchecked.append(_gap(call, path, "its formula gives none"))
             continue

@@ -119,6 +119,7 @@ class _Point:
 @dataclass
 class Slopes:
     call: FrozenCall
+    most_roots: int | None = None
     _reruns: list[_Point] | None = None
     _moved: dict[float, tuple[Tensor, Tensors | None]] = field(default_factory=dict)
     _direction: Tensor | None = None
@@ -126,6 +127,7 @@ class Slopes:
 
     def __post_init__(self) -> None:
         roots = {p: each for p, each in Forward.of(self.call).roots.items() if each.numel()}
+        roots = dict(itertools.islice(roots.items(), self.most_roots))
         self._cotangents, self._arguments = random_cotangents(roots), self.call.tensors()
         self.dtypes = {path: each.dtype for path, each in roots.items()}
         self.point = _Point.of(self.call, self._cotangents)
