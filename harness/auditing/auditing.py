@@ -210,7 +210,10 @@ class Auditor:
             eager = self._examine(call, spec, label)
             self.on_finding()
             if eager and is_whole and (smaller := self._smaller(eager, spec)):
-                eager.check_repeats_and_reference()
+                if eager.is_interpreted:  # A derivative at that size would take minutes.
+                    eager.check_reference(eager.call)
+                else:
+                    eager.beyond_the_contract()
                 add_unchecked(self.report.unchecked, eager.others.unchecked, EAGER)
                 self._in_eager.append(smaller)
                 self._audit(smaller, spec, ", ".join(filter(None, [label, "fewer rows"])))
@@ -232,7 +235,11 @@ class Auditor:
         """Returns which calls keep their contract and agree with the reference, in one process."""
         safest_executor().warm_up(warm_up)
         trials = [eager_trial(x, functools.partial(_screen, x, spec)) for x, spec in calls]
-        passed = [x.status is Status.PASSED and not x.unchecked for x in run_trials(trials)]
+        # After an internal error, each is audited by itself, which reports it.
+        outcomes = attempt(lambda: Outcome(value=list(run_trials(trials)))).value
+        passed = [x.status is Status.PASSED and not x.unchecked for x in outcomes or ()] or [
+            False
+        ] * len(calls)
         self._sizes += [
             size_of(x) for (x, _), is_sound in zip(calls, passed, strict=True) if is_sound
         ]
@@ -298,6 +305,9 @@ class Auditor:
         if not (is_wild or eager.unsent):
             eager.beyond_the_contract()
             eager.variants()
+        elif is_wild:
+            text = f"{call.name} leaves its memory in the given call, so nothing else was tried."
+            eager.others.unchecked.append(Unchecked("not_run", text))
         prefix, report = label_prefix(label), self.report
         report.variants += [prefix + title for title in eager.ran]
         report.skipped |= {prefix + title: why for title, why in eager.skipped.items()}

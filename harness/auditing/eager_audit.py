@@ -11,7 +11,8 @@ from harness.auditing.eager_trials import eager_trial
 from harness.auditing.gradients import GradientAudit
 from harness.auditing.unsupported import BACKWARD, DECLARED, Unsupported
 from harness.auditing.variant_audit import VariantAudit
-from harness.auditing.variant_trial import Checks, guard_pages_for, stray_reads
+from harness.auditing.variant_trial import guard_pages_for, stray_reads
+from harness.auditing.variant_values import Checks
 from harness.auditing.varied_calls import VariedCall
 from harness.capture.frozen_call import FrozenCall
 from harness.checks.contracts import rules
@@ -100,9 +101,10 @@ class EagerAudit:
             self.is_interpreted, self.traced_ops = found.is_interpreted, found.traced_ops
             self._seconds = found.seconds
             for each in outcome.findings:
-                (self.others.findings if each.code == rules.NO_FORMULA else self.findings).append(
-                    each
-                )
+                if each.code not in (rules.NO_FORMULA, rules.STRAY_READ):
+                    self.findings.append(each)
+                elif not self.unsupported.covers(each.code, []):
+                    self.others.findings.append(each)
             self.ran.append("the call as given")
         return outcome
 
@@ -126,17 +128,13 @@ class EagerAudit:
             elif self.is_repeatable:
                 self._take("vmap", lambda: vmap.check_vmap(call, tolerance))
 
-    def check_repeats_and_reference(self) -> None:
-        """What a large call can show and a part of it cannot."""
-        call = replace(self.call, grads=())
-        self._repeat(call)
-        self.check_reference(call)
-
     def check_reference(self, call: FrozenCall) -> None:
         if reference := self.reference:
             task = functools.partial(_against, call, reference, self.tolerance)
             if not self._take("the reference", task):
                 self.reference = None  # Each variant would say the same.
+                text = f"The variants of {call.name} were not held against the reference."
+                self.others.unchecked.append(Unchecked(rules.REFERENCE, text))
 
     def _check_reads(self, call: FrozenCall) -> None:
         title = "guard pages" if has_guard_pages(call) else "other bytes around the arguments"
@@ -165,26 +163,37 @@ class EagerAudit:
             return
         task = functools.partial(races.repeat, call)
         repeated = run_trial(eager_trial(call, task, " when it is called again"))
+        # The interpreter's notes on loads have been taken from the first call.
+        repeated.findings = [each for each in repeated.findings if each.code != rules.STRAY_READ]
         if repeated.ending or not repeated.value:
             self.others.add(repeated)
             self.unrepeatable = f"cannot be called again ({repeated.reason or 'its process dies'})"
         elif repeated.findings:
             self.unrepeatable = "gives other values each time"
-            is_race = repeated.findings[0].code == rules.RACE
-            if not (
-                is_race
-                and (
-                    self.unsupported.covers(rules.RACE, [])
-                    or races.is_state(call, repeated.value.calls)
-                )
-            ):
-                self.others.add(repeated)
-                self.reference = None
+            self.others.findings += self._not_meant(call, repeated.findings, repeated.value.calls)
+            self.reference = None if self.others.findings else self.reference
         else:
             self.unrepeatable = repeated.value.why_unlike
 
+    def _not_meant(self, call: FrozenCall, found: list[Finding], calls: int) -> list[Finding]:
+        """Returns a race. State is no fault, unless the reference has none."""
+        if found[0].code != rules.RACE:
+            return found
+        if self.unsupported.covers(rules.RACE, []):
+            return []
+        if not races.is_state(call, calls):
+            return found
+        if not (reference := self.reference):
+            return []
+        steady = functools.partial(races.is_steady, call, reference)
+        what = "keeps state from call to call, and its reference does not"
+        remedy = "Clear its workspace at each call, or give the reference the same state."
+        fault = rules.breach(call, rules.RACE, "state", what, remedy, *found[0].details[:-1])
+        return [fault] if run_trial(eager_trial(call, steady)).value else []
+
     def _take(self, title: str, task: Callable[[], Outcome]) -> bool:
         outcome = run_trial(eager_trial(self.call, task, f" with {title}"))
+        outcome.findings = [each for each in outcome.findings if each.code != rules.STRAY_READ]
         if outcome.reason:
             self.skipped[title] = outcome.reason
             text = f"{self.call.name} was not checked with {title}: {outcome.reason}"
@@ -196,7 +205,7 @@ class EagerAudit:
         return outcome.status is Status.PASSED
 
     def variants(self) -> None:
-        seconds = _LEAST_SECONDS + _PATIENCE * self._seconds
+        seconds, executor = _LEAST_SECONDS + _PATIENCE * self._seconds, safest_executor()
         checks = Checks(
             replace(self.tolerance, is_brief=True),
             self.is_repeatable,
@@ -204,7 +213,8 @@ class EagerAudit:
             self._derivatives,
             self._guards,
             not self.unsupported.covers(DTYPES.word, self.call.views),
-            seconds if safest_executor().isolates else None,
+            seconds if executor.isolates else 0,
+            executor.isolates and executor.copies_process,
         )
         own = VariantAudit(self.call, self.unsupported, checks, self.is_interpreted, self._add)
         own.run(self._seconds)

@@ -53,8 +53,10 @@ def _in_eager(call: FrozenCall, task: Callable[[], Outcome[_T]], builds: bool) -
             outcome = Outcome.refused(error)
     if triton.unsound:
         return Outcome.not_checked(f"{triton.unsound}, so this needs a GPU")
-    if triton.overruns and not outcome.reason:  # Its values then follow from what was held back.
-        outcome.findings = list(map(rules.triton_overrun, sorted(triton.overruns)))
+    if triton.overruns and not outcome.reason:
+        # After a store that was held back, its values say nothing.
+        others = [] if any(each.writes for each in triton.overruns) else outcome.findings
+        outcome.findings = [*map(rules.triton_overrun, sorted(triton.overruns)), *others]
     if outcome.findings and triton.launches and not builds:
         return _in_eager(call, task, True)
     return outcome

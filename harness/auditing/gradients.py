@@ -16,6 +16,7 @@ from harness.checks.contracts.rules import breach
 from harness.compare.tolerance import Tolerance
 from harness.compare.values import is_inexact
 from harness.execute.trials import run_trial, run_trials
+from harness.model.findings import Finding
 from harness.model.outcome import Outcome, Status
 from harness.model.raising import UserCodeError
 from harness.model.unchecked import Unchecked
@@ -46,6 +47,7 @@ class GradientAudit:
             return self.call
         wanted = [path for path in given.views if not self.unsupported.covers(BACKWARD, [path])]
         outcome = self._run("the backward pass", given, lambda: _differentiate(given, wanted))
+        outcome.findings = self._undeclared(outcome.findings)
         if outcome.value is None:
             self._take("the backward pass", outcome)
         else:
@@ -118,8 +120,10 @@ class GradientAudit:
             self.found.unchecked.append(Unchecked("gradient", text))
             return
         self.ran.append(title)
-        kept = [x for x in outcome.findings if not self.unsupported.covers(x.code, [x.subject])]
-        self.found.add(Outcome(kept, outcome.unchecked))
+        self.found.add(Outcome(self._undeclared(outcome.findings), outcome.unchecked))
+
+    def _undeclared(self, found: list[Finding]) -> list[Finding]:
+        return [each for each in found if not self.unsupported.covers(each.code, [each.subject])]
 
 
 def _differentiate(given: FrozenCall, wanted: list[str]) -> Outcome[tuple[str, ...]]:

@@ -4,8 +4,8 @@ import fnmatch
 import functools
 import time
 import uuid
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
 
 from harness._torch import devices
 from harness._torch.compiler.settings import torch_version
@@ -13,7 +13,7 @@ from harness._torch.ops.library import find_op, ops_in
 from harness.api.options import parse_options
 from harness.auditing.auditing import Auditor
 from harness.auditing.pooled_calls import CallPool, Offer
-from harness.auditing.references import Reference
+from harness.auditing.references import Reference, references_by_op
 from harness.auditing.unsupported import Unsupported
 from harness.capture.frozen_call import FrozenCall
 from harness.capture.function_op import FunctionOp
@@ -29,7 +29,7 @@ from harness.results.baseline import audit_entries
 @dataclass(frozen=True)
 class LibraryAudit:
     pool: CallPool
-    references: Mapping[str, Reference]
+    answers: Sequence[object]  # Of the hook for references.
     unsupported: Sequence[str]  # The ini file's lines.
     strict: bool
     blame: bool
@@ -37,6 +37,7 @@ class LibraryAudit:
     compiles: bool
     baseline: Collection[str] | None  # None accepts all.
     on_saved: Callable[[], None]
+    _references: dict[str, Reference] = field(default_factory=dict)
 
     def run(self) -> None:
         recorder, journal = self.pool.recorder, self.pool.journal
@@ -47,6 +48,9 @@ class LibraryAudit:
             reason = recorder.calls[name].left_out if name in recorder.calls else ""
             journal.add(AuditRecord(name, AUDIT, reason=reason, key=uuid.uuid4().hex))
         plan = self.pool.plan()
+        # Another worker's tests may have loaded an op that this one lacks.
+        ops = {each.case for each in journal.records(AuditRecord)}
+        self._references.update(references_by_op(self.answers, sorted(ops)))
         for name, offers in plan.items():
             journal.note(PLANNED, name, len(offers))
         for taken in self.pool.take(plan):
@@ -67,7 +71,7 @@ class LibraryAudit:
             needs_script=lambda failure: not accepted(failure),
         )
         record = AuditRecord(
-            name, AUDIT, key=uuid.uuid4().hex, has_reference=name in self.references
+            name, AUDIT, key=uuid.uuid4().hex, has_reference=name in self._references
         )
         record.torch, record.ran_on = str(torch_version()), devices.name_of(calls[0].device)
 
@@ -101,7 +105,7 @@ class LibraryAudit:
 
     def _prepared(self, call: FrozenCall) -> tuple[FrozenCall, Spec]:
         name = call.op.name()
-        reference, tolerance = self.references.get(name, Reference())
+        reference, tolerance = self._references.get(name, Reference())
         options = {
             "blame": self.blame,
             "device": call.device,

@@ -20,7 +20,7 @@ from harness.capture.frozen_call import FrozenCall
 from harness.checks.contracts.examining import examine_writes
 from harness.execute import task_pickling
 from harness.execute.trials import run_trial
-from harness.model.outcome import Outcome
+from harness.model.outcome import Outcome, attempt
 from harness.model.raising import UserCodeError, users_code
 from harness.results.journal import Journal
 from harness.system.files import claim
@@ -117,7 +117,7 @@ class CallPool:
         except UserCodeError:
             return None
         trial = eager_trial(call, lambda: Outcome(examine_writes(call)), builds=False)
-        return None if run_trial(trial).ending else call
+        return None if attempt(lambda: run_trial(trial)).ending else call
 
     def _file(self, key: str) -> Path:
         return self.journal.folder / f"{key}.call"

@@ -7,8 +7,8 @@ import time
 import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import torch
 
@@ -54,12 +54,19 @@ def repeat(call: FrozenCall, most: int = CALLS) -> Outcome[Repeated]:
 
 def is_state(call: FrozenCall, calls: int) -> bool:
     """Returns whether two new processes see the very same differences, as no race would have it."""
-    task = functools.partial(_with_threads, functools.partial(_repeat, call, calls, math.inf))
+    task = functools.partial(
+        _with_threads, functools.partial(_repeat, call, max(calls, CALLS), math.inf)
+    )
     runs = []
     for _ in range(2):
         safest_executor().close()
         runs.append(run_trial(eager_trial(call, task, builds=False)))
     return all(each.findings for each in runs) and runs[0].value == runs[1].value
+
+
+def is_steady(call: FrozenCall, reference: Callable[..., Any]) -> Outcome[bool]:
+    runs = (Forward.of(replace(call, grads=()), function=reference) for _ in range(2))
+    return Outcome(value=not any(moved(*(each.record(call.mutated) for each in runs))))
 
 
 def race(call: FrozenCall, *evidence: str) -> Finding:
@@ -120,11 +127,10 @@ def _beyond_order(call: FrozenCall, first: Call, other: Call, path: str) -> Iter
     if is_inexact(one.dtype):
         dtypes = [one.dtype, call.autocast_dtype or one.dtype, *(x.dtype for x in views)]
         terms = max((math.prod(each.shape) for each in views), default=1) / one.numel()
-        rtol = (
-            UNORDERED_ADDS
-            * growth(int(terms))
-            * max(few_steps(x)[0] for x in dtypes if x.itemsize > 1 or x == one.dtype)
-        )
+        coarsest = max(few_steps(x)[0] for x in dtypes if x.itemsize > 1 or x == one.dtype)
+        # A long sum is kept in float32, or else is too rough to tell from a race.
+        longer = growth(int(terms)) * min(coarsest, few_steps(torch.float32)[0])
+        rtol = max(UNORDERED_ADDS * longer, UNORDERED_ADDS / 2 * coarsest)
         sizes = [_size(call.memory.values(x)) * math.sqrt(terms) for x in views if terms > 1]
         atol = rtol * max([_size(one), *sizes])  # Its terms may cancel.
     elif views and one.element_size() == 1 and one.dtype != torch.bool:
@@ -139,8 +145,8 @@ def _size(values: torch.Tensor) -> float:
 
 
 def _is_reordered(first: Call, other: Call, path: str) -> bool:
-    """Threads that append to one list give the same elements in another order."""
+    """Threads that append to one list give the same indices in another order."""
     one, two = first.after.numbers(path), other.after.numbers(path)
-    if one is None or two is None or one.shape != two.shape or one.is_complex():
+    if one is None or two is None or one.shape != two.shape or is_inexact(one.dtype):
         return False
     return widened(one).flatten().sort().values.equal(widened(two).flatten().sort().values)

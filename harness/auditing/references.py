@@ -47,11 +47,17 @@ def _names(key: object, ops: Collection[str]) -> list[str]:
         raise DeclarationError(
             f"{_HOOK} has the key {key!r}, which is no op, Function or name of one."
         )
-    overloads = find_overloads(key.removeprefix("torch.ops.").replace("::", "."))
-    short = [each for each in ops if each == key or each.endswith((f".{key}", f"::{key}"))]
-    if not (overloads or len(short) == 1):
+    dotted = key.removeprefix("torch.ops.").replace("::", ".").removesuffix(".default")
+    named = {each: each.replace("::", ".") for each in ops}
+    whole = [
+        x
+        for x, name in named.items()
+        if dotted == name or ("::" in x and name.startswith(f"{dotted}.") and "." in dotted)
+    ]
+    short = [each for each, name in named.items() if name.endswith(f".{dotted}")]
+    if not (whole or len(short) == 1 or find_overloads(dotted)):
         what = "several ops" if short else "no op that the tests have loaded"
         raise DeclarationError(
             f"{_HOOK} names {key!r}, which is {what}.{did_you_mean(key, short or ops)}"
         )
-    return [each.name() for each in overloads] or short
+    return whole or short

@@ -15,11 +15,13 @@ class Size(IntEnum):
 
     @property
     def words(self) -> str:
-        return ("its tensors have no elements", "each of its tensors has one element", "")[self]
+        return ("its first tensor has no elements", "each of its tensors has one element", "")[self]
 
 
 def _size(shapes: Iterable[Sequence[int]]) -> Size:
     sizes = [torch.Size(each).numel() for each in shapes if len(each)]
+    if sizes[:1] == [0]:  # The others are then weights, with nothing to apply them to.
+        return Size.EMPTY
     return Size(min(max(sizes, default=Size.TELLING), Size.TELLING))
 
 

@@ -11,7 +11,8 @@ from harness.auditing.eager_trials import eager_trial
 from harness.auditing.far_call import overflow
 from harness.auditing.other_values import is_meant
 from harness.auditing.unsupported import DECLARED, Unsupported
-from harness.auditing.variant_trial import Checks, VariantTrial, guard_pages_for
+from harness.auditing.variant_trial import VariantTrial, guard_pages_for
+from harness.auditing.variant_values import Checks
 from harness.auditing.varied_calls import VariedCall, args_of
 from harness.capture.frozen_call import FrozenCall
 from harness.checks.contracts import rules
@@ -107,7 +108,7 @@ class VariantAudit:
         if outcome.status is not Status.DIED:
             return outcome
         if "SIGPROF" in outcome.findings[0].headline:
-            return Outcome.not_checked("it takes too long")
+            return Outcome(reason="it does not finish", ending=Status.DIED)
         if variant.place:
             return Outcome([overflow(call, variant.paths[0], "It takes its process down.")])
         if not (self.checks.guards and has_guard_pages(call)):
@@ -143,6 +144,8 @@ class VariantAudit:
         found = [each for each in outcome.findings if each not in refusals]
         if wild and not self._is_surely_valid(varied, wild):
             self.crashed[title] = f"the arguments may not fit together: {wild[0].headline}"
+        elif outcome.status is Status.DIED and outcome.reason:
+            self.crashed[title] = outcome.reason
         elif found and variant.size == 0 and not variant.is_surely_valid:  # A shortcut for no work.
             self.skipped[title] = f"the arguments may not fit together: {found[0].headline}"
         elif outcome.reason or (refusals and not (found and variant.keeps_values)):

@@ -1,57 +1,32 @@
 """The eager checks of one variant, as a task that may take its process down."""
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
-from typing import Any
 
 from harness._torch.triton.interpreter import has_launched
-from harness.auditing import other_values, races
 from harness.auditing.eager_trials import eager_trial
 from harness.auditing.far_call import check_far
-from harness.auditing.tails import check_tails
+from harness.auditing.variant_values import Checks, VariantValues
 from harness.auditing.varied_calls import VariedCall
 from harness.capture.backward import BackwardError
 from harness.capture.frozen_call import FrozenCall
 from harness.checks.contracts import formula_rules, rules
-from harness.checks.contracts.derivative import check_derivative
 from harness.checks.contracts.examining import examine, examine_writes
 from harness.checks.contracts.guard_pages import GuardPages, has_guard_pages, reads_margins
-from harness.checks.contracts.rules import breach
-from harness.checks.judge import judge
-from harness.checks.made_up import MadeUp
-from harness.checks.policies import SAME_VALUES
-from harness.checks.reference import ReferenceRaisedError, check_op_reference
-from harness.compare.snapshot import GRADIENT
-from harness.compare.tolerance import Tolerance
-from harness.execute.choosing import safest_executor
 from harness.execute.trials import Trial
 from harness.model.findings import Finding
 from harness.model.outcome import Outcome
 from harness.model.raising import UserCodeError
-from harness.model.unchecked import Unchecked
-from harness.subjects.eager_op_call import EagerOpCall, Forward, random_cotangents
+from harness.subjects.eager_op_call import Forward, random_cotangents
 from harness.system.processes import close_stderr, ending_after
 from harness.variants.dtypes import DTYPES
 from harness.variants.indices import INDICES
 from harness.variants.long_rows import LONG_ROWS
 from harness.variants.mixed_dtypes import MIXED_DTYPES
-from harness.variants.pieces import PIECES
-from harness.variants.variant import listed
 
-
-@dataclass(frozen=True)
-class Checks:
-    """What the given call has shown that variants can be held to."""
-
-    tolerance: Tolerance
-    is_repeatable: bool
-    reference: Callable[..., Any] | None
-    derivatives: tuple[str, ...]  # The paths whose gradients were right.
-    guards: bool  # Whether to look for stray reads.
-    may_widen: bool
-    seconds: float | None  # After which a made-up value is taken to keep the kernel busy for good.
+_UNFIT = {*rules.OUT_OF_BOUNDS, rules.RESHAPE, rules.FAKE_REFUSES}
+_CALLS_FOR_VALUES = 10  # So many times the time for one call.
 
 
 def guard_pages_for(varied: VariedCall | None) -> list[GuardPages]:
@@ -85,39 +60,42 @@ class VariantTrial:
         return replace(eager_trial(self.varied.call, self._check, builds=False), may_harm=is_wild)
 
     def _check(self) -> Outcome[float]:
-        call, variant, seconds = self.varied.call, self.varied.variant, self.checks.seconds
-        if seconds and not variant.is_surely_valid and safest_executor().copies_process:
+        call, variant, checks = self.varied.call, self.varied.variant, self.checks
+        if checks.is_forked and not variant.is_surely_valid:
             close_stderr()
         if variant.place:
-            return Outcome(
-                [*check_far(call, variant.paths[0], variant.place, self.checks.tolerance)]
-            )
-        with ending_after(seconds) if seconds and variant.is_guess else nullcontext():
-            is_brief = variant.is_guess or variant.word == LONG_ROWS.word
-            start = time.process_time()
-            found = Outcome[float](examine_writes(call) if is_brief else examine(call))
-            found.value = time.process_time() - start
-            codes = {each.code for each in found.findings}
-            if not variant.keeps_values and codes & {
-                *rules.OUT_OF_BOUNDS,
-                rules.RESHAPE,
-                rules.FAKE_REFUSES,
-            }:
-                return found
-            if (
-                self.checks.guards
-                and not codes & rules.CORRUPTING
-                and (strays := stray_reads(call, self.varied))
-            ):
-                return replace(found, findings=found.findings + strays)
+            return Outcome([*check_far(call, variant.paths[0], variant.place, checks.tolerance)])
+        with self._timed(1):
+            found, may_go_on = self._contract()
         try:
-            call = self._differentiable(found)
-            if self.checks.is_repeatable:
-                found.add(self._steady_values(call))
+            with self._timed(_CALLS_FOR_VALUES):
+                call = self._differentiable(found) if may_go_on else call
+                if may_go_on and checks.is_repeatable:
+                    varied, given = (
+                        replace(self.varied, call=call),
+                        replace(self.given, grads=call.grads),
+                    )
+                    found.add(VariantValues(given, varied, checks).check())
         except UserCodeError:
             if not found.findings:
                 raise
         return found
+
+    def _timed(self, times: int) -> AbstractContextManager[None]:
+        is_timed = self.checks.seconds and self.varied.variant.is_guess
+        return ending_after(times * self.checks.seconds) if is_timed else nullcontext()
+
+    def _contract(self) -> tuple[Outcome[float], bool]:
+        """Also returns whether the call may be made again, on memory that nothing guards."""
+        call, variant, start = self.varied.call, self.varied.variant, time.process_time()
+        is_brief = variant.is_guess or variant.word == LONG_ROWS.word
+        found = examine_writes(call) if is_brief else examine(call)
+        seconds, codes = time.process_time() - start, {each.code for each in found}
+        if codes & _UNFIT and not variant.keeps_values:
+            return Outcome(found, value=seconds), False
+        looks = self.checks.guards and not codes & rules.CORRUPTING
+        strays = stray_reads(call, self.varied) if looks else []
+        return Outcome(found + strays, value=seconds), not strays
 
     def _differentiable(self, found: Outcome[float]) -> FrozenCall:
         """The variant, without gradients if its backward pass raises."""
@@ -134,92 +112,3 @@ class VariantTrial:
             if not (is_excused or formula_rules.is_on_purpose(error.error)):
                 found.findings.append(formula_rules.raised(call, error, rules.BACKWARD_RAISES))
         return replace(call, grads=())
-
-    def _steady_values(self, call: FrozenCall) -> Outcome:
-        """Checks the values. What a race has caused is told as that race."""
-        found, variant = self._values(call), self.varied.variant
-        varies = any(each.code == "state" for each in found.unchecked)
-        # Threads meet where there is enough work for several, or at one index.
-        is_contended = variant.word in (LONG_ROWS.word, INDICES.word) and variant.is_surely_valid
-        if has_launched() or not (varies or found.findings or is_contended):
-            return found
-        calls = races.CALLS_IN_DOUBT if varies else races.FEW_CALLS
-        if raced := races.repeat(call, calls).findings:
-            return Outcome(raced)
-        if found.findings and not self._values(call).findings:
-            evidence = f"Once, and not again: {found.findings[0].headline}."
-            return Outcome([races.race(call, evidence)])
-        return found
-
-    def _values(self, call: FrozenCall) -> Outcome:
-        variant, found = self.varied.variant, Outcome()
-        varied, given = replace(self.varied, call=call), replace(self.given, grads=call.grads)
-        if variant.keeps_values:
-            return Outcome(list(self._other_results(given, call)))
-        if variant.word == MIXED_DTYPES.word:
-            found.findings += other_values.misread(given, varied)
-        elif variant.size and variant.is_surely_valid:
-            found.add(check_tails(given, varied, lists_guesses=not self.checks.reference))
-        if not found.findings:
-            found.add(self._against_reference(given, varied))
-        tries = variant.tries_derivative
-        tries = variant.is_surely_valid and not variant.has_ties if tries is None else tries
-        if tries and call.grads and not (found.findings or found.notes):
-            paths, is_indexed = self.checks.derivatives, variant.word == INDICES.word
-            found.findings += check_derivative(call, paths, (), True, is_indexed).findings
-        return found
-
-    def _against_reference(self, given: FrozenCall, varied: VariedCall) -> Outcome:
-        call, variant, reference = varied.call, varied.variant, self.checks.reference
-        found, left = Outcome(), None
-        if reference and variant.is_guess and not variant.is_surely_valid:
-            is_meant = False
-            with suppress(UserCodeError):
-                is_meant = bool(other_values.is_meant(given, varied, reference).value)
-            reference = reference if is_meant else None
-        if reference:
-            is_mixed = variant.word == MIXED_DTYPES.word
-            is_far = variant.is_guess or is_mixed or variant.word == LONG_ROWS.word
-            made_up = MadeUp(is_far, variant.has_ties, is_mixed)
-            try:
-                compared = check_op_reference(call, reference, self.checks.tolerance, made_up)
-                assert compared.value
-                expected, left = compared.value
-                if compared.findings and other_values.overwrites_at_repeats(
-                    given, varied, reference
-                ):
-                    compared.findings = []
-                found.findings += compared.findings or other_values.swallowed_nan(
-                    varied, expected, left
-                )
-                found.unchecked += [
-                    x for x in compared.unchecked if not is_far or x.code == "state"
-                ]
-            except ReferenceRaisedError:
-                text = f"The reference refuses some variants that {call.name} takes."
-                found.unchecked += [] if is_far else [Unchecked(rules.REFERENCE, text)]
-        if variant.is_guess and not found.findings:
-            left = left or EagerOpCall(call, "op").calls[0]
-            found.add(other_values.check_nan(given, varied, left, self.checks.may_widen))
-        return found
-
-    def _other_results(self, given: FrozenCall, call: FrozenCall) -> Iterator[Finding]:
-        sides = EagerOpCall(given, "as given"), EagerOpCall(call, "in this layout")
-        if any(before != after for before, after in sides[0].calls[0].generators.values()):
-            return  # Random numbers are dealt out in the order of memory.
-        judged = judge(*sides, SAME_VALUES, self.checks.tolerance)
-        if any(each.code == "state" for each in judged.unchecked):
-            yield from races.repeat(call, races.CALLS_IN_DOUBT).findings
-        if others := judged.findings:
-            variant = self.varied.variant
-            subject = "each argument" if variant.word == PIECES.word else listed(variant.paths)
-            what = "gradients" if all(x.subject.endswith(GRADIENT) for x in others) else "results"
-            yield breach(
-                call,
-                rules.LAYOUT,
-                subject,
-                f"silently gives other {what} when {subject} has the same values in another layout",
-                "Follow the strides and the offset, call .contiguous() on what is only read, or "
-                "refuse such arguments, as with TORCH_CHECK(x.is_contiguous()).",
-                f"In eager, {'; '.join(each.headline for each in others[:3])}.",
-            )

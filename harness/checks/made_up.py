@@ -43,7 +43,11 @@ class MadeUp:
         dtypes = [x.dtype for pair in pairs.values() for x in pair if is_inexact(x.dtype)]
         width = min((x.to_real().itemsize for x in dtypes if x.itemsize > 1), default=4)
         masks = {}
-        has_no_slope = not all(pairs[x][0].isfinite().all() for x in expected.roots if x in pairs)
+        # A cast of NaN to an integer gives anything.
+        is_finite = all(widened(x).isfinite().all() for x, _ in pairs.values())
+        has_no_slope = not all(
+            widened(pairs[x][0]).isfinite().all() for x in expected.roots if x in pairs
+        )
         for path, (one, other) in pairs.items():
             if is_inexact(one.dtype):
                 rtol, atol = self._bounds(path, one, width, tolerance)
@@ -52,7 +56,9 @@ class MadeUp:
             else:
                 is_rounded = self.is_far and dtypes and one.dtype in (torch.int8, torch.uint8)
                 rtol, atol = 0, int(bool(is_rounded))
-                is_free = torch.full_like(one, self.has_ties, dtype=torch.bool)
+                is_free = torch.full_like(
+                    one, self.has_ties and not (is_rounded and is_finite), dtype=torch.bool
+                )
             masks[path] = ~differing(one, other, rtol, atol) | is_free
             for wide in wider() if self.is_far and not masks[path].all() else ():
                 if (right := wide.after.numbers(path)) is not None and right.shape == one.shape:

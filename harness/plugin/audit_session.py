@@ -88,13 +88,12 @@ class AuditSession(WayIn):
 
     def _audit(self, pool: CallPool) -> None:
         from harness.auditing.library_audit import LibraryAudit
-        from harness.auditing.references import references_by_op
 
         config = self.config
         try:
             LibraryAudit(
                 pool,
-                references_by_op(config.hook.pytest_harness_references(), pool.recorder.ops()),
+                config.hook.pytest_harness_references(),
                 config.getini("harness_audit_unsupported"),
                 config.getoption("--harness-audit-strict"),
                 not config.getoption("--harness-no-blame"),

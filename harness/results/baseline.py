@@ -39,7 +39,8 @@ def audit_entries(op: str, failure: Failure) -> list[str]:
     entries = []
     for each in failure.findings:
         inner = each.op if each.op and each.op not in op and not failure.use else ""
-        what = " ".join(dict.fromkeys([each.kind, each.code, inner, each.subject]))
+        reason = each.observed if each.at_fault == "case" else ""  # Why nothing was checked.
+        what = " ".join(dict.fromkeys([each.kind, each.code, inner, each.subject, reason]))
         places = [f", with {word}" for word in each.variants] or [""]
         places = [f"{COMPILED}{failure.use.partition(', ')[2]}"] if failure.use else places
         entries += [" ".join(f"{of_audit(op)}{what.strip()}{place}".split()) for place in places]

@@ -119,9 +119,11 @@ def nonfinite(args: CallArgs) -> Iterator[Variant]:
 def _masks(args: CallArgs) -> Iterator[Variant]:
     for path in args.sample:
         tensor = args.tensors[path]
-        is_named = "mask" in path.lower() and not tensor.dtype.is_floating_point
+        is_named = "mask" in path.lower() and not (
+            tensor.is_floating_point() or tensor.is_complex()
+        )
         is_mask = tensor.dtype == torch.bool or (
-            is_named and set(tensor.unique().tolist()) <= {0, 1}
+            is_named and bool(((tensor == 0) | (tensor == 1)).all())
         )
         for value in (False, True) if is_mask and path not in args.written else ():
             if tensor.dim() > 1:

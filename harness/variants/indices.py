@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Iterator
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ INDEX_DTYPES = (torch.int64, torch.int32)
 # Only its name tells that a tensor counts the elements of another, or must be a permutation.
 _COUNTS = re.compile("len|offset|ptr|cu_|size|count|num_|split|shape|mask", re.IGNORECASE)
 _PERMUTES = re.compile("perm|order|sort", re.IGNORECASE)
-_NAMES_PADDING = re.compile("ignor|pad.*(id|ind)", re.IGNORECASE)
+_NAMES_PADDING = re.compile("(ignore|pad|padding)_?(token_|slot_)?(id|idx|index)", re.IGNORECASE)
 _MOST_TENSORS = 3
 
 
@@ -38,15 +39,32 @@ def _of_indices(args: CallArgs, path: str, flat: Tensor) -> Iterator[Variant]:
     if len(flat) > 1:
         for words, repeat in (("a repeated index", _repeat_first), ("one index throughout", _same)):
             yield changing(words, [path], repeat, is_surely_valid=is_valid)
-    named = [x for name, x in args.leaves.items() if type(x) is int and _NAMES_PADDING.search(name)]
-    for index in named[:1] or ([] if _PERMUTES.search(path) else [-1]):
-        padded = functools.partial(_padded, index)
-        # A padding row is often read, and on purpose given no gradient.
-        traits = {"is_surely_valid": bool(named), "tries_derivative": index < 0 and bool(named)}
-        yield changing(f"the padding index {index}", [path], padded, padding=index, **traits)
-        if named:
-            whole = functools.partial(torch.full_like, fill_value=index)
-            yield changing("only the padding index", [path], whole, has_ties=True)
+    if not _PERMUTES.search(path):
+        yield from _with_padding(args, path)
+
+
+def _with_padding(args: CallArgs, path: str) -> Iterator[Variant]:
+    assert args.schema
+    values = {x.name: x.default for x in args.schema.arguments if x.has_default} | dict(args.values)
+    names = [
+        name for name, x in values.items() if type(x) is int and _NAMES_PADDING.fullmatch(name)
+    ]
+    index = cast(int, values[names[0]]) if names else -1
+    # As an embedding's padding_idx, -1 says that there is none.
+    is_named = bool(names) and (index >= 0 or not names[0].startswith("padding"))
+    is_valid = is_named and sum(x.dtype in INDEX_DTYPES for x in args.tensors.values()) == 1
+    # A padding row is often read, and on purpose given no gradient.
+    traits = {"is_surely_valid": is_valid, "tries_derivative": is_valid and index < 0}
+    yield changing(
+        f"the padding index {index}",
+        [path],
+        functools.partial(_padded, index),
+        padding=index,
+        **traits,
+    )
+    if is_valid:
+        whole = functools.partial(torch.full_like, fill_value=index)
+        yield changing("only the padding index", [path], whole, has_ties=True)
 
 
 def _repeat_first(tensor: Tensor) -> Tensor:

@@ -76,6 +76,14 @@ def test_a_large_call_is_cut_down_but_still_held_against_its_reference():
     assert not report.ok and "With fewer rows: offset `x`" in report.variants, report
 
 
+def test_the_backward_pass_of_a_large_call_is_checked_whole():
+    def scales(x, w):
+        return torch.cat([x[:500] * w, x[500:] * w.detach()])
+
+    report = in_eager(scales, lambda: (torch.randn(999, 16), torch.randn(16, requires_grad=True)))
+    assert "wrong gradient for `w`" in str(report) and not report.ok
+
+
 def test_the_call_that_can_show_most_is_audited(library):
     tests = """
     def test_all():
@@ -90,15 +98,15 @@ def test_the_call_that_can_show_most_is_audited(library):
         [
             r"audited .*::dense \(1/3\): FAILED, .* s",
             r".*::dense silently gives other results",
-            r".*::relu .* too small to tell: its tensors have no elements",
+            r".*::relu .* too small to tell: its first tensor has no elements",
             r".*::sound .* too small to tell: each of its tensors has one element",
         ]
     )
 
 
 def test_a_call_that_can_show_nothing_is_no_pass():
-    report = in_eager(made(torch.clone), lambda: (torch.ones(0),))
-    assert not report.ok and "its tensors have no elements" in gaps(report)
+    report = in_eager(torch.mul, lambda: (torch.ones(0, 8), torch.ones(8)))
+    assert not report.ok and "its first tensor has no elements" in gaps(report)
 
 
 def test_equal_values_hide_no_misplaced_read():

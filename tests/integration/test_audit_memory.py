@@ -147,7 +147,8 @@ def test_state_and_random_numbers_are_no_race():
     calls = itertools.count()
     counts = made(lambda x: x + next(calls))
     shuffles = made(
-        lambda x: x.flatten()[sorted(range(12), key=lambda _: os.urandom(4))].view(3, 4)
+        lambda x: torch.tensor(sorted(range(12), key=lambda _: os.urandom(4))),
+        lambda x: x.new_empty(12, dtype=torch.int64),
     )
     tagged = torch.library.custom_op(
         "races::noise",
@@ -160,6 +161,34 @@ def test_state_and_random_numbers_are_no_race():
     for each in (counts, shuffles, tagged):
         report = in_eager(each)
         assert report.ok and "no values were compared" in gaps(report), report
+
+
+def test_state_that_the_reference_lacks():
+    calls = itertools.count()
+    report = in_eager(made(lambda x: x + next(calls)), reference=torch.clone)
+    assert "keeps state from call to call, and its reference does not" in faults(report)
+
+
+def test_a_long_sum_in_half_precision_excuses_no_race(patient):
+    def kernel(x):
+        return x.float().sum(-1) * (0.5 + os.urandom(1)[0] / 512)
+
+    assert "race" in codes(in_eager(kernel, lambda: (torch.rand(1 << 16).bfloat16(),)))
+
+
+def test_writes_to_one_slot_may_come_in_any_order(patient):
+    def store(cache, x, slots, key=lambda _: os.urandom(4)):
+        for row in sorted(range(len(x)), key=key):
+            cache[slots[row]] = x[row]
+
+    def inputs():
+        return torch.randn(9, 2), torch.randn(4, 2), torch.tensor([3, 1, 7, 4])
+
+    def in_order(*args):
+        store(*args, key=None)
+
+    own = made(store, None, "(Tensor(a!) cache, Tensor x, Tensor slots) -> ()")
+    assert (report := in_eager(own, inputs, ["indices"], reference=in_order)).ok, report
 
 
 def test_the_repeats_have_threads(tmp_path):

@@ -199,6 +199,23 @@ def test_an_integer_that_the_reference_ignores_is_no_fault():
     assert report.ok and "13 for `n`" in report.crashed, report
 
 
+def test_a_float_that_the_reference_ignores_is_no_fault():
+    own = made(
+        lambda x, cap: x.clamp(max=cap or math.inf), schema="(Tensor x, float cap) -> Tensor"
+    )
+    assert in_eager(own, lambda: (*matrix(), 0.0), ["scalars"], reference=lambda x, cap: x + 0).ok
+
+
+@pytest.mark.parametrize("code", [0, 99])
+def test_what_a_quantiser_makes_of_a_row_of_zeros(code):
+    def quantise(x, code=code):
+        scale = largest(x.abs())
+        return (x / scale * 127).round().where(scale > 0, code).to(torch.int8)
+
+    report = in_eager(quantise, rows(), ["extremes"], reference=lambda x: quantise(x, 0))
+    assert report.ok == (not code), report
+
+
 def test_a_weight_of_ones_hides_nothing():
     ignores = made(lambda x, w: x.clone(), schema=WITH_WEIGHT)
     report = in_eager(ignores, lambda: (*matrix(), torch.ones(4)), ["scalars"], reference=torch.mul)
@@ -214,7 +231,7 @@ def test_a_value_that_keeps_the_kernel_busy_is_skipped(monkeypatch):
     monkeypatch.setattr("harness.auditing.eager_audit._LEAST_SECONDS", 0.5)
     monkeypatch.setattr("harness.auditing.eager_audit._PATIENCE", 0)
     report = in_eager(made(kernel), only=["extremes"])
-    assert report.ok and report.skipped["values far above zero in `x`"] == "it takes too long"
+    assert report.ok and report.crashed["values far above zero in `x`"] == "it does not finish"
 
 
 @pytest.mark.parametrize(

@@ -90,6 +90,9 @@ def test_each_load_and_atomic_stays_in_its_storage(how, text):
     only = ["padded", "large_offsets"]
     report = in_eager(copy, lambda: (torch.randn(4, 6),), only, unsupported="backward")
     assert report.ok == (not text) and text in str(report), report
+    if how == "load":
+        declared = ["backward", "stray_read"]
+        assert in_eager(copy, lambda: (torch.randn(4, 6),), only, unsupported=declared).ok
 
 
 def test_a_replay_is_not_called_inductor_and_still_catches_a_wrong_pass():
