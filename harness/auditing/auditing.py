@@ -418,8 +418,9 @@ def _merged(found: Iterable[Finding]) -> Iterable[Finding]:
     """Each fault once, as the first call shows it, with the variants of all."""
     first: dict[Hashable, Finding] = {}
     for each in found:
-        is_item = each.code == rules.FAKE_LIES and re.search(r"\[\d+\]", each.subject)
-        key = replace(each, subject=re.sub(r"\[\d+\]", "", each.subject)) if is_item else each
+        # The items of a list of results mostly share a fault.
+        subject = re.sub(r"(?<=\])\[\d+\]|\[([3-9]|\d\d+)\]", "[]", each.subject)
+        key = replace(each, subject=subject) if each.subject.startswith("output") else each
         old = first.setdefault(key.identity, each)
         words = [*old.variants, *each.variants] if old.variants and each.variants else []
         first[key.identity] = replace(

@@ -29,8 +29,8 @@ from harness.model.unchecked import Unchecked
 from harness.variants.dtypes import DTYPES
 from harness.variants.variant import Variant
 
-# A made-up value may keep a kernel busy for good. It gets this many times the given call's time.
-_PATIENCE, _LEAST_SECONDS = 300, 3
+# A variant may keep a kernel busy for good. It gets this many times the given call's time.
+_PATIENCE, _LEAST_SECONDS, _SECONDS_TO_BUILD = 300, 3, 100
 _MOST_TITLES = 6
 _AT_OTHER_SIZES = (
     "At other sizes, look at the last block and what pads it, at an index that stays 0, and at "
@@ -206,6 +206,7 @@ class EagerAudit:
 
     def variants(self) -> None:
         seconds, executor = _LEAST_SECONDS + _PATIENCE * self._seconds, safest_executor()
+        seconds += _SECONDS_TO_BUILD if self.is_interpreted or self.call.device != "cpu" else 0
         checks = Checks(
             replace(self.tolerance, is_brief=True),
             self.is_repeatable,

@@ -24,6 +24,7 @@ from harness.model.unchecked import Unchecked
 from harness.variants import variants_for
 from harness.variants.dtypes import FLOAT_DTYPES
 from harness.variants.edges import is_constant, varied
+from harness.variants.indices import COUNTS, INDEX_DTYPES
 from harness.variants.long_rows import LONG_ROWS
 from harness.variants.placing import with_values
 from harness.variants.variant import FOR_AUDIT, CallArgs, Variant
@@ -146,7 +147,7 @@ class VariantAudit:
             self.crashed[title] = f"the arguments may not fit together: {wild[0].headline}"
         elif outcome.status is Status.DIED and outcome.reason:
             self.crashed[title] = outcome.reason
-        elif found and variant.size == 0 and not variant.is_surely_valid:  # A shortcut for no work.
+        elif found and _is_miscounted(varied) and all(x.code == rules.FAKE_LIES for x in found):
             self.skipped[title] = f"the arguments may not fit together: {found[0].headline}"
         elif outcome.reason or (refusals and not (found and variant.keeps_values)):
             self.skipped[title] = outcome.reason or refusals[0].headline
@@ -161,6 +162,14 @@ class VariantAudit:
                 ):
                     self.on_fault(fault, varied)
             self.taken += [] if found else [variant]
+
+
+def _is_miscounted(varied: VariedCall) -> bool:
+    """Returns whether the call's own counts, such as offsets, contradict its new size."""
+    variant, views = varied.variant, varied.call.views
+    has_counts = any(x.dtype in INDEX_DTYPES and COUNTS.search(path) for path, x in views.items())
+    is_tied = variant.size is not None and not variant.is_surely_valid
+    return is_tied and (has_counts or not variant.size)
 
 
 def _with_varied_values(call: FrozenCall, args: CallArgs) -> tuple[FrozenCall, CallArgs]:

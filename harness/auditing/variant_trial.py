@@ -1,5 +1,6 @@
 """The eager checks of one variant, as a task that may take its process down."""
 
+import math
 import time
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
@@ -82,8 +83,9 @@ class VariantTrial:
         return found
 
     def _timed(self, times: int) -> AbstractContextManager[None]:
-        is_timed = self.checks.seconds and self.varied.variant.is_guess
-        return ending_after(times * self.checks.seconds) if is_timed else nullcontext()
+        growth = max(self.varied.call.nbytes / max(self.given.nbytes, 1), 1)
+        seconds = times * self.checks.seconds * math.sqrt(growth)
+        return ending_after(seconds) if seconds else nullcontext()
 
     def _contract(self) -> tuple[Outcome[float], bool]:
         """Also returns whether the call may be made again, on memory that nothing guards."""

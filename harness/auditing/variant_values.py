@@ -42,7 +42,7 @@ class Checks:
     derivatives: tuple[str, ...]  # The paths whose gradients were right.
     guards: bool  # Whether to look for stray reads.
     may_widen: bool
-    seconds: float  # After which a made-up value is taken to keep the kernel busy for good, or 0.
+    seconds: float  # Of CPU time, after which a call is taken to hang; or 0.
     is_forked: bool
 
 

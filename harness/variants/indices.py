@@ -13,7 +13,7 @@ from harness.variants.variant import FOR_AUDIT, CallArgs, Variant, VariantKind
 
 INDEX_DTYPES = (torch.int64, torch.int32)
 # Only its name tells that a tensor counts the elements of another, or must be a permutation.
-_COUNTS = re.compile("len|offset|ptr|cu_|size|count|num_|split|shape|mask", re.IGNORECASE)
+COUNTS = re.compile("len|offset|ptr|cu_|size|count|num_|split|shape|mask", re.IGNORECASE)
 _PERMUTES = re.compile("perm|order|sort", re.IGNORECASE)
 _NAMES_PADDING = re.compile("(ignore|pad|padding)_?(token_|slot_)?(id|idx|index)", re.IGNORECASE)
 _MOST_TENSORS = 3
@@ -25,9 +25,9 @@ def _make(args: CallArgs) -> Iterator[Variant]:
     ]
     for path in paths[:_MOST_TENSORS]:
         flat = args.tensors[path].flatten()
-        if len(flat) > 2 and flat[0] == 0 and (flat.diff() >= 0).all() and _COUNTS.search(path):
+        if len(flat) > 2 and flat[0] == 0 and (flat.diff() >= 0).all() and COUNTS.search(path):
             yield changing("an empty segment", [path], _repeat_first, is_surely_valid=False)
-        elif _COUNTS.search(path):
+        elif COUNTS.search(path):
             yield changing("a zero", [path], functools.partial(_padded, 0), is_surely_valid=False)
         else:
             yield from _of_indices(args, path, flat)
