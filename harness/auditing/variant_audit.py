@@ -143,12 +143,12 @@ class VariantAudit:
         wild = [each for each in outcome.findings if each.code in _WILD]
         refusals = [each for each in outcome.findings if each.code == rules.FAKE_REFUSES]
         found = [each for each in outcome.findings if each not in refusals]
+        if _is_miscounted(varied):
+            found = [each for each in found if each.code != rules.FAKE_LIES]
         if wild and not self._is_surely_valid(varied, wild):
             self.crashed[title] = f"the arguments may not fit together: {wild[0].headline}"
         elif outcome.status is Status.DIED and outcome.reason:
             self.crashed[title] = outcome.reason
-        elif found and _is_miscounted(varied) and all(x.code == rules.FAKE_LIES for x in found):
-            self.skipped[title] = f"the arguments may not fit together: {found[0].headline}"
         elif outcome.reason or (refusals and not (found and variant.keeps_values)):
             self.skipped[title] = outcome.reason or refusals[0].headline
         else:
@@ -161,7 +161,7 @@ class VariantAudit:
                     fault.code, [fault.subject]
                 ):
                     self.on_fault(fault, varied)
-            self.taken += [] if found else [variant]
+            self.taken += [] if outcome.findings else [variant]
 
 
 def _is_miscounted(varied: VariedCall) -> bool:

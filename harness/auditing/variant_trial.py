@@ -15,19 +15,25 @@ from harness.capture.frozen_call import FrozenCall
 from harness.checks.contracts import formula_rules, rules
 from harness.checks.contracts.examining import examine, examine_writes
 from harness.checks.contracts.guard_pages import GuardPages, has_guard_pages, reads_margins
+from harness.checks.contracts.kernel_run import KernelRun
 from harness.execute.trials import Trial
 from harness.model.findings import Finding
 from harness.model.outcome import Outcome
 from harness.model.raising import UserCodeError
 from harness.subjects.eager_op_call import Forward, random_cotangents
-from harness.system.processes import close_stderr, ending_after
+from harness.system.processes import close_stderr, ending_after, growing_at_most
 from harness.variants.dtypes import DTYPES
 from harness.variants.indices import INDICES
 from harness.variants.long_rows import LONG_ROWS
 from harness.variants.mixed_dtypes import MIXED_DTYPES
 
 _UNFIT = {*rules.OUT_OF_BOUNDS, rules.RESHAPE, rules.FAKE_REFUSES}
+_MOST_ELEMENTS, _MOST_BYTES, _GROWTH = 1 << 19, 1 << 30, 4
 _CALLS_FOR_VALUES = 10  # So many times the time for one call.
+
+
+def _elements(call: FrozenCall) -> int:
+    return sum(each.numel() for each in KernelRun.of(call).returned.values())
 
 
 def guard_pages_for(varied: VariedCall | None) -> list[GuardPages]:
@@ -67,6 +73,8 @@ class VariantTrial:
         if variant.place:
             return Outcome([*check_far(call, variant.paths[0], variant.place, checks.tolerance)])
         with self._timed(1):
+            if variant.size and self._is_too_large():
+                return Outcome.refused("its results would be very large")
             found, may_go_on = self._contract()
         try:
             with self._timed(_CALLS_FOR_VALUES):
@@ -86,6 +94,18 @@ class VariantTrial:
         growth = max(self.varied.call.nbytes / max(self.given.nbytes, 1), 1)
         seconds = times * self.checks.seconds * math.sqrt(growth)
         return ending_after(seconds) if seconds else nullcontext()
+
+    def _is_too_large(self) -> bool:
+        """Returns whether its results have outgrown the given call's, as they do with two sizes."""
+        if self.varied.call.nbytes <= self.given.nbytes:
+            return False
+        limit = _MOST_BYTES + _GROWTH * self.given.nbytes
+        with growing_at_most(limit) if self.checks.is_forked else nullcontext():
+            try:
+                size = _elements(self.varied.call)
+            except UserCodeError as error:  # The contract's own run judges any other error.
+                return "memory" in str(error).lower()
+        return size > _MOST_ELEMENTS and size > _GROWTH * _elements(self.given)
 
     def _contract(self) -> tuple[Outcome[float], bool]:
         """Also returns whether the call may be made again, on memory that nothing guards."""

@@ -9,8 +9,7 @@ from dataclasses import dataclass, replace
 from harness.capture.frozen_args import with_tensors
 from harness.capture.frozen_call import FrozenCall, argument_of
 from harness.compare.overlap import overlap
-from harness.variants.inner_sizes import is_free
-from harness.variants.resizing import in_place_of, resizable
+from harness.variants.resizing import in_place_of, is_untied, resizable
 from harness.variants.variant import CallArgs, Variant
 
 _MOST_PER_LIST = 2
@@ -55,6 +54,8 @@ def with_fewer_rows(call: FrozenCall, is_interpreted: bool) -> FrozenCall | None
         is_large = math.prod(shape[:-1]) > _ROWS if is_interpreted else math.prod(shape) > _ELEMENTS
         new = next(each for each in itertools.count(3) if not any(each in x for x in shapes))
         group = {at: each for at, each in resizable(cut).items() if size in each.shape}
-        if is_large and new < size != shape[-1] and is_free(cut, group, size):
+        others = (x for at, each in cut.tensors.items() if at not in group for x in each.shape)
+        is_free = is_untied(cut, size) and all(each % size for each in others)
+        if is_large and new < size != shape[-1] and is_free:
             cut = in_place_of(list(group), size, new, cut)
     return None if cut is args else call.with_values(cut.values)

@@ -1,4 +1,4 @@
-"""For a child process: ends it with its parent or when its time is up, and keeps it quiet."""
+"""For a child process: ends it with its parent, bounds its time and memory, and keeps it quiet."""
 
 import ctypes
 import os
@@ -34,3 +34,18 @@ def close_stderr() -> None:
     """Has this process print no more errors, such as the C library's words on a corrupted heap."""
     with Path(os.devnull).open("wb") as nowhere:
         os.dup2(nowhere.fileno(), 2)
+
+
+@contextmanager
+def growing_at_most(size: int) -> Iterator[None]:
+    """Has allocations fail once this process has taken that many bytes more. It needs Linux."""
+    import resource
+
+    pages = int(Path("/proc/self/statm").read_text().split()[5])
+    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    if soft == resource.RLIM_INFINITY:
+        resource.setrlimit(resource.RLIMIT_DATA, (pages * resource.getpagesize() + size, hard))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))

@@ -157,3 +157,10 @@ def test_a_vmap_rule_must_agree_with_a_loop():
     assert in_eager(wrong, unsupported="vmap").ok
     assert codes(in_eager(with_rule(lambda summed, x, dim: (summed(x.view(7)), 0)))) == {"vmap"}
     assert "only in front" in gaps(in_eager(with_rule(refuses)))
+
+
+def test_a_size_whose_result_would_fill_the_memory_is_skipped(monkeypatch):
+    monkeypatch.setattr("harness.auditing.variant_audit._QUICK", 10)
+    report = in_eager(lambda x: x[:, None] * x, lambda: (torch.randn(8),), ["long_rows"])
+    reasons = [why for title, why in report.skipped.items() if title.startswith("rows of")]
+    assert report.ok and reasons == ["its results would be very large"] * 2, report
