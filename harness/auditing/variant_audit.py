@@ -22,6 +22,7 @@ from harness.model.findings import Finding
 from harness.model.outcome import Outcome, Status
 from harness.model.unchecked import Unchecked
 from harness.variants import variants_for
+from harness.variants.dimensions import DIMENSIONS
 from harness.variants.dtypes import FLOAT_DTYPES
 from harness.variants.edges import is_constant, varied
 from harness.variants.indices import COUNTS, INDEX_DTYPES
@@ -168,8 +169,8 @@ def _is_miscounted(varied: VariedCall) -> bool:
     """Returns whether the call's own counts, such as offsets, contradict its new size."""
     variant, views = varied.variant, varied.call.views
     has_counts = any(x.dtype in INDEX_DTYPES and COUNTS.search(path) for path, x in views.items())
-    is_tied = variant.size is not None and not variant.is_surely_valid
-    return is_tied and (has_counts or not variant.size)
+    is_resized = variant.size is not None or variant.word == DIMENSIONS.word
+    return is_resized and not variant.is_surely_valid and (has_counts or variant.size == 0)
 
 
 def _with_varied_values(call: FrozenCall, args: CallArgs) -> tuple[FrozenCall, CallArgs]:

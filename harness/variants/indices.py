@@ -35,7 +35,12 @@ def _make(args: CallArgs) -> Iterator[Variant]:
 
 def _of_indices(args: CallArgs, path: str, flat: Tensor) -> Iterator[Variant]:
     is_permutation = flat.sort().values.tolist() == list(range(len(flat)))
-    is_valid = not (is_permutation or _PERMUTES.search(path))
+    # With segments of other lengths, the indices decide a size that the caller may have passed.
+    has_counts = any(
+        x.dtype in INDEX_DTYPES and COUNTS.search(at) for at, x in args.tensors.items()
+    )
+    has_size = any(type(each) is int and each > 1 for each in args.leaves.values())
+    is_valid = not (is_permutation or _PERMUTES.search(path) or (has_counts and has_size))
     if len(flat) > 1:
         for words, repeat in (("a repeated index", _repeat_first), ("one index throughout", _same)):
             yield changing(words, [path], repeat, is_surely_valid=is_valid)

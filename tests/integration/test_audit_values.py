@@ -151,6 +151,17 @@ def test_a_scatter_may_overwrite_at_a_repeated_index():
     )
 
 
+def test_other_indices_need_not_fit_a_size_that_the_caller_has_passed():
+    def kernel(x, index, lengths, total):
+        return raw(x, total + len(x) * int(total != lengths[index].sum()))[:total].clone()
+
+    schema = "(Tensor x, Tensor index, Tensor lengths, int total) -> Tensor"
+    own = made(kernel, lambda x, index, lengths, total: x.new_empty(total), schema)
+    inputs = lambda: (torch.randn(6), torch.tensor([2, 0]), torch.tensor([1, 2, 3]), 4)  # noqa: E731
+    report = in_eager(own, inputs, ["indices"])
+    assert report.ok and "a repeated index in `index`" in report.crashed, report
+
+
 def test_a_padding_index_may_not_overwrite_other_memory():
     def store(skips):
         def kernel(cache, index):
