@@ -153,7 +153,7 @@ def test_a_scatter_may_overwrite_at_a_repeated_index():
 
 def test_other_indices_need_not_fit_a_size_that_the_caller_has_passed():
     def kernel(x, index, lengths, total):
-        return raw(x, total + len(x) * int(total != lengths[index].sum()))[:total].clone()
+        return raw(x, total + len(x) * int(total != lengths[index].sum())).clone()[:total].clone()
 
     schema = "(Tensor x, Tensor index, Tensor lengths, int total) -> Tensor"
     own = made(kernel, lambda x, index, lengths, total: x.new_empty(total), schema)
