@@ -16,7 +16,7 @@ from harness._torch.pytree import (
     plain_tensors,
     tree_leaves,
 )
-from harness._torch.tensors import version
+from harness._torch.tensors import is_plain, version
 from harness.capture.frozen_args import CannotFreezeError, FrozenArgs, Tensors, freeze, with_tensors
 from harness.capture.function_op import FunctionOp
 from harness.compare.memory import equal
@@ -24,6 +24,8 @@ from harness.compare.snapshot import Snapshot, View
 from harness.compare.values import is_inexact
 from harness.graphs.canonical import display_op_name
 from harness.model.raising import users_code
+
+_NUMBERS = ("int", "SymInt", "float", "bool")
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,9 @@ class FrozenCall(FrozenArgs):
         """Freezes the call as it would be made now, with the grad mode and autocast."""
         if not isinstance(op, FunctionOp):
             named = {name: _as_lists(each) for name, each in by_name(op, args, kwargs).items()}
+            for name in (each.name for each in schema_of(op).arguments if each.type in _NUMBERS):
+                if isinstance(value := named.get(name), torch.Tensor) and is_plain(value):
+                    named[name] = value.item()  # The kernel only ever gets the number.
         elif op.autograd_class and peers.world_size() > 1:
             raise CannotFreezeError("it may wait for other ranks")
         else:

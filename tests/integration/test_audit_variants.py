@@ -164,3 +164,8 @@ def test_a_size_whose_result_would_fill_the_memory_is_skipped(monkeypatch):
     report = in_eager(lambda x: x[:, None] * x, lambda: (torch.randn(8),), ["long_rows"])
     reasons = [why for title, why in report.skipped.items() if title.startswith("rows of")]
     assert report.ok and reasons == ["its results would be very large"] * 2, report
+
+
+def test_a_tensor_that_is_passed_for_a_number_is_that_number():
+    own = made(lambda x, times: x * times, schema="(Tensor x, SymInt times) -> Tensor")
+    assert (report := in_eager(own, lambda: (*matrix(), torch.tensor(3)))).ok, report
