@@ -113,11 +113,22 @@ def misread(given: FrozenCall, varied: VariedCall) -> Iterator[Finding]:
             storage_bytes(tensor.contiguous()).view(old)[: tensor.numel()].view(tensor.shape)
         )
     with suppress(UserCodeError):
-        if any(moved(own, _with(call, casts))) and not any(moved(own, _with(call, raws))):
+        # Those bytes may be no valid argument, so they are tried only if something is amiss.
+        if _are_unlike(own, _with(call, casts)) and not any(moved(own, _with(call, raws))):
             path, old = next(iter(raws.items()))[0], next(iter(raws.values())).dtype
             what = f"reads the bytes of `{path}` as {old}, though it is {call.views[path].dtype}"
             remedy = "Dispatch on its dtype, convert it, or refuse it."
             yield breach(call, rules.MISREAD, argument_of(path), what, remedy)
+
+
+def _are_unlike(one: Call, other: Call) -> bool:
+    """Returns whether some values differ by more than another dtype explains."""
+    pairs = ((one.after.numbers(path), other.after.numbers(path)) for path in one.after.views)
+    return any(
+        distance(x, y) > (SAME_CALL if is_inexact(x.dtype) else 0)
+        for x, y in pairs
+        if x is not None and y is not None
+    )
 
 
 def _with(call: FrozenCall, tensors: dict[str, torch.Tensor], function: Any = None) -> Call:

@@ -1,6 +1,7 @@
 """An audit's made-up values and dtypes: a planted fault for each, and its sound twin."""
 
 import math
+import os
 
 import pytest
 import torch
@@ -262,6 +263,14 @@ def test_indices_of_another_dtype(given, text):
 
     assert text in faults(in_eager(gather(False), inputs, ["mixed_dtypes"]))
     assert in_eager(gather(True), inputs, ["mixed_dtypes"]).ok
+
+
+def test_a_sound_op_never_gets_the_bytes_of_another_dtype():
+    def kernel(offsets):
+        return offsets.clone() if (offsets.diff() >= 0).all() else os.abort()
+
+    inputs = lambda: (torch.tensor([0, 3, 5], dtype=torch.int32),)  # noqa: E731
+    assert (report := in_eager(made(kernel), inputs, ["mixed_dtypes"])).ok, report
 
 
 def test_a_float32_weight_with_bfloat16_input():
