@@ -60,7 +60,7 @@ def missing_formula(call: FrozenCall) -> Iterator[Finding]:
             "",
             f"has no backward formula, though `{call.grads[0]}` requires grad",
             "Register one with torch.library.register_autograd.",
-            "A backward pass through it raises or silently gives no gradient, at least if compiled.",
+            "A backward pass through it raises, or silently gives no gradient once compiled.",
         )
 
 
