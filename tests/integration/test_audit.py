@@ -15,6 +15,7 @@ from harness.model.modes import Mode
 
 @op("(Tensor(a!) x) -> ()")
 def assumes_contiguous(x):
+    torch._check(x.dtype == torch.float32)
     flat(x).add_(torch.arange(1.0, x.numel() + 1))
 
 
@@ -44,11 +45,12 @@ def test_a_variant_that_eager_refuses_is_skipped_and_counted():
     @op("(Tensor(a!) x) -> ()")
     def checks(x):
         torch._check(x.is_contiguous(), lambda: "x must be contiguous")
+        torch._check(x.dtype == torch.float32)
         flat(x).add_(1)
 
     report = audited(checks)
     assert report.ok and "must be contiguous" in report.skipped["transposed `x`"]
-    assert "no rows for `x`" in report.skipped and "4 skipped" in str(report)
+    assert "no rows for `x`" in report.skipped and "7 skipped" in str(report)
 
 
 def test_a_kernel_that_ignores_the_offset():

@@ -282,7 +282,7 @@ def test_a_variant_from_outside_is_used_by_stock_and_by_audit(monkeypatch):
 
 
 def test_a_death_on_a_second_call_is_a_fault_and_not_other_values(monkeypatch):
-    monkeypatch.setattr("harness.auditing.eager_trials.is_repeatable", lambda *_: os._exit(3))
+    monkeypatch.setattr("harness.auditing.races.repeat", lambda *_: os._exit(3))
     assert "takes its process down when it is called again" in faults(in_eager(bump))
 
 
