@@ -53,6 +53,17 @@ def seed(value: int) -> None:
     random.seed(value)
 
 
+@contextmanager
+def on_one_thread() -> Iterator[None]:
+    """Keeps OpenMP's threads from starting. Once they have, a fork of the user's would hang."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 def is_isolated() -> bool:
     """Whether what runs now is a cell, or other work of the harness."""
     return _is_isolated.get()

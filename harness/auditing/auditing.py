@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from harness._torch.autograd import function_class
-from harness._torch.isolation import isolated
+from harness._torch.isolation import isolated, on_one_thread
 from harness._torch.ops.interception import Args, Kwargs, chosen_overload
 from harness._torch.ops.library import (
     Op,
@@ -259,6 +259,7 @@ class Auditor:
         )
         return smaller if smaller.examine_given().status is Status.PASSED else None
 
+    @on_one_thread()
     def _write_scripts(self, eager: EagerAudit, spec: Spec) -> None:
         like = next(iter(spec.cells(eager.call.op, eager.call.name).values()))
         for each in eager.faults(self.declaration) if spec.blame and can_shrink(like) else ():

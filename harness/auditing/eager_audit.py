@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from harness._torch.isolation import on_one_thread
 from harness.auditing import eager_trials, races, vmap
 from harness.auditing.deaths import at_guard_page
 from harness.auditing.eager_trials import eager_trial
@@ -204,6 +205,7 @@ class EagerAudit:
         self.on_finding()
         return outcome.status is Status.PASSED
 
+    @on_one_thread()
     def variants(self) -> None:
         seconds, executor = _LEAST_SECONDS + _PATIENCE * self._seconds, safest_executor()
         seconds += _SECONDS_TO_BUILD if self.is_interpreted or self.call.device != "cpu" else 0

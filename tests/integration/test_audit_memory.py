@@ -4,6 +4,8 @@ import ctypes
 import itertools
 import os
 import signal
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -201,3 +203,21 @@ def test_the_repeats_have_threads(tmp_path):
         return x + torch.ones(1 << 17).mean()
 
     assert in_eager(made(kernel)).ok and "4" in log.read_text().split()
+
+
+FORKS_AFTERWARDS = """
+import os, signal, torch
+from harness import audit
+
+torch.set_num_threads(2)
+assert audit(torch.neg, lambda: (torch.randn(4, 48),), modes="eager").ok
+if not os.fork():
+    signal.alarm(20)
+    torch.ones(1 << 20).exp()
+    os._exit(0)
+assert os.wait()[1] == 0 and torch.get_num_threads() == 2
+"""
+
+
+def test_the_user_can_still_fork_afterwards():
+    assert subprocess.run([sys.executable, "-c", FORKS_AFTERWARDS]).returncode == 0
