@@ -150,6 +150,7 @@ def _overloads(op: object) -> list[Op]:
     return found
 
 
+@on_one_thread()
 def _freeze(target: Any, overloads: list[Op], factory: Inputs, spec: Spec) -> FrozenCall:
     with interpreting_triton(spec.device), isolated(), making_tensors(spec.device, INPUT_SEEDS):
         try:
@@ -245,6 +246,7 @@ class Auditor:
         ]
         return passed
 
+    @on_one_thread()
     def _smaller(self, eager: EagerAudit, spec: Spec) -> EagerAudit | None:
         """Returns a part of a large call to go on with, in an audit that is meant to be quick."""
         is_fixed = any(
@@ -347,7 +349,9 @@ class Auditor:
                 "compiles every program."
             )
             add_unchecked(report.unchecked, [Unchecked("not_run", text)], EAGER)
-        for program in programs_for(eager):
+        with on_one_thread():
+            programs = list(programs_for(eager))
+        for program in programs:
             if is_long and program.title not in (PLAIN, WITH_BACKWARD):
                 report.skipped[prefix + program.title] = "the function is long"
                 continue

@@ -210,7 +210,7 @@ import os, signal, torch
 from harness import audit
 
 torch.set_num_threads(2)
-assert audit(torch.neg, lambda: (torch.randn(4, 48),), modes="eager").ok
+assert audit(torch.neg, lambda: (torch.randn(4, 48).tril(),), modes="eager").ok
 if not os.fork():
     signal.alarm(20)
     torch.ones(1 << 20).exp()
