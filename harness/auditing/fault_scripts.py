@@ -69,7 +69,7 @@ class FaultScript:
         checks = list(checks_for(self.finding, self.call, self.given)) if is_own else []
         found = next((each for each in checks if self._fails(program, *each)), None)
         if not found:
-            raise UnportableError("no few lines of plain torch were seen to show this")
+            raise UnportableError("none of the stock checks in plain torch shows this fault")
         program = self._with_least_data(program, *found)
         if DATA in program.factory_source():
             raise UnportableError("it needs more of your data than a script should hold")

@@ -34,8 +34,8 @@ _T = TypeVar("_T")
 FEW_CALLS, CALLS, CALLS_IN_DOUBT = 12, 48, 400
 _LEAST_CALLS, _SECONDS_FOR_A_CALL, _THREADS = 3, 0.005, 4
 _REMEDY = (
-    "Look for threads that write one element, a missing barrier or atomic, and memory that is read "
-    "before it is written. An op that draws numbers of its own needs the tag "
+    "It draws none of torch's random numbers. Look for threads that write one element, a missing "
+    "barrier, and memory that is read before it is written. An op that draws its own needs the tag "
     "torch.Tag.nondeterministic_seeded."
 )
 
@@ -70,7 +70,7 @@ def is_steady(call: FrozenCall, reference: Callable[..., Any]) -> Outcome[bool]:
 
 
 def race(call: FrozenCall, *evidence: str) -> Finding:
-    what = "has a race: it gives other values from call to call, and draws no random numbers"
+    what = "has a race, or uses unwritten memory: it gives other values from call to call"
     return breach(call, rules.RACE, "", what, _REMEDY, *evidence)
 
 

@@ -50,6 +50,8 @@ def audit_sections(
 
 def _scope(audited: Sequence[AuditRecord]) -> Iterator[str]:
     yield ""
+    if any(_faults(each) for each in audited):
+        yield "An op's faults include those of the kernels that it calls. torch's are miscompiles."
     if any(ONLY_IN_EAGER in each.skipped.values() for each in audited):
         yield "Nothing was compiled. Without --harness-modes=eager, each op is compiled too."
     if unaided := sum(not each.has_reference for each in audited):

@@ -109,7 +109,7 @@ def summary_lines(summary: Mapping[str, Any], whole: bool = True) -> Iterator[st
     if uncopied := summary["uncopied_bytes"]:
         yield (
             f"{uncopied / MIB:,.0f} MiB of weights and caches were not compared whole, so a stray "
-            "write to them would not show. A case finds one."
+            "write to them would not show. A case would show it."
         )
     breaks, recompiles = summary["graph_breaks"], summary["recompiles"]
     yield count(len(breaks), "graph break") + (":" if breaks else ".")
