@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -14,6 +15,7 @@ from harness.model.findings import Finding
 
 _FEW = 24  # Statements. So small a graph is taken whole.
 _NEAR, _FAR = 8, 48
+_KERNEL = re.compile(r"torch\.ops\.(?!aten\.|prims\.|higher_order\.)")
 
 
 def parts_of(program: Program, finding: Finding) -> Iterator[Candidate]:
@@ -28,6 +30,13 @@ def parts_of(program: Program, finding: Finding) -> Iterator[Candidate]:
     rare, firsts = (_with_neighbours(program, each) for each in _without_repeats(program))
     is_rewritten = program.like.spec.passes or program.like.runner.may_rewrite
     tried: list[Collection[int]] = [set()]
+    # A kernel may not survive made-up arguments, such as a handle. So they are left out at first.
+    kernels = {at for at in near if _KERNEL.match(program.statements[at].op)}
+    if kernels and stretch - kernels and not program.has_data:
+        yield from _calls(functools.partial(cutter.keeping, stretch - kernels), program)
+        if is_rewritten:
+            plain = functools.partial(_repeated, cutter, stretch - kernels, stretch - kernels)
+            yield functools.partial(_in_miniature, plain)
     for kept in (stretch, near, rare, far, firsts):
         if kept not in tried and 2 * len(kept) < size:
             tried.append(kept)
