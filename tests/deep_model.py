@@ -1,10 +1,13 @@
 """A deep model with one odd line in its middle, and passes that get it wrong."""
 
+import os
+
 import torch
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.pattern_matcher import PatternMatcherPass, fwd_only, register_replacement
 
 aten = torch.ops.aten
+HANDLE = 987_654_321
 TOKENS = [7919, 6007, 4523, 9173, 3571]
 
 
@@ -33,6 +36,24 @@ class Model(torch.nn.Module):
         for layer in self.layers:
             hidden = layer(hidden)
         return hidden
+
+
+@torch.library.custom_op("deep_model::project", mutates_args=())
+def project(x: torch.Tensor, handle: torch.Tensor) -> torch.Tensor:
+    """As with an engine's packed weights, a made-up handle takes the process down."""
+    return x[:, :12].tanh() if handle == HANDLE else os.abort()
+
+
+project.register_fake(lambda x, handle: x.new_empty(len(x), 12))
+
+
+class Packed(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.handle = torch.tensor(HANDLE)
+
+    def forward(self, x):
+        return project(x, self.handle)
 
 
 def tokens():

@@ -66,6 +66,7 @@ def test_a_watch_keeps_a_pass_that_picks_its_node_by_position(tmp_path, is_over_
     model = deep_model.Model()
     if is_over_budget:
         model.embed = torch.nn.Embedding(1 << 20, 12).requires_grad_(False)
+        model.layers[4].down = deep_model.Packed()
     options = {"post_grad_custom_post_pass": deep_model.ScalesOneNorm(5)}
     with watcher(tmp_path)(blame=True, memory=64 if is_over_budget else 1024) as run:
         torch.compile(model, options=options)(*deep_model.tokens())
