@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from harness.api.check import check as check
     from harness.api.known_bug import known_bug as known_bug
     from harness.api.op import op as op
-    from harness.auditing.auditing import audit as audit
+    from harness.auditing.one_op import audit as audit
     from harness.checks.expectations.compiles import compiles as compiles
     from harness.checks.expectations.graph_calls import calls as calls
     from harness.checks.expectations.graph_calls import pieces as pieces
@@ -37,7 +37,7 @@ _HOMES = {
     **dict.fromkeys(["AuditReport", "Report"], "model.report"),
     "DeclarationError": "model.errors",
     "Unchecked": "model.unchecked",
-    "audit": "auditing.auditing",
+    "audit": "auditing.one_op",
     "fuzz": "fuzzing.fuzz_target",
 }
 

@@ -1,32 +1,19 @@
-"""`audit`: the whole of it, for the calls that a factory makes or that tests made."""
+"""`Auditor`: audits the calls of one op into one report."""
 
 from __future__ import annotations
 
 import functools
-import inspect
-import os
 import re
 import textwrap
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from harness._torch.autograd import function_class
 from harness._torch.isolation import isolated, on_one_thread
-from harness._torch.ops.interception import Args, Kwargs, chosen_overload
-from harness._torch.ops.library import (
-    Op,
-    coordinates,
-    find_overloads,
-    is_opaque,
-    overloads_of,
-    schema_of,
-)
 from harness._torch.triton.interpreter import interpreting_triton
 from harness.api.check import TemporaryFolder
-from harness.api.options import Options, parse_options, require_device
 from harness.auditing.compiling import ProgramRun
 from harness.auditing.eager_audit import EagerAudit
 from harness.auditing.eager_trials import eager_trial, examine_given, warm_up
@@ -35,26 +22,21 @@ from harness.auditing.programs import PLAIN, WITH_BACKWARD, AuditProgram, progra
 from harness.auditing.telling import Size, size_of
 from harness.auditing.unsupported import Unsupported
 from harness.auditing.varied_calls import with_fewer_rows
-from harness.capture.frozen_args import CannotFreezeError
 from harness.capture.frozen_call import FrozenCall
-from harness.capture.function_op import FunctionOp
 from harness.checks.contracts import rules
 from harness.checks.reference import check_op_reference
 from harness.compare.tolerance import Tolerance
 from harness.diagnose.kernel_blame import OP
 from harness.diagnose.minimal import Minimal, can_shrink
 from harness.engine.cell import Spec
-from harness.engine.scenario import INPUT_SEEDS, Inputs, making_tensors
 from harness.execute.choosing import safest_executor, start_compiler
 from harness.execute.trials import run_trials
 from harness.model.errors import (
     DeclarationError,
     did_you_mean,
-    first_line,
-    points_at_user,
 )
 from harness.model.findings import Blame, Failure, Finding, add_failures, label_prefix
-from harness.model.modes import EAGER, ONLY_EAGER, Mode, select
+from harness.model.modes import EAGER, Mode, select
 from harness.model.outcome import Outcome, Status, attempt
 from harness.model.report import COMPILED_PROGRAMS, ONLY_IN_EAGER, AuditReport
 from harness.model.unchecked import Unchecked, add_unchecked
@@ -62,9 +44,6 @@ from harness.runners.torch_compile import AOT_EAGER, INDUCTOR
 from harness.subjects.eager_op_call import EagerOpCall
 from harness.variants.inner_sizes import INNER_SIZES
 from harness.variants.leading_sizes import SIZES
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 # Each two of the other words meet in one of these.
 _COVERING = select(
@@ -76,109 +55,6 @@ _TRAINING = [
     *select("dynamic-v2-default", INDUCTOR.modes),
 ]
 _MOST_TRACED_OPS = 100  # Beyond this a compile takes many seconds, and an audit makes some forty.
-
-
-@points_at_user
-def audit(
-    op: object,
-    inputs: Callable[..., object],
-    *,
-    unsupported: str | Sequence[str] | Mapping[str, str | Sequence[str]] | None = None,
-    strict: bool = False,
-    **options: Unpack[Options],
-) -> AuditReport:
-    """Tests `op` in the programs and layouts that it should survive, from one valid call.
-
-    It may be an op, a `torch.autograd.Function` or any callable. `inputs` makes the call's
-    arguments. Only the op's own faults fail the report, unless `strict` is set. See docs/audit.md.
-    """
-    overloads = _overloads(op)
-    for name in ("expect", "known_bug", "ranks", "rank_timeout"):
-        if name in options:
-            raise DeclarationError(f"audit writes its own programs, so it takes no {name}=.")
-    if not overloads:
-        options = {"graph_breaks": "any", **options}
-    options, compiles = _without_eager(options)
-    specs = parse_options(inputs, options, extra=("inputs", "unsupported", "strict"))
-    if inspect.isgeneratorfunction(inputs):
-        raise DeclarationError(
-            "audit starts from one call, so inputs= is no generator. Use `check`."
-        )
-    for name in specs[0].params.keys() - specs[0].inputs[0].kwargs.keys():
-        raise DeclarationError(f"params= has {name!r}, which the inputs factory does not take.")
-    require_device(specs[0])
-    calls = [
-        (_freeze(op, overloads, factory, spec), spec, factory.label)
-        for spec in specs
-        for factory in spec.inputs
-    ]
-    schemas = [*map(schema_of, overloads), *(call.schema for call, _, _ in calls)]
-    arguments = [argument.name for each in schemas for argument in each.arguments]
-    auditor = Auditor(
-        Unsupported.parse(unsupported, arguments),
-        bool(strict),
-        uses_every_mode=any(options.get(x) is not None for x in ("modes", "backend", "compile")),
-        compiles=compiles,
-    )
-    for call, spec, size in calls:
-        labels = [spec.params_id and f"params {spec.params_id}", size]
-        auditor.audit(call, spec, ", ".join(filter(None, labels)))
-    return auditor.finish(specs[0].unchecked)
-
-
-def _without_eager(options: Options) -> tuple[Options, bool]:
-    """Takes "eager", which every audit runs, out of `modes`. Says whether anything is compiled."""
-    modes = options.get("modes")
-    if modes is None:
-        has_compiler = options.get("backend") is not None or options.get("compile") is not None
-        return options, has_compiler or not os.environ.get(ONLY_EAGER)
-    if modes != EAGER and not (isinstance(modes, list | tuple | set) and EAGER in modes):
-        return options, True
-    others = [] if isinstance(modes, str) else [each for each in modes if each != EAGER]
-    return {**options, "modes": others or None}, bool(others)
-
-
-def _overloads(op: object) -> list[Op]:
-    """Returns the op's overloads; none for a callable that is no registered op."""
-    found = find_overloads(op.replace("::", ".")) if isinstance(op, str) else overloads_of(op)
-    if not (found or callable(op)) or (inspect.isclass(op) and not function_class(op)):
-        raise DeclarationError(
-            f'audit takes an op, "namespace::name", an autograd Function or a callable; got {op!r}.'
-        )
-    if found and (not is_opaque(found[0]) or coordinates(found[0])):
-        raise DeclarationError(f"{found[0].name()} is one of torch's own ops. Use `check` for it.")
-    return found
-
-
-@on_one_thread()
-def _freeze(target: Any, overloads: list[Op], factory: Inputs, spec: Spec) -> FrozenCall:
-    with interpreting_triton(spec.device), isolated(), making_tensors(spec.device, INPUT_SEEDS):
-        try:
-            args, kwargs = factory.make()
-        except Exception as error:
-            raise DeclarationError(f"The inputs factory raised {first_line(error)}") from None
-    if kwargs and function_class(target):
-        raise DeclarationError("A Function's `apply` takes no keywords, so inputs= gives a tuple.")
-    op = (
-        _fitting(overloads, args, kwargs)
-        if overloads
-        else FunctionOp.of(target, len(args), [*kwargs])
-    )
-    try:
-        call = FrozenCall.of(op, args, kwargs)
-    except CannotFreezeError as error:
-        raise DeclarationError(f"audit needs tensors that it can copy, but {error}.") from None
-    return replace(call, autocast_dtype=spec.autocast or call.autocast_dtype)
-
-
-def _fitting(overloads: list[Op], args: Args, kwargs: Kwargs) -> Op:
-    op: Op | None = overloads[0]
-    if len(overloads) > 1:
-        op = chosen_overload(overloads[0].overloadpacket, args, kwargs)
-    names = [argument.name for argument in schema_of(op).arguments] if op else []
-    if op is None or len(args) > len(names) or kwargs.keys() - names[len(args) :]:
-        raise DeclarationError(f"The factory's arguments do not fit {overloads[0].name()}.")
-    return op
 
 
 @dataclass

@@ -57,20 +57,14 @@ def check_far(
         return tree_map(lambda x: near if x is far else _dense(x), result)
 
     sides = EagerOpCall(call, "as given"), _FarCall(call, "far apart", function=function)
-    if any(before != after for before, after in sides[0].calls[0].generators.values()):
+    if sides[0].calls[0].has_drawn:
         return
     for each in judge(*sides, SAME_VALUES, tolerance).findings[:1]:
         yield overflow(call, path, f"With its rows that far apart, {each.headline}.")
 
 
 def _dense(value: object) -> object:
-    is_far = (
-        isinstance(value, torch.Tensor)
-        and is_plain(value)
-        and value.untyped_storage().nbytes() > _LARGE
-    )
-    return (
-        value.clone(memory_format=torch.contiguous_format)
-        if is_far and isinstance(value, torch.Tensor)
-        else value
-    )
+    if not (isinstance(value, torch.Tensor) and is_plain(value)):
+        return value
+    is_far = value.untyped_storage().nbytes() > _LARGE
+    return value.clone(memory_format=torch.contiguous_format) if is_far else value

@@ -85,7 +85,7 @@ class CallPool:
         whole = best[: self.recorder.most_audited]
         taken = {each.exact for each in whole}
         others = {x.exact: x for x in reversed(ranked) if x.exact not in taken}
-        # Of the rest, other kinds tell most, and then the smallest, which are the edge cases.
+        # Of the rest, other kinds tell most.
         rest = sorted(others.values(), key=lambda each: each not in best)[:MOST_CHECKED]
         if ranked[0].op in self.recorder.differentiated:
             rest += [x for x in ranked if x.lacks_formula and x not in whole + rest][:1]

@@ -92,9 +92,10 @@ def _with_threads(task: Callable[[], _T]) -> _T:
 
 def _repeat(call: FrozenCall, most: int, seconds: float) -> Outcome[Repeated]:
     end, digest, unlike = time.monotonic() + seconds, 0, list[list[str]]()
-    first, why, calls = Forward.of(call).record(call.mutated), "", 1
-    has_drawn = any(before != after for before, after in first.generators.values())
-    is_random = has_drawn or (not isinstance(call.op, FunctionOp) and is_tagged_random(call.op))
+    first, calls = Forward.of(call).record(call.mutated), 1
+    is_random = first.has_drawn or (
+        not isinstance(call.op, FunctionOp) and is_tagged_random(call.op)
+    )
     # The interpreter runs one program after another.
     least, most = (2, 2) if has_launched() else (_LEAST_CALLS, most)
     while calls < least or (calls < most and time.monotonic() < end):

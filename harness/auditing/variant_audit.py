@@ -59,13 +59,14 @@ class VariantAudit:
         )
         variants = list(self._undeclared(args))
         late = [each for each in variants if each.place or each.word == LONG_ROWS.word]
-        self._run((each for each in variants if each not in late), args)
-        self._run(filter(self._follows_strides, (each for each in late if each.place)), args)
+        base = _with_varied_values(self.call, args)
+        self._run((each for each in variants if each not in late), args, base)
+        self._run(filter(self._follows_strides, (each for each in late if each.place)), args, base)
         for each in (each for each in late if not each.place):
             if seconds > (_QUICK_IF_INTERPRETED if self.is_interpreted else _QUICK):
                 self.skipped[each.title] = "shorter rows already take long"
             else:
-                seconds = self._run([each], args)
+                seconds = self._run([each], args, base)
 
     def _undeclared(self, args: CallArgs) -> Iterator[Variant]:
         for variant in variants_for(FOR_AUDIT, args):
@@ -85,13 +86,14 @@ class VariantAudit:
             )
         return follows and self.checks.is_repeatable
 
-    def _run(self, variants: Iterable[Variant], args: CallArgs) -> float:
+    def _run(
+        self, variants: Iterable[Variant], args: CallArgs, of_layouts: tuple[FrozenCall, CallArgs]
+    ) -> float:
         """Returns the CPU time of one call of the last."""
-        bases = {False: (self.call, args), True: _with_varied_values(self.call, args)}
         pending = (
             VariantTrial(call, VariedCall.of(call, each, own), self.checks)
             for each in variants
-            for call, own in [bases[each.keeps_values]]
+            for call, own in [of_layouts if each.keeps_values else (self.call, args)]
         )
         at_once, seconds = max(_MOST_BYTES_AT_ONCE // max(self.call.nbytes, 1), 1), 0.0
         while batch := list(itertools.islice(pending, at_once)):

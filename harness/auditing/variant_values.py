@@ -131,7 +131,7 @@ class VariantValues:
 
     def _other_results(self, given: FrozenCall, call: FrozenCall) -> Iterator[Finding]:
         sides = EagerOpCall(given, "as given"), EagerOpCall(call, "in this layout")
-        if any(before != after for before, after in sides[0].calls[0].generators.values()):
+        if sides[0].calls[0].has_drawn:
             return  # Random numbers are dealt out in the order of memory.
         judged = judge(*sides, SAME_VALUES, self.checks.tolerance)
         if any(each.code == "state" for each in judged.unchecked):

@@ -162,7 +162,7 @@ def _that_runs(own: Replaceable, wrap: Wrap) -> Replaceable:
 
 
 def _draws(subject: Subject) -> bool:
-    return any(x != y for call in subject.calls for x, y in call.generators.values())
+    return any(call.has_drawn for call in subject.calls)
 
 
 @dataclass

@@ -191,6 +191,10 @@ class Call:
     # By path, each element's rounding noise, where it was estimated during the run.
     estimates: Mapping[str, torch.Tensor] = field(default_factory=dict)
 
+    @property
+    def has_drawn(self) -> bool:
+        return any(before != after for before, after in self.generators.values())
+
     def start(self, path: str) -> View | None:
         """The argument as it was passed, if it can be compared element by element."""
         start, view = self.before.view(path), self.after.view(path)

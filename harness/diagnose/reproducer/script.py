@@ -111,7 +111,7 @@ class Script:
         observation = self._watch_eager()
         eager = Call(Snapshot(), Snapshot(), set()) if self._is_refused else observation.calls[-1]
         source = Source(_OWN_NAMES, self._seen, self.stands_alone, self.holds_data)
-        self._draws = any(x != y for each in observation.calls for x, y in each.generators.values())
+        self._draws = any(each.has_drawn for each in observation.calls)
         with isolated():
             self._calls = write_calls(
                 self.cell,
